@@ -1,0 +1,50 @@
+"""Every error that edgespec raises on purpose. Messages name the cause and the remedy."""
+
+from typing import ClassVar
+
+
+class EdgespecError(Exception):
+    """The root of all edgespec errors."""
+
+    code: ClassVar[str] = "internal"
+    """How the error is named on the wire."""
+
+
+class RequestError(EdgespecError):
+    """A prompt or a setting was refused. The connection stays usable."""
+
+    code = "invalid_request"
+
+
+class BusyError(EdgespecError):
+    """The verifier's queue is full. Trying again later may work."""
+
+    code = "busy"
+
+
+class ProtocolError(EdgespecError):
+    """The peer sent something that the protocol does not allow."""
+
+    code = "protocol"
+
+
+class VerifierError(EdgespecError):
+    """The verifier could not start, or failed through no fault of the request."""
+
+
+class LinkError(EdgespecError):
+    """The verifier could not be reached, turned us away, or the connection was lost."""
+
+
+class ModelError(EdgespecError):
+    """A model could not be found, converted, loaded or run."""
+
+
+class PairError(EdgespecError):
+    """The draft model's vocabulary is not the target's."""
+
+
+def from_wire(code: str, message: str) -> EdgespecError:
+    """Rebuild an error that a verifier reported. Codes from later versions count as its fault."""
+    kinds = {kind.code: kind for kind in (RequestError, BusyError, ProtocolError)}
+    return kinds.get(code, VerifierError)(message)

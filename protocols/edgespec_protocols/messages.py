@@ -1,0 +1,113 @@
+"""The messages of the wire protocol. docs/protocol.md is the specification.
+
+Each is a msgpack array: its tag, then its fields in order. A later release may only append fields
+that have defaults, since older peers skip what they do not know.
+"""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+VERSION = 1
+
+Count = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True):
+    role: str
+    content: str
+
+
+class Logprobs(Struct, frozen=True, array_like=True):
+    """The target's log-probabilities at one token, before penalties and temperature."""
+
+    logprob: float
+    """That of the token itself."""
+    top: tuple[tuple[Count, float], ...]
+    """The likeliest token ids with theirs, best first."""
+
+
+class _Message(Struct, frozen=True, array_like=True, tag=str.lower):
+    pass
+
+
+class Hello(_Message, frozen=True):
+    versions: tuple[Count, ...]
+    vocabulary_digest: bytes | None = None
+    """That of the draft model, if there is one."""
+
+
+class Welcome(_Message, frozen=True):
+    version: Count
+    model: str
+    context_length: Count
+    vocab_size: Count
+    end_tokens: tuple[Count, ...]
+    pieces: tuple[bytes, ...] | None = None
+    """The target's vocabulary, sent only when the client's digest differs."""
+
+
+class Generate(_Message, frozen=True):
+    request_id: Count
+    messages: tuple[ChatMessage, ...]
+    options: dict[str, Any]
+    """Left unchecked here, so that a bad option fails its request and not the connection."""
+
+
+class Started(_Message, frozen=True):
+    request_id: Count
+    prompt_ids: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    num_cached: Count
+
+
+class Draft(_Message, frozen=True):
+    request_id: Count
+    block: bytes
+
+
+class Commit(_Message, frozen=True):
+    """The outcome of one pass."""
+
+    request_id: Count
+    tokens: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    text: str
+    num_accepted: Count
+    """How many of `tokens`, from the first, were drafted."""
+    num_drafted: Count
+    """How many draft nodes the pass scored."""
+    draft_depth: Annotated[int, Meta(ge=0, le=255)]
+    """The depth of the deepest of those nodes."""
+    logprobs: tuple[Logprobs, ...] = ()
+
+
+class Cancel(_Message, frozen=True):
+    request_id: Count
+
+
+class Finished(_Message, frozen=True):
+    request_id: Count
+    reason: FinishReason
+    text: str
+    """Text that was held back until now."""
+
+
+class Refused(_Message, frozen=True):
+    """One request has failed."""
+
+    request_id: Count
+    code: str
+    message: str
+
+
+class Fatal(_Message, frozen=True):
+    """The connection has failed, and closes next."""
+
+    code: str
+    message: str
+
+
+ClientMessage = Hello | Generate | Draft | Cancel
+ReplyMessage = Started | Commit | Finished | Refused
+ServerMessage = Welcome | ReplyMessage | Fatal
+Message = ClientMessage | ServerMessage

@@ -1,0 +1,44 @@
+"""Gumbel noise that both ends compute alike, from nothing but a key, a position and a token id.
+
+The generator is SplitMix64. It needs only wrapping 64-bit arithmetic, so a client in any language,
+or a GPU kernel, can reproduce it. docs/sampling.md is the specification.
+"""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:
+    """Hash the prompt in with the seed, so that no turn of a chat reuses another's noise."""
+    data = seed.to_bytes(8, "little") + np.asarray(prompt_ids, "<u4").tobytes()
+    return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
+
+
+def noise_bits(key: int, position: int, tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """Return 32 random bits for each token id at this position of the reply."""
+    stream = int(_splitmix64(key, np.array([position]))[0])
+    return _splitmix64(stream, tokens) >> np.uint64(32)
+
+
+def gumbel(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Turn 32 random bits into a standard Gumbel variate."""
+    # The half keeps the uniform strictly inside (0, 1); log1p keeps the winning tail precise.
+    uniform = (bits + 0.5) * 2.0**-32
+    return np.asarray(-np.log(-np.log1p(-uniform)))
+
+
+def _splitmix64(state: int, indices: NDArray[np.integer]) -> NDArray[np.uint64]:
+    """Return the outputs at `indices` of the generator that starts from `state`."""
+    z = indices.astype(np.uint64)
+    z += np.uint64(1)
+    z *= np.uint64(0x9E3779B97F4A7C15)
+    z += np.uint64(state)
+    z ^= z >> np.uint64(30)
+    z *= np.uint64(0xBF58476D1CE4E5B9)
+    z ^= z >> np.uint64(27)
+    z *= np.uint64(0x94D049BB133111EB)
+    z ^= z >> np.uint64(31)
+    return z

@@ -1,0 +1,68 @@
+"""The settings of one reply, checked in the same way on the device and on the verifier."""
+
+import difflib
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
+
+from edgespec_protocols.errors import RequestError
+
+MAX_STOP_STRINGS = 16
+MAX_STOP_CHARS = 256
+
+
+class Options(msgspec.Struct, frozen=True, kw_only=True):
+    """How a reply is sampled and when it ends. docs/sampling.md describes each field."""
+
+    seed: int
+    temperature: float = 0.7
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    logprobs: int | None = None
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = getattr(self, name)
+            if value is not None and not low <= value <= high:  # NaN fails too
+                raise RequestError(f"{name} is {value}, but must be between {low} and {high}.")
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise RequestError(
+                f"stop has {len(self.stop)} strings; use at most {MAX_STOP_STRINGS}."
+            )
+        if not all(1 <= len(text) <= MAX_STOP_CHARS for text in self.stop):
+            raise RequestError(f"Each stop string must have 1 to {MAX_STOP_CHARS} characters.")
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Build options from untrusted values, or raise a `RequestError` that names the bad one."""
+        names = cls.__struct_fields__
+        for name in values:
+            if name not in names:
+                close = difflib.get_close_matches(name[:64], names, n=1, cutoff=0.75)
+                hint = f"Did you mean {close[0]}?" if close else f"Use {', '.join(names)}."
+                raise RequestError(f"The option {name[:64]!r} is not supported. {hint}")
+        try:
+            return msgspec.convert(values, cls)
+        except msgspec.ValidationError as error:
+            raise RequestError(f"Bad option: {str(error).replace('$.', '')}.") from None
+
+
+_RANGES = {
+    "seed": (0, 2**64 - 1),
+    "temperature": (0, 100),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+    "max_tokens": (1, 2**31 - 1),
+    "logprobs": (0, 20),
+}

@@ -1,0 +1,115 @@
+"""The rolling draft tree: guesses that hang below the last committed token.
+
+The drafter grows one, and the verifier rebuilds its own from the blocks that arrive.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import count
+
+from edgespec_protocols.block import Block, BlockNode
+
+MAX_TREE_NODES = 2048
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    token: int
+    confidence: float = 1.0
+    parent: "Node | None" = field(default=None, repr=False)
+    children: "dict[int, Node]" = field(default_factory=dict, repr=False)
+
+    def path(self) -> "list[Node]":
+        """Return the nodes from the root's child down to this one. The root's path is empty."""
+        path, node = [], self
+        while node.parent is not None:
+            path.append(node)
+            node = node.parent
+        return path[::-1]
+
+    def follow(self, tokens: Iterable[int]) -> "list[Node]":
+        """Return the nodes below this one that spell `tokens`, as far as there are any."""
+        path = [self]
+        for token in tokens:
+            if token not in path[-1].children:
+                break
+            path.append(path[-1].children[token])
+        return path[1:]
+
+    def descendants(self) -> "list[Node]":
+        """Return every node below this one, parents first."""
+        nodes = list(self.children.values())
+        for node in nodes:
+            nodes.extend(node.children.values())
+        return nodes
+
+
+class DraftTree:
+    def __init__(self) -> None:
+        self.committed: list[int] = []
+        """The reply so far."""
+        self.root = Node(token=-1)
+        self.num_nodes = 0
+
+    def add(self, parent: Node, token: int, confidence: float) -> Node:
+        """Hang a guess below `parent`, or update the confidence of the same guess."""
+        if token not in parent.children:
+            parent.children[token] = Node(token, parent=parent)
+            self.num_nodes += 1
+        node = parent.children[token]
+        node.confidence = confidence
+        return node
+
+    def commit(self, token: int) -> None:
+        """Move the root down to `token`. What was drafted below it stays."""
+        self.committed.append(token)
+        self.root = self.root.children.get(token) or Node(token)
+        self.root.parent = None
+        self.num_nodes = len(self.root.descendants())
+
+    def by_survival(self) -> Iterator[tuple[float, Node]]:
+        """Yield each node with the chance that the reply runs through it, likeliest first.
+
+        Ties go to the shallower node, and no node comes before its parent.
+        """
+        order = count()
+        heap = [(-1.0, 0, next(order), self.root)]
+        while heap:
+            negated, depth, _, node = heapq.heappop(heap)
+            if node is not self.root:
+                yield -negated, node
+            for child in node.children.values():
+                heapq.heappush(heap, (negated * child.confidence, depth + 1, next(order), child))
+
+    def to_block(self, nodes: Iterable[Node]) -> Block:
+        """Return a block that holds `nodes` and their ancestors."""
+        numbers = {self.root: 0}
+        rows = []
+        for target in nodes:
+            parent = self.root
+            for node in target.path():
+                if node not in numbers:
+                    rows.append(BlockNode(numbers[parent], node.token, node.confidence))
+                    numbers[node] = len(rows)
+                parent = node
+        return Block(len(self.committed), tuple(rows))
+
+    def merge(self, block: Block, vocab_size: int) -> None:
+        """Add the nodes of `block` that can still come true, as far as the tree has room."""
+        # Where each node of the block landed: in the tree, on the committed text with so many
+        # tokens before its children, or nowhere.
+        places: list[Node | int | None] = [self._place(block.position)]
+        for parent, token, confidence in block.nodes:
+            above, place = places[parent], None
+            if isinstance(above, int) and self.committed[above] == token:
+                place = self._place(above + 1)
+            elif isinstance(above, Node) and token < vocab_size:
+                has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
+                place = self.add(above, token, confidence) if has_room else None
+            places.append(place)
+
+    def _place(self, position: int) -> Node | int | None:
+        if position == len(self.committed):
+            return self.root
+        return position if position < len(self.committed) else None

@@ -1,0 +1,1 @@
+"""Models behind one interface that serves drafting and verifying alike."""

@@ -1,0 +1,93 @@
+"""What the drafter and the verifier ask of a model.
+
+An engine caches any number of sequences. Each is a trunk of settled tokens, with draft nodes
+hanging below its end. Nodes are those of a `DraftTree` whose root stands for the trunk's end.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.sampling import Logits
+from edgespec_protocols.tree import Node
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    """What an engine has room for, over all its sequences."""
+
+    context_length: int
+    """Trunk tokens in the cache."""
+    max_nodes: int
+    """Draft nodes in the cache."""
+    max_batch: int
+    """Tokens and nodes in one pass."""
+
+
+@dataclass(frozen=True, slots=True)
+class Feed:
+    """One sequence's share of a pass."""
+
+    sequence: int
+    """Any number that the caller chooses. A new one starts out empty."""
+    tokens: Sequence[int] = ()
+    """These extend the trunk, which must then have no cached nodes below it."""
+    nodes: Sequence[Node] = ()
+    """The parent of each is the root, a cached node, or an earlier one of these."""
+    needs_logits: bool = True
+    """False in the middle of a prefill, where the logits after `tokens` are of no use."""
+
+
+class Tokenizer(Protocol):
+    """Safe to use from any thread, also while a pass runs."""
+
+    pieces: Sequence[bytes]
+    """The bytes of each token id: special tokens spelled out, padding empty."""
+    digest: bytes
+    """The `vocabulary_digest` of the pieces."""
+    end_tokens: frozenset[int]
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        """Return the prompt ids under the model's chat template, or raise `RequestError`."""
+
+    def reply_bytes(self, token: int) -> bytes:
+        """Return what a token adds to a reply's text: nothing, if it is a special token."""
+
+
+class Engine(Protocol):
+    """A loaded model and its KV cache. One thread at a time may use it."""
+
+    name: str
+    tokenizer: Tokenizer
+    capacity: Capacity
+    """What was asked for, with the context cut to the model's own limit."""
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.
+
+        Returns logits `[rows, vocab]` per feed: a row after its tokens (if it has any and needs
+        logits), then a row after each node. Raises `ModelError` if the pass fails, after which the
+        sequences must be rewound to 0.
+        """
+
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        """Move a path of cached nodes onto the trunk. Only the nodes below its end stay cached."""
+
+    def rewind(self, sequence: int, length: int) -> int:
+        """Drop all nodes and cut the trunk to `length`. Length 0 frees the sequence.
+
+        Returns the length that is left, which is less if the cache cannot resume from there.
+        """
+
+    def close(self) -> None:
+        """Free the model."""
+
+
+def reuse_prefix(engine: Engine, sequence: int, cached: Sequence[int], ids: Sequence[int]) -> int:
+    """Rewind a sequence that holds `cached` to what it shares with `ids`, and return that length.
+
+    The last id is never reused, since the logits after it are needed.
+    """
+    limit = min(len(cached), len(ids) - 1)
+    return engine.rewind(sequence, next((i for i in range(limit) if cached[i] != ids[i]), limit))

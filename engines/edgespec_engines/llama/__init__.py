@@ -1,0 +1,4 @@
+"""The llama.cpp engine, and the conversion of safetensors models to its GGUF format."""
+
+END_TOKENS_KEY = "edgespec.end_tokens"
+"""GGUF's own keys hold at most three end tokens, and llama.cpp guesses more from their spelling."""

@@ -1,0 +1,134 @@
+"""The `Engine` on llama.cpp's low-level API."""
+
+import ctypes
+import dataclasses
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+
+from edgespec_engines.interface import Capacity, Feed, Tokenizer
+from edgespec_engines.llama import native
+from edgespec_engines.llama.lanes import Lanes, Row
+from edgespec_engines.llama.tokenizer import LlamaTokenizer
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.sampling import Logits
+from edgespec_protocols.tree import Node
+
+_MAX_SEQUENCES = 8  # each takes one lane besides those of its nodes
+
+
+class LlamaEngine:
+    def __init__(self, path: Path, capacity: Capacity, threads: int) -> None:
+        native.initialize()
+        with ExitStack() as resources:
+            model = _load_model(path, resources)
+            self.name = native.read_metadata(model, "general.name") or path.stem
+            self.tokenizer: Tokenizer = LlamaTokenizer(model)
+            length = min(capacity.context_length, llama_cpp.llama_model_n_ctx_train(model))
+            self.capacity = dataclasses.replace(capacity, context_length=length)
+            self._context = _create_context(model, self.capacity, threads, resources)
+            batch = llama_cpp.llama_batch_ext_init(self._context)
+            memory = llama_cpp.llama_get_memory(self._context)
+            assert batch is not None
+            assert memory is not None
+            resources.callback(llama_cpp.llama_batch_ext_free, batch)
+            self._batch, self._memory = batch, memory
+            self._resources = resources.pop_all()
+        self._free_lanes = list(reversed(range(llama_cpp.llama_n_seq_max(self._context))))
+        self._sequences: dict[int, Lanes] = {}
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+        # llama.cpp aborts the whole process on a batch that is empty or too large.
+        size = sum(len(feed.tokens) + len(feed.nodes) for feed in feeds)
+        assert 0 < size <= self.capacity.max_batch
+        llama_cpp.llama_batch_ext_clear(self._batch)
+        ends = [0]
+        for feed in feeds:
+            if feed.sequence not in self._sequences:
+                self._sequences[feed.sequence] = Lanes(self._memory, self._free_lanes)
+            rows = self._sequences[feed.sequence].extend(feed)
+            for row in rows:
+                self._add_row(row)
+            ends.append(ends[-1] + sum(row.needs_logits for row in rows))
+        if llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch):
+            raise ModelError(f"A pass of {self.name} failed: {native.take_error()}")
+        return np.split(self._read_logits(ends[-1]), ends[1:-1])
+
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            self._sequences[sequence].keep(path)
+
+    def rewind(self, sequence: int, length: int) -> int:
+        if sequence not in self._sequences:
+            return 0
+        length = self._sequences[sequence].rewind(length)
+        if length == 0:
+            del self._sequences[sequence]
+        return length
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _add_row(self, row: Row) -> None:
+        index = llama_cpp.llama_batch_ext_add_token(self._batch, row.lanes[0], row.token)
+        assert index >= 0, f"llama.cpp refuses {row}"
+        for lane in row.lanes[1:]:
+            llama_cpp.llama_batch_ext_add_seq(self._batch, index, lane)
+        position = ctypes.pointer(llama_cpp.llama_pos(row.position))
+        llama_cpp.llama_batch_ext_set_pos(self._batch, index, position)
+        llama_cpp.llama_batch_ext_set_output_logits(self._batch, index, row.needs_logits)
+
+    def _read_logits(self, num_rows: int) -> Logits:
+        shape = (num_rows, len(self.tokenizer.pieces))
+        if num_rows == 0:
+            llama_cpp.llama_synchronize(self._context)
+            return np.empty(shape, np.float32)
+        # The buffer is llama.cpp's, and the next pass overwrites it.
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape).copy()
+
+
+def _load_model(path: Path, resources: ExitStack) -> llama_cpp.llama_model_p:
+    params = llama_cpp.llama_model_default_params()
+    model: llama_cpp.llama_model_p | None
+    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+    if not model:
+        raise ModelError(
+            f"Could not load {path} ({native.take_error()}). "
+            "Give a whole GGUF file, or the folder of a safetensors model."
+        )
+    resources.callback(llama_cpp.llama_model_free, model)
+    if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
+        raise ModelError(
+            f"{path} has recurrent layers, whose state cannot be rolled back after a rejected "
+            "draft. Use a model with attention layers only."
+        )
+    if llama_cpp.llama_model_has_encoder(model) or llama_cpp.llama_model_is_diffusion(model):
+        raise ModelError(f"{path} does not write left to right. Use a decoder-only model.")
+    return model
+
+
+def _create_context(
+    model: llama_cpp.llama_model_p, capacity: Capacity, threads: int, resources: ExitStack
+) -> llama_cpp.llama_context_p:
+    params = llama_cpp.llama_context_default_params()
+    params.n_ctx = capacity.context_length + capacity.max_nodes
+    params.n_batch = params.n_ubatch = capacity.max_batch
+    params.n_seq_max = params.n_outputs_max = capacity.max_nodes + _MAX_SEQUENCES
+    params.n_threads = params.n_threads_batch = threads
+    params.kv_unified = params.swa_full = True
+    if llama_cpp.llama_model_ftype(model) == llama_cpp.LLAMA_FTYPE_ALL_F32:
+        # The default cache and flash attention both round to f16, which would flip near-ties.
+        params.type_k = params.type_v = llama_cpp.GGML_TYPE_F32
+        params.flash_attn_type = llama_cpp.LLAMA_FLASH_ATTN_TYPE_DISABLED
+    context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
+    if not context:
+        raise ModelError(
+            f"Could not make room for {capacity.context_length} tokens of context "
+            f"({native.take_error()}). Free some memory, or choose a shorter context."
+        )
+    resources.callback(llama_cpp.llama_free, context)
+    return context

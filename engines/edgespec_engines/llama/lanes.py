@@ -1,0 +1,94 @@
+"""Trees in llama.cpp's cache, which knows only linear sequences.
+
+We call its sequences lanes. Every leaf of a tree gets a lane that runs from the first token down to
+it, and a cache cell belongs to all the lanes that run through it. A token attends to the cells of
+its lane, which are exactly its trunk and its ancestors. Forking a lane copies no keys or values.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import llama_cpp
+
+from edgespec_engines.interface import Feed
+from edgespec_protocols.tree import Node
+
+
+class Row(NamedTuple):
+    token: int
+    position: int
+    lanes: list[int]
+    needs_logits: bool
+
+
+class Lanes:
+    """The lanes of one sequence."""
+
+    def __init__(self, memory: llama_cpp.llama_memory_t, free_lanes: list[int]) -> None:
+        self._memory = memory
+        self._free_lanes = free_lanes  # shared by all sequences
+        self._trunk_length = 0
+        self._paths: dict[int, list[Node]] = {free_lanes.pop(): []}
+        """The nodes on each lane below the trunk. No path is a prefix of another."""
+
+    def extend(self, feed: Feed) -> list[Row]:
+        """Give each new leaf a lane, and return the rows that put `feed` into the cache."""
+        assert not (feed.tokens and any(self._paths.values())), "the trunk has nodes below it"
+        cached = dict(self._paths)
+        lanes_through: dict[Node, list[int]] = {node: [] for node in feed.nodes}
+        parents = {node.parent for node in feed.nodes}
+        for path in (node.path() for node in feed.nodes if node not in parents):
+            stem = [node for node in path if node not in lanes_through]
+            lane = next(lane for lane, nodes in cached.items() if nodes[: len(stem)] == stem)
+            if len(self._paths[lane]) > len(stem):
+                lane = self._fork(lane, len(stem))
+            self._paths[lane] = path
+            for node in path[len(stem) :]:
+                lanes_through[node].append(lane)
+
+        start, lanes = self._trunk_length, list(self._paths)
+        self._trunk_length += len(feed.tokens)
+        last = self._trunk_length - 1
+        rows = [
+            Row(token, position, lanes, feed.needs_logits and position == last)
+            for position, token in enumerate(feed.tokens, start)
+        ]
+        return rows + [
+            Row(node.token, last + len(node.path()), through, True)
+            for node, through in lanes_through.items()
+        ]
+
+    def keep(self, path: Sequence[Node]) -> None:
+        """See `Engine.keep`."""
+        paths, depth = self._paths, len(path)
+        self._paths = {
+            lane: nodes[depth:] for lane, nodes in paths.items() if nodes[:depth] == list(path)
+        }
+        assert self._paths, "the path is not cached"
+        self._trunk_length += depth
+        for lane in paths.keys() - self._paths.keys():
+            self._release(lane)
+
+    def rewind(self, length: int) -> int:
+        """See `Engine.rewind`. Once this returns 0 the sequence has no lanes, and is gone."""
+        assert length <= self._trunk_length
+        lane, *others = self._paths
+        for other in others:
+            self._release(other)
+        # A sliding-window cache recycles old cells, which a shorter trunk would need again.
+        has_lost_cells = llama_cpp.llama_memory_seq_pos_min(self._memory, lane) > 0
+        if length == 0 or (has_lost_cells and length < self._trunk_length):
+            self._release(lane)
+            return 0
+        llama_cpp.llama_memory_seq_rm(self._memory, lane, length, -1)
+        self._paths, self._trunk_length = {lane: []}, length
+        return length
+
+    def _fork(self, source: int, depth: int) -> int:
+        lane = self._free_lanes.pop()
+        llama_cpp.llama_memory_seq_cp(self._memory, source, lane, 0, self._trunk_length + depth)
+        return lane
+
+    def _release(self, lane: int) -> None:
+        llama_cpp.llama_memory_seq_rm(self._memory, lane, -1, -1)
+        self._free_lanes.append(lane)

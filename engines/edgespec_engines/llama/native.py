@@ -1,0 +1,42 @@
+"""llama.cpp's process-wide state: its backend and its log."""
+
+import ctypes
+import functools
+import logging
+from collections import deque
+
+import llama_cpp
+
+logger = logging.getLogger(__name__)
+
+_ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_errors: deque[str] = deque(maxlen=8)
+
+
+@llama_cpp.llama_log_callback  # type: ignore[untyped-decorator]
+def _on_log(level: int, text: bytes, _user_data: object) -> None:
+    line = text.decode(errors="replace").strip()
+    logger.debug("%s", line)
+    if level == _ERROR_LEVEL:
+        _errors.append(line)
+
+
+@functools.cache
+def initialize() -> None:
+    """Start the backend, and keep llama.cpp from writing to the terminal."""
+    llama_cpp.llama_log_set(_on_log, ctypes.c_void_p(0))
+    llama_cpp.llama_backend_init()
+
+
+def take_error() -> str:
+    """Return why the last call failed. llama.cpp logs the cause first, then its consequences."""
+    cause = _errors[0] if _errors else "llama.cpp gave no reason"
+    _errors.clear()
+    return cause
+
+
+def read_metadata(model: llama_cpp.llama_model_p, key: str) -> str | None:
+    """Return a short text value from the GGUF file's header."""
+    buffer = ctypes.create_string_buffer(1024)
+    size = llama_cpp.llama_model_meta_val_str(model, key.encode(), buffer, len(buffer))
+    return buffer.value.decode(errors="replace") if size >= 0 else None

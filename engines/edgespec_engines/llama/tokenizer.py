@@ -1,0 +1,60 @@
+"""The tokenizer and chat template inside a GGUF file."""
+
+import ctypes
+from collections.abc import Sequence
+
+import llama_cpp
+
+from edgespec_engines.llama import END_TOKENS_KEY
+from edgespec_engines.llama.native import read_metadata
+from edgespec_engines.template import ChatTemplate
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.vocabulary import vocabulary_digest
+
+_SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+
+
+class LlamaTokenizer:
+    def __init__(self, model: llama_cpp.llama_model_p) -> None:
+        vocab = llama_cpp.llama_model_get_vocab(model)
+        assert vocab is not None
+        self._vocab = vocab
+        tokens = range(llama_cpp.llama_vocab_n_tokens(vocab))
+        self.pieces: Sequence[bytes] = [self._read_piece(token) for token in tokens]
+        self.digest = vocabulary_digest(self.pieces)
+
+        listed = read_metadata(model, END_TOKENS_KEY)
+        guessed = (token for token in tokens if llama_cpp.llama_vocab_is_eog(vocab, token))
+        self.end_tokens = frozenset(map(int, listed.split()) if listed else guessed)
+
+        source = llama_cpp.llama_model_chat_template(model, None)
+        self._template = None
+        if source:
+            self._template = ChatTemplate(
+                source.decode(errors="replace"),
+                bos_token=self._spell(llama_cpp.llama_vocab_bos(vocab)),
+                eos_token=self._spell(llama_cpp.llama_vocab_eos(vocab)),
+            )
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        if self._template is None:
+            raise RequestError("The model has no chat template. Serve an instruction-tuned model.")
+        text = self._template.render(messages).encode()
+        ids = (llama_cpp.llama_token * (3 * len(text) + 1))()  # a space may take three byte tokens
+        # The template spells out the start token if the model wants one, so none is added.
+        count = llama_cpp.llama_tokenize(self._vocab, text, len(text), ids, len(ids), False, True)
+        assert count >= 0
+        return list(ids[:count])
+
+    def reply_bytes(self, token: int) -> bytes:
+        is_special = llama_cpp.llama_vocab_get_attr(self._vocab, token) & _SPECIAL
+        return b"" if is_special else self.pieces[token]
+
+    def _spell(self, token: int) -> str:
+        return self.pieces[token].decode(errors="replace") if 0 <= token < len(self.pieces) else ""
+
+    def _read_piece(self, token: int, size: int = 64) -> bytes:
+        buffer = ctypes.create_string_buffer(size)
+        count = llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
+        return buffer.raw[:count] if count >= 0 else self._read_piece(token, -count)

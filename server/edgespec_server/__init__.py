@@ -1,0 +1,1 @@
+"""The verifier: it decodes the target model, and checks drafts along the way."""

@@ -1,0 +1,43 @@
+"""The embedded verifier: the real daemon, as a child of the program that uses it.
+
+It reads one JSON line of settings, answers with one JSON line that holds its port or an error, and
+exits when its standard input closes. The system closes that however the parent ends.
+"""
+
+import asyncio
+import json
+import os
+import sys
+import threading
+from pathlib import Path
+
+from edgespec_protocols.errors import EdgespecError
+from edgespec_server.daemon import listen
+from edgespec_server.verifier import Verifier
+
+
+def main() -> None:
+    settings = json.loads(sys.stdin.readline() or sys.exit())
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        path = Path(settings["path"])
+        verifier = Verifier.load(path, settings["context_length"], settings["threads"])
+        asyncio.run(_serve(verifier, settings["api_key"]))
+    except EdgespecError as error:
+        print(json.dumps({"error": str(error)}), flush=True)
+        _exit_with_parent()
+
+
+async def _serve(verifier: Verifier, api_key: str) -> None:
+    async with listen(verifier, "127.0.0.1", 0, api_key) as port:
+        print(json.dumps({"port": port}), flush=True)
+        await asyncio.Future()
+
+
+def _exit_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(0)  # nothing needs saving, and a running pass should not be waited for
+
+
+if __name__ == "__main__":
+    main()

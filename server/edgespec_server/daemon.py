@@ -1,0 +1,60 @@
+"""The listening socket: WebSocket connections and `GET /health`, on one port."""
+
+import asyncio
+import hmac
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from http import HTTPStatus
+
+from websockets.asyncio.server import ServerConnection, serve
+from websockets.http11 import Request, Response
+
+from edgespec_protocols.codec import MAX_FRAME_BYTES
+from edgespec_protocols.errors import VerifierError
+from edgespec_server.peer import Peer
+from edgespec_server.verifier import Verifier
+from edgespec_server.worker import Worker
+
+
+@asynccontextmanager
+async def listen(
+    verifier: Verifier, host: str, port: int, api_key: str | None = None
+) -> AsyncIterator[int]:
+    """Serve while the context lasts. Yields the port, which the system picks if `port` is 0."""
+    worker = Worker(verifier)
+    try:
+        try:
+            server = await serve(
+                lambda socket: Peer(socket, worker).serve(),
+                host,
+                port,
+                process_request=partial(_route, worker, api_key),
+                origins=[None],  # no web page may reach a daemon on the user's machine
+                compression=None,  # the codec compresses the frames that gain from it
+                max_size=MAX_FRAME_BYTES,
+            )
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise VerifierError(
+                f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
+            ) from None
+        async with server:
+            yield server.sockets[0].getsockname()[1]
+    finally:
+        await asyncio.to_thread(worker.stop)
+
+
+def _route(
+    worker: Worker, api_key: str | None, socket: ServerConnection, request: Request
+) -> Response | None:
+    """Answer plain HTTP, or return None to let the WebSocket handshake go on."""
+    if request.path.partition("?")[0] == "/health":
+        if worker.is_alive:
+            return socket.respond(HTTPStatus.OK, "ok\n")
+        return socket.respond(HTTPStatus.SERVICE_UNAVAILABLE, "The verifier has stopped.\n")
+    offered = ",".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
+    if api_key and not hmac.compare_digest(offered, f"Bearer {api_key}".encode()):
+        return socket.respond(HTTPStatus.UNAUTHORIZED, "A valid API key is required.\n")
+    return None

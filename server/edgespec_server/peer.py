@@ -1,0 +1,116 @@
+"""One client's connection, as the daemon sees it."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from websockets.asyncio.server import ServerConnection
+from websockets.exceptions import ConnectionClosed
+from websockets.frames import CloseCode
+
+from edgespec_protocols.block import Block
+from edgespec_protocols.connection import Connection, Role
+from edgespec_protocols.errors import BusyError, ProtocolError, RequestError
+from edgespec_protocols.messages import (
+    VERSION,
+    Cancel,
+    Draft,
+    Fatal,
+    Finished,
+    Generate,
+    Hello,
+    Message,
+    Refused,
+    ReplyMessage,
+    ServerMessage,
+    Welcome,
+)
+from edgespec_server.request import Request
+from edgespec_server.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+
+class Peer:
+    def __init__(self, socket: ServerConnection, worker: Worker) -> None:
+        self._socket = socket
+        self._worker = worker
+        self._engine = worker.verifier.engine
+        self._loop = asyncio.get_running_loop()
+        self._connection = Connection(Role.SERVER)
+        self._requests: dict[int, Request] = {}
+        self._outbox: asyncio.Queue[ServerMessage] = asyncio.Queue()
+
+    async def serve(self) -> None:
+        """Serve until the connection ends. Whatever it leaves unfinished is cancelled."""
+        writer = asyncio.create_task(self._write())
+        try:
+            async for frame in self._socket:
+                await self._handle(self._connection.receive(frame))
+        except ProtocolError as error:
+            logger.warning("Closing a connection: %s", error)
+            self._cancel_all()
+            self._outbox.put_nowait(Fatal(error.code, str(error)))
+            await writer
+        except ConnectionClosed:
+            pass
+        finally:
+            self._cancel_all()
+            writer.cancel()
+
+    async def _handle(self, message: Message | None) -> None:
+        match message:
+            case Hello():
+                self._outbox.put_nowait(self._welcome(message))
+            case Generate():
+                await self._generate(message)
+            case Draft() if message.request_id in self._requests:
+                self._requests[message.request_id].offer(Block.unpack(message.block))
+            case Cancel() if message.request_id in self._requests:
+                self._requests[message.request_id].cancel()
+
+    def _welcome(self, hello: Hello) -> Welcome:
+        if VERSION not in hello.versions:
+            raise ProtocolError(
+                f"The verifier speaks protocol version {VERSION}, and the client "
+                f"{list(hello.versions[:8])}. Upgrade the older of the two."
+            )
+        tokenizer = self._engine.tokenizer
+        differs = hello.vocabulary_digest not in (None, tokenizer.digest)
+        return Welcome(
+            VERSION,
+            model=self._engine.name,
+            context_length=self._engine.capacity.context_length,
+            vocab_size=len(tokenizer.pieces),
+            end_tokens=tuple(sorted(tokenizer.end_tokens)),
+            pieces=tuple(tokenizer.pieces) if differs else None,
+        )
+
+    async def _generate(self, message: Generate) -> None:
+        tokenizer, length = self._engine.tokenizer, self._engine.capacity.context_length
+        try:
+            request = await asyncio.to_thread(Request, message, tokenizer, length, self._post)
+            self._worker.submit(request)
+            self._requests[message.request_id] = request
+        except (RequestError, BusyError) as error:
+            self._outbox.put_nowait(Refused(message.request_id, error.code, str(error)))
+
+    def _post(self, message: ReplyMessage) -> None:
+        """Take a message from the verifier's thread."""
+        with suppress(RuntimeError):  # the loop has closed, as the daemon shuts down
+            self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+
+    async def _write(self) -> None:
+        with suppress(ConnectionClosed):
+            while True:
+                message = await self._outbox.get()
+                if isinstance(message, Finished | Refused):
+                    self._requests.pop(message.request_id, None)
+                await self._socket.send(self._connection.send(message))
+                if isinstance(message, Fatal):
+                    await self._socket.close(CloseCode.PROTOCOL_ERROR)
+                    return
+
+    def _cancel_all(self) -> None:
+        for request in self._requests.values():
+            request.cancel()

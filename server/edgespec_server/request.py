@@ -1,0 +1,126 @@
+"""One reply in the making."""
+
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from edgespec_engines.interface import Tokenizer
+from edgespec_protocols.block import Block
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.messages import (
+    Commit,
+    Finished,
+    FinishReason,
+    Generate,
+    Logprobs,
+    ReplyMessage,
+)
+from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Logits, Sampler, best_tokens, log_softmax
+from edgespec_protocols.tree import DraftTree, Node
+from edgespec_server.acceptance import walk
+from edgespec_server.text import ReplyText
+
+_MAX_WAITING_BLOCKS = 256
+_MAX_CHARS_PER_TOKEN = 128  # generous; it only spares the tokenizer a hopeless prompt
+
+
+class Request:
+    """`offer` and `cancel` may be called from any thread. The rest belongs to the verifier's."""
+
+    def __init__(
+        self,
+        message: Generate,
+        tokenizer: Tokenizer,
+        context_length: int,
+        send: Callable[[ReplyMessage], None],
+    ) -> None:
+        """Check and tokenize a request, or raise `RequestError`."""
+        self.request_id = message.request_id
+        self.send = send
+        self._tokenizer = tokenizer
+        self._options = Options.parse(message.options)
+        self.prompt_ids = _encode(message, tokenizer, context_length)
+        room = context_length - len(self.prompt_ids)
+        self._max_tokens = min(self._options.max_tokens or room, room)
+        self._sampler = Sampler(self._options, self.prompt_ids)
+        self._text = ReplyText(self._options.stop)
+        self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
+        self.tree = DraftTree()
+        self.finish_reason: FinishReason | None = None
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The prompt and the reply so far."""
+        return self.prompt_ids + self.tree.committed
+
+    @property
+    def max_draft_depth(self) -> int:
+        """Below this depth, a node's logits would be for a token past the reply's limit."""
+        return self._max_tokens - len(self.tree.committed) - 1
+
+    def offer(self, block: Block) -> None:
+        self._blocks.append(block)
+
+    def cancel(self) -> None:
+        self.finish_reason = self.finish_reason or "cancelled"
+
+    def merge_drafts(self) -> None:
+        """Bring the blocks that have arrived into the tree."""
+        for _ in range(len(self._blocks)):
+            self.tree.merge(self._blocks.popleft(), len(self._tokenizer.pieces))
+
+    def commit(self, scored: Mapping[Node, Logits]) -> Commit:
+        """Take a pass's logits for the root and some nodes, and commit all that they settle."""
+        draft_depth = max(len(node.path()) for node in scored)
+        tokens, text, logprobs, num_accepted = [], "", [], 0
+        for token, logits in walk(self.tree, scored, self._sampler):
+            tokens.append(token)
+            num_accepted += self.tree.root in scored
+            if self._options.logprobs is not None:
+                logprobs.append(_logprobs(logits, token, self._options.logprobs))
+            is_end = token in self._tokenizer.end_tokens
+            text += "" if is_end else self._text.add(self._tokenizer.reply_bytes(token))
+            if is_end or self._text.has_stopped:
+                self.finish_reason = "stop"
+            elif len(self.tree.committed) == self._max_tokens:
+                self.finish_reason = "length"
+            if self.finish_reason:
+                break
+        return Commit(
+            self.request_id,
+            tuple(tokens),
+            text,
+            num_accepted=num_accepted,
+            num_drafted=len(scored) - 1,
+            draft_depth=draft_depth,
+            logprobs=tuple(logprobs),
+        )
+
+    def finish(self) -> Finished:
+        assert self.finish_reason is not None
+        return Finished(self.request_id, self.finish_reason, self._text.flush())
+
+
+def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> list[int]:
+    num_chars = sum(len(turn.content) for turn in message.messages)
+    if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
+        raise _too_long(f"{num_chars} characters", context_length)
+    prompt_ids = tokenizer.encode_chat(message.messages) if message.messages else []
+    if not prompt_ids:
+        raise RequestError("The chat is empty. Send at least one message.")
+    if len(prompt_ids) >= context_length:
+        raise _too_long(f"{len(prompt_ids)} tokens", context_length)
+    return prompt_ids
+
+
+def _too_long(size: str, context_length: int) -> RequestError:
+    return RequestError(
+        f"The prompt has {size}, and the context holds {context_length} tokens, reply included. "
+        "Shorten the prompt, or serve the model with a larger --context."
+    )
+
+
+def _logprobs(logits: Logits, token: int, num_top: int) -> Logprobs:
+    values = log_softmax(logits)
+    top = tuple((int(other), float(values[other])) for other in best_tokens(values, num_top))
+    return Logprobs(float(values[token]), top)

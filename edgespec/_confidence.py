@@ -1,0 +1,52 @@
+"""How likely the target is to pick each of the draft model's favourites.
+
+Both models add the same noise, so they disagree only by the difference of their logits. If that
+difference scatters like Gumbel noise, the target picks a token with probability
+`softmax(sharpness * perturbed)`, at any temperature. The sharpness says how alike the models are.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec_protocols.sampling import Scores, best_tokens, log_softmax
+
+_NUM_CANDIDATES = 16
+_SHARPNESSES = np.geomspace(0.25, 16, 25)
+_PRIOR_SHARPNESS = 1.8
+_PRIOR_WEIGHT = 8  # in tokens
+_MEMORY = 0.99  # per token, so that a change of subject shows within a reply or two
+
+
+class Candidates(NamedTuple):
+    """The best tokens after one node."""
+
+    tokens: list[int]
+    scores: Scores
+
+    @classmethod
+    def best_of(cls, perturbed: Scores) -> "Candidates":
+        tokens = best_tokens(perturbed, _NUM_CANDIDATES)
+        return cls(tokens.tolist(), perturbed[tokens])
+
+
+class Confidence:
+    """Fits the sharpness to the committed tokens, by maximum likelihood over a grid."""
+
+    def __init__(self) -> None:
+        self._log_likelihoods = -_PRIOR_WEIGHT / 4 * np.log(_SHARPNESSES / _PRIOR_SHARPNESS) ** 2
+        self._miss_rate = 0.0
+        """How often the target's pick is not among the candidates at all."""
+
+    def estimate(self, candidates: Candidates) -> NDArray[np.float64]:
+        sharpness = _SHARPNESSES[self._log_likelihoods.argmax()]
+        return (1 - self._miss_rate) * np.exp(log_softmax(sharpness * candidates.scores))
+
+    def observe(self, candidates: Candidates, picked: int) -> None:
+        is_miss = picked not in candidates.tokens
+        self._miss_rate += (1 - _MEMORY) * (is_miss - self._miss_rate)
+        if not is_miss:
+            by_sharpness = log_softmax(np.outer(_SHARPNESSES, candidates.scores))
+            self._log_likelihoods *= _MEMORY
+            self._log_likelihoods += by_sharpness[:, candidates.tokens.index(picked)]

@@ -1,0 +1,157 @@
+"""The drafter that never waits: it grows one tree below the last token known to be committed."""
+
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from edgespec._confidence import Candidates, Confidence
+from edgespec._policy import Policy, TreePolicy
+from edgespec_engines.cost import StepCost, profile
+from edgespec_engines.interface import Capacity, Engine, Feed, reuse_prefix
+from edgespec_engines.loading import load
+from edgespec_protocols.block import Block
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Logits, Sampler
+from edgespec_protocols.tree import DraftTree, Node
+
+_SEQUENCE = 0
+_CAPACITY = Capacity(context_length=4096, max_nodes=96, max_batch=64)
+_MAX_WIDTH = 8
+_PROFILE_BUDGET_S = 0.3
+_MIN_CONFIDENCE = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Task:
+    """What the drafter knows of the reply that it drafts for."""
+
+    prompt_ids: Sequence[int]
+    options: Options
+    vocab_size: int
+    """The target's. Output layers are padded differently, so it may not be the draft model's."""
+    end_tokens: Collection[int]
+
+
+class Drafter:
+    """Call `begin`, then `step` for as long as it has work, and `commit` whenever news arrives."""
+
+    def __init__(
+        self, engine: Engine, cost: StepCost, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.engine = engine
+        self.cost = cost
+        self.policy: Policy = TreePolicy(cost)
+        self._clock = clock
+        self._confidence = Confidence()
+        self._cached_ids: list[int] = []
+        """The engine's trunk. It outlives its reply, for the next turn of the chat to reuse."""
+
+    @classmethod
+    def load(cls, path: Path, threads: int) -> Self:
+        """Load a prepared model and profile it, or raise `ModelError`."""
+        engine = load(path, _CAPACITY, threads)
+        return cls(engine, profile(engine, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S))
+
+    def begin(self, task: Task) -> None:
+        self._task = task
+        self._sampler = Sampler(task.options, task.prompt_ids)
+        self._tree = DraftTree()
+        self._expanded: dict[Node, Candidates] = {}
+        """The root and the nodes that have been run. The engine caches just those nodes."""
+        num_cached = reuse_prefix(self.engine, _SEQUENCE, self._cached_ids, task.prompt_ids)
+        del self._cached_ids[num_cached:]
+        self._pending_ids = list(task.prompt_ids[num_cached:])
+        """Committed tokens that the engine has yet to see."""
+        self.policy.begin(self._tree, self._can_expand)
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """Re-root the tree, keeping the subtree that survives and its cache."""
+        tree = self._tree
+        path = [node for node in tree.root.follow(tokens) if node in self._expanded]
+        for token in tokens:
+            if tree.root in self._expanded:
+                self._confidence.observe(self._expanded[tree.root], token)
+            tree.commit(token)
+        self.engine.keep(_SEQUENCE, path)
+        self._cached_ids += tokens[: len(path)]
+        self._pending_ids += tokens[len(path) :]
+        if self._pending_ids:
+            self.engine.rewind(_SEQUENCE, len(self._cached_ids))
+        alive = (tree.root, *tree.root.descendants())
+        self._expanded = {node: self._expanded[node] for node in alive if node in self._expanded}
+
+    def step(self) -> Block | None:
+        """Run one pass and return what to send, which may be empty. None means no work for now.
+
+        Raises `ModelError` if the draft model cannot go on with this reply.
+        """
+        if len(self._cached_ids) + len(self._pending_ids) > self.engine.capacity.context_length:
+            raise ModelError(
+                f"The chat has outgrown the draft model's {self.engine.capacity.context_length} "
+                "tokens of context. Start a new chat to draft again."
+            )
+        try:
+            nodes = self._catch_up() if self._pending_ids else self._grow()
+        except ModelError:
+            self.forget()
+            raise
+        return None if nodes is None else self._tree.to_block(self.policy.to_send(nodes))
+
+    def forget(self) -> None:
+        """Drop the cached tokens, so that the next prompt is computed from its start."""
+        self.engine.rewind(_SEQUENCE, 0)
+        self._cached_ids = []
+
+    def _catch_up(self) -> list[Node]:
+        size = self.engine.capacity.max_batch
+        chunk, self._pending_ids = self._pending_ids[:size], self._pending_ids[size:]
+        # Any stand-in will do for an id that only the target has: drafts are just guesses.
+        vocab_size = len(self.engine.tokenizer.pieces)
+        tokens = [token if token < vocab_size else 0 for token in chunk]
+        (logits,) = self.engine.forward(
+            [Feed(_SEQUENCE, tokens, needs_logits=not self._pending_ids)]
+        )
+        self._cached_ids += chunk
+        return [] if self._pending_ids else self._expand(self._tree.root, logits[0])
+
+    def _grow(self) -> list[Node] | None:
+        room = self.engine.capacity.max_nodes - (len(self._expanded) - 1)
+        leaves = self.policy.to_expand()[:room]
+        if not leaves:
+            return None
+        started = self._clock()
+        (logits,) = self.engine.forward([Feed(_SEQUENCE, nodes=leaves)])
+        children = [
+            child
+            for leaf, row in zip(leaves, logits, strict=True)
+            for child in self._expand(leaf, row)
+        ]
+        self.cost.observe(len(leaves), self._clock() - started)
+        return children
+
+    def _can_expand(self, node: Node) -> bool:
+        if node in self._expanded or node.token in self._task.end_tokens:
+            return False
+        length = len(self._tree.committed) + len(node.path())
+        # The verifier has no use for a draft of the reply's last token.
+        is_wanted = (
+            self._task.options.max_tokens is None or length + 1 < self._task.options.max_tokens
+        )
+        return (
+            is_wanted and len(self._task.prompt_ids) + length < self.engine.capacity.context_length
+        )
+
+    def _expand(self, node: Node, logits: Logits) -> list[Node]:
+        """Hang the likely continuations below a node that has been run, likeliest first."""
+        reply = self._tree.committed + [above.token for above in node.path()]
+        perturbed = self._sampler.perturb(logits[: self._task.vocab_size], reply)
+        candidates = self._expanded[node] = Candidates.best_of(perturbed)
+        chances = self._confidence.estimate(candidates)
+        return [
+            self._tree.add(node, token, float(chance))
+            for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True))
+            if rank == 0 or chance >= _MIN_CONFIDENCE
+        ]

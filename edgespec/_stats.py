@@ -1,0 +1,57 @@
+"""What a reply cost, and what drafting did for it."""
+
+from dataclasses import dataclass, field
+
+from edgespec_protocols.messages import Commit
+
+
+@dataclass(slots=True)
+class Stats:
+    """Measured on the device, so times include the link."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens that the verifier still had from an earlier turn."""
+    reply_tokens: int = 0
+    ttft_s: float = 0.0
+    """From sending the request to the first token."""
+    decode_s: float = 0.0
+    """From the first token to the last."""
+    verify_passes: int = 0
+    """Passes of the target that committed tokens, the first token's included."""
+    drafted_tokens: int = 0
+    """Draft nodes that the verifier scored."""
+    accepted_tokens: int = 0
+    offered_by_depth: list[int] = field(default_factory=list)
+    """From depth 1 on: passes that accepted every token above this depth, and had nodes at it."""
+    accepted_by_depth: list[int] = field(default_factory=list)
+    """How many of those accepted a token at this depth."""
+    bytes_up: int = 0
+    """WebSocket frames with their headers; TCP and TLS are not counted."""
+    bytes_down: int = 0
+    rtt_ms: float = 0.0
+    draft_problem: str | None = None
+    """Why the draft model sat out some or all of the reply, if it did."""
+
+    @property
+    def tokens_per_s(self) -> float:
+        """The decoding speed, or 0 before the second pass."""
+        return (self.reply_tokens - 1) / self.decode_s if self.decode_s else 0.0
+
+
+def count_commit(stats: Stats, commit: Commit, elapsed_s: float) -> None:
+    """Add a commit that arrived `elapsed_s` after the request left."""
+    if not stats.verify_passes:
+        stats.ttft_s = elapsed_s
+    stats.decode_s = elapsed_s - stats.ttft_s
+    stats.verify_passes += 1
+    stats.reply_tokens += len(commit.tokens)
+    stats.drafted_tokens += commit.num_drafted
+    stats.accepted_tokens += commit.num_accepted
+    # Without a bonus token the reply ended inside the accepted run, and nothing was rejected.
+    for depth in range(min(commit.draft_depth, len(commit.tokens))):
+        if depth == len(stats.offered_by_depth):
+            stats.offered_by_depth.append(0)
+            stats.accepted_by_depth.append(0)
+        stats.offered_by_depth[depth] += 1
+        stats.accepted_by_depth[depth] += depth < commit.num_accepted

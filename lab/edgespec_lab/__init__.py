@@ -1,0 +1,1 @@
+"""Measuring edgespec against its baselines."""

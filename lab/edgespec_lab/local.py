@@ -1,0 +1,61 @@
+"""Baselines that run in the benchmark's own process, with no link."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from edgespec import Reply
+from edgespec._drafter import Drafter
+from edgespec._stats import count_commit
+from edgespec_engines.interface import Feed
+from edgespec_protocols.messages import ChatMessage, Commit
+from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Sampler
+
+
+def draft_alone(drafter: Drafter, chat: list[ChatMessage], options: Options) -> Reply:
+    """The draft model's own reply: the speed of doing without the target, and its quality too."""
+    engine = drafter.engine
+    prompt_ids = engine.tokenizer.encode_chat(chat)
+
+    def decode() -> Iterator[int]:
+        sampler, reply, pending = Sampler(options, prompt_ids), list[int](), prompt_ids
+        size = engine.capacity.max_batch
+        while len(prompt_ids) + len(reply) < engine.capacity.context_length:
+            for start in range(0, len(pending), size):
+                (logits,) = engine.forward([Feed(0, pending[start : start + size])])
+            reply.append(sampler.pick(logits[0], reply))
+            pending = reply[-1:]
+            yield reply[-1]
+
+    drafter.forget()
+    try:
+        return _time(decode(), engine.tokenizer.end_tokens, options)
+    finally:
+        drafter.forget()
+
+
+def library_loop(path: Path, threads: int, chat: list[ChatMessage], options: Options) -> Reply:
+    """The target in llama-cpp-python's own generation loop, which keeps our AR baseline honest."""
+    from llama_cpp import Llama
+
+    from edgespec_engines.llama.tokenizer import LlamaTokenizer
+
+    llama = Llama(str(path), n_ctx=0, n_threads=threads, n_threads_batch=threads, verbose=False)
+    with closing(llama):
+        tokenizer = LlamaTokenizer(llama.model)
+        tokens = llama.generate(tokenizer.encode_chat(chat), temp=options.temperature)
+        return _time(tokens, tokenizer.end_tokens, options)
+
+
+def _time(tokens: Iterator[int], end_tokens: frozenset[int], options: Options) -> Reply:
+    reply, started = Reply(options.seed), time.perf_counter()
+    for token in islice(tokens, options.max_tokens):
+        commit = Commit(0, (token,), "", num_accepted=0, num_drafted=0, draft_depth=0)
+        count_commit(reply.stats, commit, time.perf_counter() - started)
+        reply.token_ids.append(token)
+        if token in end_tokens:
+            break
+    return reply

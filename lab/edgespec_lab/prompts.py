@@ -1,0 +1,67 @@
+"""The benchmark's prompts: read from JSON lines, and drawn by a rule that looks at no result."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import zip_longest
+from pathlib import Path
+
+from edgespec_protocols.errors import RequestError
+
+BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+MAX_PROMPT_TOKENS = 500
+
+# Spec-Bench counts the eight labels of MT-Bench as one group.
+_MT_BENCH = {
+    "writing",
+    "roleplay",
+    "reasoning",
+    "math",
+    "coding",
+    "extraction",
+    "stem",
+    "humanities",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    group: str
+    text: str
+
+
+def read_prompts(path: Path) -> list[Prompt]:
+    """Read lines with a `prompt` (or Spec-Bench's `turns`) and perhaps a `category`."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise RequestError(f"Cannot read the prompts in {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise RequestError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    prompts = [_parse(line, f"{path}:{n}") for n, line in enumerate(lines, 1) if line.strip()]
+    if not prompts:
+        raise RequestError(f"{path} holds no prompts.")
+    return prompts
+
+
+def draw(prompts: list[Prompt], count: int, num_tokens: Callable[[str], int]) -> list[Prompt]:
+    """Take from each group in turn: short prompts in the file's order, then the least long."""
+    groups = defaultdict(list)
+    for prompt in prompts:
+        groups[prompt.group].append(prompt)
+    for group in groups.values():
+        group.sort(key=lambda prompt: max(num_tokens(prompt.text), MAX_PROMPT_TOKENS - 1))
+    return [prompt for turn in zip_longest(*groups.values()) for prompt in turn if prompt][:count]
+
+
+def _parse(line: str, place: str) -> Prompt:
+    try:
+        record = json.loads(line)
+    except ValueError:
+        record = None
+    match record:
+        case {"prompt": str(text)} | {"turns": [str(text), *_]} if text.strip():
+            group = str(record.get("category", "prompts"))
+            return Prompt("mt_bench" if group in _MT_BENCH else group, text)
+    raise RequestError(f'{place} is not a prompt. Write one {{"prompt": "..."}} on each line.')

@@ -1,0 +1,77 @@
+"""What a benchmark runs and records, and the file that lets it resume."""
+
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from edgespec import Stats
+from edgespec_lab.prompts import Prompt
+from edgespec_protocols.errors import RequestError
+
+Mode = Literal["ar", "edgespec", "stop-and-wait", "draft-alone", "llama-cpp-python"]
+
+FORMAT_VERSION = 1
+
+
+class Settings(msgspec.Struct, frozen=True):
+    """Runs are comparable only if all of this is the same."""
+
+    target: str
+    draft: str
+    threads: int
+    draft_threads: int
+    max_tokens: int
+    rtts_ms: tuple[int, ...]
+    temperatures: tuple[float, ...]
+    prompts: tuple[Prompt, ...]
+
+
+class Trial(msgspec.Struct, frozen=True):
+    prompt: int
+    """An index into the settings' prompts, and also the seed."""
+    mode: Mode
+    rtt_ms: int
+    temperature: float
+
+
+class Run(msgspec.Struct, frozen=True):
+    trial: Trial
+    token_ids: list[int]
+    stats: Stats
+    chain_length: int | None = None
+
+
+class Results(msgspec.Struct):
+    format_version: int
+    settings: Settings
+    runs: list[Run]
+
+
+def open_results(path: Path, settings: Settings) -> Results:
+    """Return the results to go on from. A file of anything else is left untouched."""
+    remedy = "Choose another --output, or delete it."
+    try:
+        results = msgspec.json.decode(path.read_bytes(), type=Results)
+    except FileNotFoundError:
+        results = Results(FORMAT_VERSION, settings, [])
+        save_results(path, results)  # fail now rather than after the first run
+    except (OSError, ValueError) as error:
+        raise RequestError(f"Cannot resume from {path}: {error}. {remedy}") from None
+    if results.format_version != FORMAT_VERSION:
+        raise RequestError(f"{path} is from a later release of edgespec. {remedy}")
+    for name in Settings.__struct_fields__:
+        if getattr(results.settings, name) != getattr(settings, name):
+            raise RequestError(f"{path} holds a benchmark that differs in {name}. {remedy}")
+    return results
+
+
+def save_results(path: Path, results: Results) -> None:
+    partial = path.with_name(path.name + ".partial")
+    try:
+        partial.write_bytes(msgspec.json.encode(results))
+        partial.replace(path)
+    except OSError as error:
+        raise RequestError(
+            f"Cannot write {path}: {error.strerror}. Choose another --output."
+        ) from None

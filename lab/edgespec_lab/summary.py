@@ -1,0 +1,95 @@
+"""From runs to figures. Speeds are total tokens over total decoding time."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import numpy as np
+
+from edgespec_lab.plan import baseline_of, is_cold
+from edgespec_lab.records import Mode, Results, Run, Settings
+
+_NUM_RESAMPLES = 2000
+
+Pair = tuple[Run, Run]
+"""A run, and AR's on the same prompt."""
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """One mode under one condition. docs/performance.md defines the figures."""
+
+    mode: Mode
+    rtt_ms: int
+    temperature: float
+    num_prompts: int
+    num_equal_to_ar: int
+    tokens_per_s: float
+    ratio: float
+    ratio_interval: tuple[float, float]
+    ratio_by_group: dict[str, float]
+    ttft_s: float | None
+    ttft_ratio: float | None
+    tokens_per_pass: float
+    acceptance_by_depth: list[float]
+    bytes_up_per_pass: float
+    bytes_down_per_pass: float
+
+
+def summarize(results: Results) -> list[Row]:
+    """Return a row per mode and condition. A one-token reply has no speed, and is left out."""
+    settings = results.settings
+    by_trial = {run.trial: run for run in results.runs if run.stats.decode_s > 0}
+    pairs = defaultdict(list)
+    for trial, run in by_trial.items():
+        if baseline := by_trial.get(baseline_of(trial, settings)):
+            pairs[trial.mode, trial.rtt_ms, trial.temperature].append((run, baseline))
+    return [_row(group, settings) for group in pairs.values()]
+
+
+def _row(pairs: list[Pair], settings: Settings) -> Row:
+    trial = pairs[0][0].trial
+    stats = [run.stats for run, _ in pairs]
+    num_tokens = sum(one.reply_tokens - 1 for one in stats)
+    num_passes = sum(one.verify_passes - 1 for one in stats)
+    groups = defaultdict(list)
+    for pair in pairs:
+        groups[settings.prompts[pair[0].trial.prompt].group].append(pair)
+    has_ttft = is_cold(trial, settings)
+    ttft_s = sum(one.ttft_s for one in stats)
+    offered = map(sum, zip_longest(*(one.offered_by_depth for one in stats), fillvalue=0))
+    accepted = map(sum, zip_longest(*(one.accepted_by_depth for one in stats), fillvalue=0))
+    return Row(
+        mode=trial.mode,
+        rtt_ms=trial.rtt_ms,
+        temperature=trial.temperature,
+        num_prompts=len(pairs),
+        num_equal_to_ar=sum(run.token_ids == baseline.token_ids for run, baseline in pairs),
+        tokens_per_s=_speed([run for run, _ in pairs]),
+        ratio=_ratio(pairs),
+        ratio_interval=_interval(pairs),
+        ratio_by_group={name: _ratio(group) for name, group in groups.items()},
+        ttft_s=ttft_s / len(pairs) if has_ttft else None,
+        ttft_ratio=ttft_s / sum(ar.stats.ttft_s for _, ar in pairs) if has_ttft else None,
+        tokens_per_pass=num_tokens / num_passes,
+        acceptance_by_depth=[hits / tries for hits, tries in zip(accepted, offered, strict=True)],
+        bytes_up_per_pass=sum(one.bytes_up for one in stats) / (num_passes + len(stats)),
+        bytes_down_per_pass=sum(one.bytes_down for one in stats) / (num_passes + len(stats)),
+    )
+
+
+def _speed(runs: Sequence[Run]) -> float:
+    return sum(run.stats.reply_tokens - 1 for run in runs) / sum(run.stats.decode_s for run in runs)
+
+
+def _ratio(pairs: Sequence[Pair]) -> float:
+    runs, baselines = zip(*pairs, strict=True)
+    return _speed(runs) / _speed(baselines)
+
+
+def _interval(pairs: list[Pair]) -> tuple[float, float]:
+    """Return the 95% interval of the ratio, by resampling the prompts."""
+    draws = np.random.default_rng(0).integers(len(pairs), size=(_NUM_RESAMPLES, len(pairs)))
+    low, high = np.quantile([_ratio([pairs[i] for i in draw]) for draw in draws], [0.025, 0.975])
+    return float(low), float(high)

@@ -1,0 +1,67 @@
+"""The benchmark's verifier: the real daemon in a process of its own, with two switches."""
+
+import asyncio
+import multiprocessing
+import os
+import signal
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
+from edgespec_engines.cost import StepCost
+from edgespec_lab.stop_and_wait import SwitchableVerifier
+from edgespec_protocols.errors import EdgespecError, VerifierError
+from edgespec_server.daemon import listen
+
+
+class Target:
+    def __init__(self, path: Path, threads: int) -> None:
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(theirs, path, threads), daemon=True)
+        self._process.start()
+        theirs.close()
+        self.port: int = self._receive()
+
+    def configure(self, *, waits: bool, is_cold: bool) -> StepCost:
+        """Set the verifier up for the next request, while it is idle. Returns its cost curve."""
+        with suppress(OSError):  # receiving reports it
+            self._pipe.send((waits, is_cold))
+        cost: StepCost = self._receive()
+        return cost
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+    def _receive(self) -> Any:
+        try:
+            answer = self._pipe.recv()
+        except (EOFError, OSError):
+            raise VerifierError("The benchmark's verifier has died. Run again to resume.") from None
+        if isinstance(answer, EdgespecError):
+            raise answer
+        return answer
+
+
+def _main(pipe: Connection, path: Path, threads: int) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    try:
+        asyncio.run(_serve(pipe, SwitchableVerifier.load(path, DEFAULT_CONTEXT_LENGTH, threads)))
+    except EdgespecError as error:
+        pipe.send(error)
+
+
+async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
+    async with listen(verifier, "127.0.0.1", 0) as port:
+        with suppress(EOFError, OSError):
+            pipe.send(port)
+            while True:
+                verifier.waits, is_cold = await asyncio.to_thread(pipe.recv)
+                if is_cold:
+                    verifier.forget()
+                pipe.send(verifier.cost)
+        os._exit(0)  # the parent has gone

@@ -1,0 +1,1 @@
+"""The terminal: the `edgespec` command."""

@@ -1,0 +1,149 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import get_args
+
+from edgespec_engines.catalog import (
+    DEFAULT_CONTEXT_LENGTH,
+    DEFAULT_DRAFT,
+    DEFAULT_TARGET,
+    Dtype,
+    EngineName,
+)
+
+DEFAULT_PORT = 8765
+BENCH_MODES = ("ar", "edgespec", "stop-and-wait", "draft-alone", "llama-cpp-python")
+
+SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
+    "temperature": (float, "0 is greedy (default: 0.7)"),
+    "top_k": (int, "sample from the likeliest N tokens"),
+    "top_p": (float, "sample from the likeliest tokens that make up this probability"),
+    "min_p": (float, "leave out tokens below this share of the best one's probability"),
+    "repetition_penalty": (float, "above 1 discourages tokens of the prompt and the reply"),
+    "presence_penalty": (float, "subtracted from tokens that the reply already has"),
+    "frequency_penalty": (float, "subtracted once for each time that the reply has a token"),
+    "seed": (int, "the same seed, prompt and options give the same reply (default: random)"),
+    "max_tokens": (int, "the longest reply (default: what the context has room for)"),
+}
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="edgespec",
+        description="Faster replies from a self-hosted model: you draft, and it verifies.",
+        epilog="A MODEL is a Hugging Face hub id, a folder or a GGUF file.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_flags in (
+        ("chat", "chat in the terminal", _add_client),
+        ("run", "answer one prompt", _add_run),
+        ("serve", "serve a model to devices", _add_serve),
+        ("bench", "measure the speed-up over plain streaming", _add_bench),
+    ):
+        # An abbreviation that works today would break with the next flag.
+        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
+    return parser
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
+    _add_engine(parser)
+    parser.add_argument(
+        "--context",
+        type=_between(16, 2**24),
+        default=DEFAULT_CONTEXT_LENGTH,
+        metavar="N",
+        help="tokens of prompt and reply, at most the model's own limit (default: %(default)s)",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines")
+    parser.add_argument(
+        "--port", type=_between(0, 65535), default=DEFAULT_PORT, help="(default: %(default)s)"
+    )
+    parser.add_argument("--api-key", metavar="KEY", help="admit only clients with this key")
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="(default: standard input)")
+    parser.add_argument("--json", action="store_true", help="print the reply and its stats as JSON")
+    parser.add_argument(
+        "--logprobs",
+        type=int,
+        metavar="N",
+        help="add each token's log-probability and its N likeliest rivals to the JSON",
+    )
+    _add_client(parser)
+
+
+def _add_client(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--server", metavar="ws://HOST:PORT", help="(default: start one here)")
+    parser.add_argument("--api-key", metavar="KEY", help="the server's key")
+    _add_pair(parser)
+    group = parser.add_argument_group("sampling")
+    for name, (kind, summary) in SAMPLING_FLAGS.items():
+        metavar = "N" if kind is int else "X"
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before TEXT")
+
+
+def _add_bench(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompts", type=Path, metavar="FILE", help="JSON lines (default: a built-in set)")
+    add("--num-prompts", type=_between(1, 10**6), default=12, metavar="N", help="(default: 12)")
+    add("--max-tokens", type=_between(2, 10**6), default=64, metavar="N", help="(default: 64)")
+    add(
+        "--rtt", type=_between(0, 5000), nargs="+", default=[50], metavar="MS", help="(default: 50)"
+    )
+    add(
+        "--temperature",
+        type=float,
+        nargs="+",
+        default=[0.0],
+        metavar="X",
+        help="(default: 0); each further RTT or temperature runs with the first of the other",
+    )
+    add(
+        "--modes",
+        nargs="+",
+        choices=BENCH_MODES,
+        default=BENCH_MODES[:-1],
+        metavar="MODE",
+        help="of %(choices)s (default: all but the last); ar always runs",
+    )
+    add(
+        "--output",
+        type=Path,
+        default=Path("edgespec-bench.json"),
+        metavar="FILE",
+        help="the results, from which an interrupted run resumes (default: %(default)s)",
+    )
+    add("--json", action="store_true", help="print the summary as JSON instead of a table")
+    _add_pair(parser)
+
+
+def _add_pair(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("draft model")
+    group.add_argument(
+        "--draft", default=DEFAULT_DRAFT, metavar="MODEL", help="or none (default: %(default)s)"
+    )
+    group.add_argument("--draft-engine", choices=get_args(EngineName))
+    group.add_argument("--draft-threads", type=_between(1, 512), metavar="N")
+    group = parser.add_argument_group("verifier on this machine")
+    group.add_argument("--model", metavar="MODEL", help=f"(default: {DEFAULT_TARGET})")
+    _add_engine(group)
+
+
+def _add_engine(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument("--engine", choices=get_args(EngineName))
+    parser.add_argument("--dtype", choices=get_args(Dtype), help="(default: bf16, or a GGUF's own)")
+    parser.add_argument("--threads", type=_between(1, 512), metavar="N")
+
+
+def _between(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (text.isdecimal() and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {low} to {high}")
+        return int(text)
+
+    return parse

@@ -1,0 +1,28 @@
+"""The entry point: run one command, and turn what goes wrong into a message and an exit status."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from edgespec_protocols.errors import EdgespecError
+from edgespec_tui.arguments import build_parser
+from edgespec_tui.terminal import say
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = build_parser().parse_args(argv)
+    try:
+        # Each command loads only the libraries that it needs.
+        importlib.import_module(f"edgespec_tui.{args.command}").main(args)
+        sys.stdout.flush()
+    except EdgespecError as error:
+        say(f"edgespec: {error}")
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # Python flushes standard output once more as it exits, and would complain again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return 0

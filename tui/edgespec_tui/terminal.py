@@ -1,0 +1,17 @@
+"""Writing to a terminal: results on standard output, everything else on standard error."""
+
+import re
+import sys
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def say(message: str) -> None:
+    """Tell the user something, apart from the output."""
+    print(_CONTROLS.sub("", message), file=sys.stderr, flush=True)
+
+
+def write_reply(text: str) -> None:
+    """Stream a model's text. A pipe gets it unchanged; a terminal must not obey it."""
+    sys.stdout.write(_CONTROLS.sub("", text) if sys.stdout.isatty() else text)
+    sys.stdout.flush()

@@ -14,8 +14,8 @@ from edgespec_protocols.sampling import Scores, best_tokens, log_softmax
 
 _NUM_CANDIDATES = 16
 _SHARPNESSES = np.geomspace(0.25, 16, 25)
-_PRIOR_SHARPNESS = 1.8
-_PRIOR_WEIGHT = 8  # in tokens
+_PRIOR_SHARPNESS = 1.0  # the draft model's own probabilities
+_PRIOR_WEIGHT = 2.0
 _MEMORY = 0.99  # per token, so that a change of subject shows within a reply or two
 
 
@@ -35,7 +35,7 @@ class Confidence:
     """Fits the sharpness to the committed tokens, by maximum likelihood over a grid."""
 
     def __init__(self) -> None:
-        self._log_likelihoods = -_PRIOR_WEIGHT / 4 * np.log(_SHARPNESSES / _PRIOR_SHARPNESS) ** 2
+        self._log_likelihoods = -_PRIOR_WEIGHT * np.log(_SHARPNESSES / _PRIOR_SHARPNESS) ** 2
         self._miss_rate = 0.0
         """How often the target's pick is not among the candidates at all."""
 

@@ -11,7 +11,7 @@ from edgespec_protocols.tree import DraftTree
 
 _PROFILED_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32)
 _MAX_SWEEPS = 4
-_HOPELESS_SLOWDOWN = 3.5  # a pass that much slower than a plain one is never the best choice
+_HOPELESS_SLOWDOWN = 3  # a pass that much slower than a plain one is hardly ever the best choice
 
 _DRIFT_RATE = 0.25
 _SHAPE_RATE = 0.1
@@ -57,7 +57,8 @@ def profile(engine: Engine, *, max_size: int, budget_s: float) -> StepCost:
                 break
         if time.perf_counter() > deadline:
             break
-    return StepCost(best)
+    # Noise only adds time, and a size that looks too slow would never run to be corrected.
+    return StepCost({size: min(s for n, s in best.items() if n >= size) for size in best})
 
 
 def _time_pass(engine: Engine, size: int) -> float:

@@ -61,7 +61,8 @@ class Peer:
     async def _handle(self, message: Message | None) -> None:
         match message:
             case Hello():
-                self._outbox.put_nowait(self._welcome(message))
+                # Sent before the next frame is read, so a request may follow its hello at once.
+                await self._socket.send(self._connection.send(self._welcome(message)))
             case Generate():
                 await self._generate(message)
             case Draft() if message.request_id in self._requests:

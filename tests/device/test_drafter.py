@@ -1,0 +1,94 @@
+import numpy as np
+import pytest
+
+from edgespec._confidence import Candidates, Confidence
+from edgespec._drafter import Task
+from edgespec._policy import TreePolicy
+from edgespec_engines.cost import StepCost
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import ChatMessage, Commit
+from edgespec_protocols.options import Options
+from edgespec_protocols.tree import DraftTree
+from tests import tiny
+from tests.harness import CHAT, converse, make_drafter, plain_reply, spy_on
+
+
+def begin(drafter, chat=CHAT, **values):
+    prompt_ids = drafter.engine.tokenizer.encode_chat(chat)
+    drafter.begin(Task(prompt_ids, Options(seed=0, **values), tiny.VOCAB_SIZE, {tiny.END_TOKEN}))
+    return prompt_ids
+
+
+def test_the_target_as_its_own_drafter_guesses_its_samples(verifier, open_engine, target_path):
+    """This holds only if both ends use the same noise, penalties and cache."""
+    drafter = make_drafter(open_engine(target_path))
+    options = {"temperature": 1.2, "frequency_penalty": 0.5, "top_p": 0.95, "max_tokens": 150}
+    commits = converse(verifier, drafter, **options).of(Commit)
+    assert all(commit.num_accepted for commit in commits[1:-1])
+    assert len(commits) < 40
+
+
+def test_a_commit_keeps_the_surviving_subtree_and_its_cache(open_engine, target_path):
+    drafter = make_drafter(open_engine(target_path))
+    truth = plain_reply(drafter.engine, temperature=0, max_tokens=2)
+    begin(drafter, temperature=0)
+    feeds = spy_on(drafter.engine)
+    for _ in range(8):
+        drafter.step()
+    num_passes = len(feeds)
+    drafter.commit(truth)
+    blocks = [drafter.step() for _ in range(3)]
+    assert {block.position for block in blocks} == {2}
+    assert not any(feed.tokens for feed in feeds[num_passes:])
+    nodes = [node for feed in feeds for node in feed.nodes]
+    assert len(nodes) == len(set(nodes))
+
+
+def test_the_next_turn_reuses_the_cache(open_engine, draft_path):
+    drafter = make_drafter(open_engine(draft_path))
+    first = begin(drafter)
+    for _ in range(4):
+        drafter.step()
+    feeds = spy_on(drafter.engine)
+    second = begin(drafter, [*CHAT, ChatMessage("assistant", "Noon."), *CHAT])
+    drafter.step()
+    assert feeds[0].tokens == second[len(first) :]
+
+
+def test_the_drafter_rests_when_nothing_is_worth_drafting(open_engine, draft_path):
+    drafter = make_drafter(open_engine(draft_path))
+    begin(drafter)
+    assert None in [drafter.step() for _ in range(60)]
+    drafter.commit([200, 201, 202])
+    assert drafter.step().position == 3
+
+
+def test_a_chat_beyond_the_drafter_s_context_is_reported_without_a_pass(open_engine, draft_path):
+    drafter = make_drafter(open_engine(draft_path, context_length=20))
+    feeds = spy_on(drafter.engine)
+    begin(drafter)
+    with pytest.raises(ModelError, match="outgrown the draft model's 20 tokens"):
+        drafter.step()
+    assert feeds == []
+
+
+@pytest.mark.parametrize(("seconds_for_four", "expected"), [(4.0, [1]), (1.1, [1, 2, 3])])
+def test_the_width_of_a_pass_follows_its_cost(seconds_for_four, expected):
+    tree, policy = DraftTree(), TreePolicy(StepCost({1: 1.0, 4: seconds_for_four}))
+    for token, confidence in [(2, 0.3), (1, 0.5), (3, 0.1), (4, 0.001)]:
+        tree.add(tree.root, token, confidence)
+    policy.begin(tree, lambda _: True)
+    assert [node.token for node in policy.to_expand()] == expected
+
+
+@pytest.mark.parametrize("scatter", [0.2, 1.0, 2.5])
+def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
+    rng, confidence, claimed, hits = np.random.default_rng(0), Confidence(), [], []
+    for _ in range(1500):
+        scores = 3 * rng.normal(size=100)
+        picked = int(np.argmax(scores + scatter * rng.gumbel(size=100)))
+        candidates = Candidates.best_of(scores)
+        claimed.append(confidence.estimate(candidates)[0])
+        hits.append(candidates.tokens[0] == picked)
+        confidence.observe(candidates, picked)
+    assert np.mean(claimed[300:]) == pytest.approx(np.mean(hits[300:]), abs=0.04)

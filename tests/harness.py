@@ -1,0 +1,181 @@
+"""A verifier and a drafter joined in memory, in lockstep instead of on a clock."""
+
+import random
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from edgespec._drafter import Drafter, Task
+from edgespec_engines.cost import StepCost
+from edgespec_engines.interface import Feed
+from edgespec_protocols.block import Block, BlockNode
+from edgespec_protocols.messages import ChatMessage, Commit, Finished, Generate, Refused, Started
+from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Sampler
+from edgespec_server.request import Request
+from edgespec_server.verifier import Verifier
+
+CHAT = (ChatMessage("user", "Tell me the time."),)
+
+
+class FlatCost(StepCost):
+    """Makes every node worth scoring, whatever the machine."""
+
+    def __init__(self, max_size):
+        super().__init__({1: 1.0, max_size: 1.001})
+
+    def observe(self, size, seconds):
+        pass
+
+
+def make_verifier(engine):
+    return Verifier(engine, FlatCost(16))
+
+
+def make_drafter(engine, width=3):
+    return Drafter(engine, FlatCost(width))
+
+
+def plain_reply(engine, chat=CHAT, **values):
+    """The target decoding alone, a token a pass, on a sequence that nothing else uses."""
+    options = Options.parse({"seed": 0, **values})
+    prompt_ids = engine.tokenizer.encode_chat(chat)
+    sampler, reply = Sampler(options, prompt_ids), []
+    for token in prompt_ids[:-1]:
+        engine.forward([Feed(7, [token])])
+    while len(reply) < options.max_tokens and not engine.tokenizer.end_tokens & set(reply):
+        (logits,) = engine.forward([Feed(7, (prompt_ids + reply)[-1:])])
+        reply.append(sampler.pick(logits[0], reply))
+    engine.rewind(7, 0)
+    return reply
+
+
+def chain(position, tokens):
+    return Block(position, tuple(BlockNode(i, token, 1.0) for i, token in enumerate(tokens)))
+
+
+class Scripted:
+    """Stands in for a drafter, with a function from the reply so far to a block."""
+
+    def __init__(self, draft):
+        self._draft = draft
+
+    def begin(self, task):
+        self._reply = []
+
+    def commit(self, tokens):
+        self._reply += tokens
+
+    def step(self):
+        return self._draft(self._reply)
+
+
+def perfect(truth, length=6):
+    return Scripted(lambda reply: chain(len(reply), truth[len(reply) : len(reply) + length]))
+
+
+def always_wrong(truth):
+    """Its chains go on with the true text, so accepting by position alone would be caught."""
+
+    def draft(reply):
+        first, *rest = truth[len(reply) : len(reply) + 4]
+        return chain(len(reply), [first ^ 1, *rest])
+
+    return Scripted(draft)
+
+
+def at_random(truth):
+    """Trees of true and false tokens, ids beyond the vocabulary, and stale or future positions."""
+    rng = random.Random(0)
+
+    def draft(reply):
+        position, depths, nodes = max(len(reply) + rng.randint(-3, 1), 0), [0], []
+        for index in range(40):
+            parent = rng.randint(index // 2, index)
+            true = truth[min(position + depths[parent], len(truth) - 1)]
+            token = rng.choice([true, true, rng.randrange(256), 2**20])
+            depths.append(depths[parent] + 1)
+            nodes.append(BlockNode(parent, token, rng.random()))
+        return Block(position, tuple(nodes))
+
+    return Scripted(draft)
+
+
+@dataclass
+class Transcript:
+    messages: list
+
+    def of(self, kind):
+        return [message for message in self.messages if isinstance(message, kind)]
+
+    @property
+    def tokens(self):
+        return [token for commit in self.of(Commit) for token in commit.tokens]
+
+    @property
+    def text(self):
+        return "".join(message.text for message in self.of(Commit | Finished))
+
+    @property
+    def num_accepted(self):
+        return sum(commit.num_accepted for commit in self.of(Commit))
+
+    @property
+    def num_drafted(self):
+        return sum(commit.num_drafted for commit in self.of(Commit))
+
+    @property
+    def reason(self):
+        (finished,) = self.of(Finished)
+        return finished.reason
+
+
+def submit(verifier, chat=CHAT, **values):
+    transcript, engine = Transcript([]), verifier.engine
+    message = Generate(0, tuple(chat), {"seed": 0, **values})
+    length = engine.capacity.context_length
+    request = Request(message, engine.tokenizer, length, transcript.messages.append)
+    verifier.submit(request)
+    return request, transcript
+
+
+def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **values):
+    """Run one reply. Each block reaches the verifier `lag` passes late, through the codec."""
+    request, transcript = submit(verifier, chat, **values)
+    tokenizer = verifier.engine.tokenizer
+    options = Options.parse({"seed": 0, **values})
+    uplink, num_seen = deque([[]] * lag), 0
+    while verifier.step() and not transcript.of(Refused):
+        if drafter is None or request.finish_reason:
+            continue
+        for message in transcript.messages[num_seen:]:
+            if isinstance(message, Started):
+                size = len(tokenizer.pieces)
+                drafter.begin(Task(message.prompt_ids, options, size, tokenizer.end_tokens))
+            else:
+                drafter.commit(message.tokens)
+        num_seen = len(transcript.messages)
+        uplink.append([drafter.step() for _ in range(steps_per_pass)])
+        for block in filter(None, uplink.popleft()):
+            request.offer(Block.unpack(block.pack()))
+    return transcript
+
+
+def spy_on(engine, delay_s=0.0):
+    """Record the feeds of every pass, and make each take at least `delay_s`."""
+    feeds, forward = [], engine.forward
+
+    def recording(batch):
+        feeds.extend(batch)
+        time.sleep(delay_s)
+        return forward(batch)
+
+    engine.forward = recording
+    return feeds
+
+
+def wait_until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)

@@ -1,0 +1,60 @@
+"""SmolLM2-135M-Instruct from the hub, against transformers."""
+
+import pytest
+
+from edgespec import Client
+from edgespec_engines.catalog import DEFAULT_DRAFT
+from edgespec_engines.loading import prepare
+from edgespec_protocols.messages import ChatMessage
+
+pytestmark = pytest.mark.real_model
+
+TEXTS = [
+    "What is 1234 * 56.7?",
+    "def f(x):\n\treturn  x**2   # squared\n\n\n",
+    "Übersetze: «ça va?» 你好，世界 🙂👩‍👩‍👧",  # noqa: RUF001
+    "  I'LL say it's   1st, 22nd\r\n  3 ",
+]
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    from transformers import PreTrainedTokenizerFast
+
+    # This follows the model's tokenizer.json. AutoTokenizer would drop its step that splits digits.
+    return PreTrainedTokenizerFast.from_pretrained(DEFAULT_DRAFT)
+
+
+def test_prompt_ids_equal_those_of_the_model_s_own_template(open_engine, tokenizer):
+    ours = open_engine(prepare(DEFAULT_DRAFT, "q8")).tokenizer
+    for text in TEXTS:
+        for roles in (["user"], ["system", "user", "assistant", "user"]):
+            chat = [{"role": role, "content": text} for role in roles]
+            expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            assert ours.encode_chat([ChatMessage(**turn) for turn in chat]) == expected
+
+
+def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(DEFAULT_DRAFT, dtype=torch.float32)
+    chat, num_accepted = [], 0
+    with Client(model=DEFAULT_DRAFT, dtype="f32") as client:
+        for text in (
+            "What is the capital of France?",
+            "Write a Python function that adds numbers.",
+        ):
+            chat.append({"role": "user", "content": text})
+            reply = client.chat(chat, temperature=0, max_tokens=40)
+            inputs = tokenizer.apply_chat_template(
+                chat, add_generation_prompt=True, return_tensors="pt"
+            )
+            output = model.generate(**inputs, max_new_tokens=40, do_sample=False)
+            expected = output[0, reply.stats.prompt_tokens :].tolist()
+            assert reply.token_ids == expected
+            assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
+            chat.append({"role": "assistant", "content": reply.text})
+            num_accepted += reply.stats.accepted_tokens
+    assert reply.stats.cached_tokens > 40
+    assert num_accepted > 0

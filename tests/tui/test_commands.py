@@ -1,0 +1,98 @@
+import io
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from edgespec_protocols.messages import ChatMessage
+from edgespec_tui.cli import main
+from edgespec_tui.terminal import write_reply
+from tests.harness import CHAT, plain_reply, spy_on
+
+EDGESPEC = Path(sys.executable).with_name("edgespec")
+PROMPT = CHAT[0].content
+
+
+def type_in(monkeypatch, data):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(data), encoding="utf-8"))
+
+
+def test_serve_and_run_work_as_two_processes(verifier, target_path, draft_path):
+    command = [EDGESPEC, "serve", target_path, "--port", "0", "--api-key", "k", "--threads", "1"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+        try:
+            url = re.search(r"ws://\S+", daemon.stderr.readline())[0]
+            flags = f"--server {url} --api-key k --draft {draft_path} --seed 5 --max-tokens 30"
+            output = subprocess.check_output([EDGESPEC, "run", PROMPT, "--json", *flags.split()])
+        finally:
+            daemon.terminate()
+        assert (daemon.wait(), daemon.stderr.read()) == (0, "")
+    reply = json.loads(output)
+    assert reply["token_ids"] == plain_reply(verifier.engine, seed=5, max_tokens=30)
+    assert reply.keys() == {"text", "token_ids", "finish_reason", "seed", "stats"}
+    assert reply["stats"].keys() >= {
+        *("ttft_s", "decode_s", "verify_passes", "drafted_tokens", "accepted_tokens"),
+        *("bytes_up", "bytes_down", "rtt_ms"),
+    }
+
+
+def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, capsys):
+    flags = f"--server {url} --draft none --seed 1 --max-tokens 9".split()
+    assert main(["run", PROMPT, "--json", "--logprobs", "2", *flags]) == 0
+    reply = json.loads(capsys.readouterr().out)
+    assert [len(one["top"]) for one in reply["logprobs"]] == [2] * 9
+    type_in(monkeypatch, PROMPT.encode("utf-8-sig"))
+    assert main(["run", *flags]) == 0
+    assert capsys.readouterr() == (reply["text"] + "\n", "")
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("run hi --model ./missing", "no file or folder './missing'"),
+        ("serve missing.gguf", "no file or folder 'missing.gguf'"),
+        ("run hi --server nowhere --draft none", "Use ws://HOST:PORT"),
+        ("run hi --server {url} --dtype q8", "a server has its own"),
+        ("run hi --temperature -1", "temperature is -1.0"),
+        ("run hi --logprobs 1", "Add --json"),
+        ("serve {model} --port {port}", "Address already in use"),
+        ("bench --prompts missing.jsonl", "Cannot read the prompts"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_status_1(url, target_path, capsys, command, message):
+    port = url.rpartition(":")[2]
+    assert main(command.format(url=url, model=target_path, port=port).split()) == 1
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_chat_keeps_its_history_and_survives_a_refusal(url, verifier, monkeypatch, capsys):
+    chats, encode_chat = [], verifier.engine.tokenizer.encode_chat
+    verifier.engine.tokenizer.encode_chat = lambda chat: (chats.append(chat), encode_chat(chat))[1]
+    type_in(monkeypatch, b"one\n" + b"x" * 300 + b"\ntwo\n/new\nthree\n")
+    assert main(f"chat --server {url} --draft none --max-tokens 4 --seed 0".split()) == 0
+    out, err = capsys.readouterr()
+    first, reply, second = chats[2]
+    assert (first.content, reply.role, second.content) == ("one", "assistant", "two")
+    assert out.startswith(reply.content + "\n")
+    assert chats[3] == (ChatMessage("user", "three"),)
+    assert "The prompt has" in err
+
+
+def test_run_is_quiet_when_its_reader_leaves(url, verifier):
+    spy_on(verifier.engine, delay_s=0.02)
+    command = [EDGESPEC, "run", "hi", "--server", url, "--draft", "none"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        run.stdout.read(1)
+        run.stdout.close()
+        assert (run.wait(), run.stderr.read()) == (141, b"")
+
+
+def test_control_sequences_never_reach_a_terminal(monkeypatch, capsys):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    write_reply("a\x1b]0;title\x07\x9b\tb\n")
+    assert capsys.readouterr().out == "a]0;title\tb\n"

@@ -3,7 +3,8 @@
 import queue
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Self
 
 import msgspec
@@ -18,7 +19,7 @@ from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_DRAFT_DTYPE, DEFAULT
 from edgespec_engines.cores import default_draft_threads, spare_cores
 from edgespec_engines.files import Progress, no_progress
 from edgespec_engines.loading import prepare
-from edgespec_protocols.errors import LinkError, ModelError, RequestError
+from edgespec_protocols.errors import ModelError, RequestError
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.options import Options
 
@@ -54,8 +55,7 @@ class Stream:
     def cancel(self) -> None:
         """Stop the reply and keep what has arrived. Any thread may call this, at any time."""
         if self.reply.finish_reason is None:
-            with suppress(LinkError):  # a closed client has ended its replies
-                self._cancel()
+            self._cancel()
 
 
 class Client:
@@ -135,12 +135,11 @@ class Client:
         async def start() -> Request:
             return self._session.start(messages, parsed, events.put)
 
-        async def cancel() -> None:
-            self._session.cancel(request)
-
         request = self._loop.run(start())
         request.reply.stats.draft_problem = self.draft_problem
-        return Stream(request.reply, events, lambda: self._loop.run(cancel()))
+        return Stream(
+            request.reply, events, partial(self._loop.call, self._session.cancel, request)
+        )
 
     def chat(self, chat: Chat, **options: Any) -> Reply:
         """Return the whole reply. See `stream`."""

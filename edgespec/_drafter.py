@@ -1,7 +1,7 @@
 """The drafter that never waits: it grows one tree below the last token known to be committed."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
@@ -22,6 +22,10 @@ _CAPACITY = Capacity(context_length=4096, max_nodes=96, max_batch=64)
 _MAX_WIDTH = 8
 _PROFILE_BUDGET_S = 0.3
 _MIN_CONFIDENCE = 0.02
+# The best nodes go first, so a slow verifier or a fast device would only add ever less likely ones.
+# The budget leaves room for one more block within 2 KB.
+_UPLINK_BYTES_PER_COMMIT = 1700
+_FRAMING_BYTES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +42,11 @@ class Task:
 class Drafter:
     """Call `begin`, then `step` for as long as it has work, and `commit` whenever news arrives."""
 
-    def __init__(
-        self, engine: Engine, cost: StepCost, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, engine: Engine, cost: StepCost) -> None:
         self.engine = engine
         self.cost = cost
         self.policy: Policy = TreePolicy(cost)
-        self._clock = clock
-        self._confidence = Confidence()
+        self.confidence = Confidence()
         self._cached_ids: list[int] = []
         """The engine's trunk. It outlives its reply, for the next turn of the chat to reuse."""
 
@@ -65,6 +66,7 @@ class Drafter:
         del self._cached_ids[num_cached:]
         self._pending_ids = list(task.prompt_ids[num_cached:])
         """Committed tokens that the engine has yet to see."""
+        self._num_sent_bytes = 0
         self.policy.begin(self._tree, self._can_expand)
 
     def commit(self, tokens: Sequence[int]) -> None:
@@ -73,13 +75,14 @@ class Drafter:
         path = [node for node in tree.root.follow(tokens) if node in self._expanded]
         for token in tokens:
             if tree.root in self._expanded:
-                self._confidence.observe(self._expanded[tree.root], token)
+                self.confidence.observe(self._expanded[tree.root], token)
             tree.commit(token)
         self.engine.keep(_SEQUENCE, path)
         self._cached_ids += tokens[: len(path)]
         self._pending_ids += tokens[len(path) :]
         if self._pending_ids:
             self.engine.rewind(_SEQUENCE, len(self._cached_ids))
+        self._num_sent_bytes = 0
         alive = (tree.root, *tree.root.descendants())
         self._expanded = {node: self._expanded[node] for node in alive if node in self._expanded}
 
@@ -98,7 +101,11 @@ class Drafter:
         except ModelError:
             self.forget()
             raise
-        return None if nodes is None else self._tree.to_block(self.policy.to_send(nodes))
+        if nodes is None:
+            return None
+        block = self._tree.to_block(self.policy.to_send(nodes))
+        self._num_sent_bytes += len(block.pack()) + _FRAMING_BYTES if block.nodes else 0
+        return block
 
     def forget(self) -> None:
         """Drop the cached tokens, so that the next prompt is computed from its start."""
@@ -120,16 +127,16 @@ class Drafter:
     def _grow(self) -> list[Node] | None:
         room = self.engine.capacity.max_nodes - (len(self._expanded) - 1)
         leaves = self.policy.to_expand()[:room]
-        if not leaves:
+        if not leaves or self._num_sent_bytes >= _UPLINK_BYTES_PER_COMMIT:
             return None
-        started = self._clock()
+        started = time.perf_counter()
         (logits,) = self.engine.forward([Feed(_SEQUENCE, nodes=leaves)])
         children = [
             child
             for leaf, row in zip(leaves, logits, strict=True)
             for child in self._expand(leaf, row)
         ]
-        self.cost.observe(len(leaves), self._clock() - started)
+        self.cost.observe(len(leaves), time.perf_counter() - started)
         return children
 
     def _can_expand(self, node: Node) -> bool:
@@ -149,7 +156,7 @@ class Drafter:
         reply = self._tree.committed + [above.token for above in node.path()]
         perturbed = self._sampler.perturb(logits[: self._task.vocab_size], reply)
         candidates = self._expanded[node] = Candidates.best_of(perturbed)
-        chances = self._confidence.estimate(candidates)
+        chances = self.confidence.estimate(candidates)
         return [
             self._tree.add(node, token, float(chance))
             for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True))

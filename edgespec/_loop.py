@@ -1,8 +1,10 @@
 """An event loop in a background thread, so that blocking code can drive a `Session`."""
 
 import asyncio
+import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from edgespec_protocols.errors import LinkError
@@ -27,6 +29,18 @@ class BackgroundLoop:
             return future.result()
         finally:
             future.cancel()
+
+    def call(self, function: Callable[..., None], *args: object) -> None:
+        """Run a function on the loop, if there still is one. Safe even in a finalizer."""
+
+        async def call() -> None:
+            function(*args)
+
+        if threading.current_thread() is self._thread:
+            self._loop.call_soon(function, *args)
+        elif not sys.is_finalizing():  # by then the loop's thread is frozen
+            with suppress(LinkError):
+                self.run(call())
 
     def close(self) -> None:
         self._loop.call_soon_threadsafe(self._closing.set)

@@ -24,7 +24,7 @@ class Reply:
     """A reply, whole or so far."""
 
     seed: int
-    """Pass it again with the same chat and options to get the same reply."""
+    """Pass it again with the same chat and options to repeat the reply, up to rounding."""
     text: str = ""
     token_ids: list[int] = field(default_factory=list)
     """These include the end token, or the tokens of a stop string; the text does not."""

@@ -47,8 +47,8 @@ def draft_path(make_gguf):
 def open_engine():
     with ExitStack() as engines:
 
-        def open_(path, context_length=tiny.CONTEXT_LENGTH):
-            engine = load(path, Capacity(context_length, max_nodes=48, max_batch=64), threads=1)
+        def open_(path, context_length=tiny.CONTEXT_LENGTH, max_nodes=48):
+            engine = load(path, Capacity(context_length, max_nodes, max_batch=64), threads=1)
             engines.callback(engine.close)
             return engine
 

@@ -1,13 +1,23 @@
 """How many threads a model should use."""
 
+from contextlib import suppress
+from pathlib import Path
+
 import psutil
+
+_CONTAINER_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def num_cores() -> int:
     """Count the physical cores that this process may use. More threads only slow a pass."""
     process = psutil.Process()
     cores: int = psutil.cpu_count(logical=False) or psutil.cpu_count() or 1
-    return min(cores, len(process.cpu_affinity())) if hasattr(process, "cpu_affinity") else cores
+    if hasattr(process, "cpu_affinity"):
+        cores = min(cores, len(process.cpu_affinity()))
+    with suppress(OSError, ValueError):  # no such file, or a quota of "max"
+        quota_us, period_us = map(int, _CONTAINER_QUOTA.read_text().split())
+        cores = min(cores, max(quota_us // period_us, 1))
+    return cores
 
 
 def default_draft_threads() -> int:

@@ -1,6 +1,8 @@
 """The way in: a MODEL becomes a running engine. Heavy libraries load only here."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import get_args
 
 from edgespec_engines.catalog import DEFAULT_TARGET_DTYPE, Dtype
 from edgespec_engines.files import Progress, locate, no_progress
@@ -18,6 +20,8 @@ def prepare(
     """Download and convert a model as needed, and return what `load` takes."""
     from edgespec_engines.llama.cache import cached_gguf
 
+    if dtype not in (None, *get_args(Dtype)):
+        raise ModelError(f"There is no dtype {dtype!r}. Use one of {', '.join(get_args(Dtype))}.")
     source = locate(model, progress)
     if source.is_dir():
         return cached_gguf(source, Path(model).resolve().name, dtype or default_dtype, progress)
@@ -36,4 +40,6 @@ def load(path: Path, capacity: Capacity, threads: int) -> Engine:
     """Load a prepared model, or raise `ModelError`."""
     from edgespec_engines.llama.engine import LlamaEngine
 
-    return LlamaEngine(path, capacity, threads)
+    # llama.cpp logs through a Python callback, where a Ctrl-C on the main thread would be lost.
+    with ThreadPoolExecutor(1) as loader:
+        return loader.submit(LlamaEngine, path, capacity, threads).result()

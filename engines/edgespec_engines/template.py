@@ -6,6 +6,9 @@ from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Node
+from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from edgespec_protocols.errors import ModelError, RequestError
@@ -16,12 +19,14 @@ class ChatTemplate:
     def __init__(self, source: str, *, bos_token: str, eos_token: str) -> None:
         # A template is code that came with a download, so it runs in a sandbox.
         environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
         environment.filters["tojson"] = _to_json
         names = {
             "bos_token": bos_token,
             "eos_token": eos_token,
+            "tools": None,
+            "documents": None,
             "raise_exception": _raise_exception,
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
@@ -37,6 +42,16 @@ class ChatTemplate:
             return self._template.render(messages=turns, add_generation_prompt=True)
         except Exception as error:  # a template can raise anything
             raise RequestError(f"The model's chat template refuses this chat: {error}") from None
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:

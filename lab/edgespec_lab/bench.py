@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edgespec import Chunk, Reply
+from edgespec._confidence import Confidence
 from edgespec._draft_worker import DraftWorker
 from edgespec._drafter import Drafter, Task
 from edgespec._policy import TreePolicy
@@ -71,6 +72,7 @@ class Bench:
             while drafter.step():
                 pass
         drafter.policy = TreePolicy(drafter.cost)
+        drafter.confidence = Confidence()  # an earlier trial has shown it this very reply
         return None
 
     def _baseline_tokens(self, trial: Trial) -> Sequence[int]:

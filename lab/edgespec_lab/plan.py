@@ -40,4 +40,4 @@ def is_cold(trial: Trial, settings: Settings) -> bool:
     The other trials reuse the prompt, since on a CPU its prefill takes longer than the reply.
     """
     is_first = (trial.rtt_ms, trial.temperature) == (settings.rtts_ms[0], settings.temperatures[0])
-    return is_first and trial.mode in ("ar", "edgespec")
+    return is_first and trial.mode != "stop-and-wait"

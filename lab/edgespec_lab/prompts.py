@@ -1,11 +1,12 @@
 """The benchmark's prompts: read from JSON lines, and drawn by a rule that looks at no result."""
 
-import json
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
+
+import msgspec
 
 from edgespec_protocols.errors import RequestError
 
@@ -57,11 +58,11 @@ def draw(prompts: list[Prompt], count: int, num_tokens: Callable[[str], int]) ->
 
 def _parse(line: str, place: str) -> Prompt:
     try:
-        record = json.loads(line)
+        record = msgspec.json.decode(line)
     except ValueError:
         record = None
     match record:
         case {"prompt": str(text)} | {"turns": [str(text), *_]} if text.strip():
             group = str(record.get("category", "prompts"))
-            return Prompt("mt_bench" if group in _MT_BENCH else group, text)
+            return Prompt("mt_bench" if "turns" in record and group in _MT_BENCH else group, text)
     raise RequestError(f'{place} is not a prompt. Write one {{"prompt": "..."}} on each line.')

@@ -35,8 +35,9 @@ async def listen(
                 compression=None,  # the codec compresses the frames that gain from it
                 max_size=MAX_FRAME_BYTES,
             )
-        except OSError as error:
-            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+        except (OSError, UnicodeError) as error:
+            number = getattr(error, "errno", None) or 0
+            cause = os.strerror(number) if number > 0 else error
             raise VerifierError(
                 f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
             ) from None

@@ -116,7 +116,7 @@ def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> lis
 def _too_long(size: str, context_length: int) -> RequestError:
     return RequestError(
         f"The prompt has {size}, and the context holds {context_length} tokens, reply included. "
-        "Shorten the prompt, or serve the model with a larger --context."
+        "Shorten the prompt or the chat."
     )
 
 

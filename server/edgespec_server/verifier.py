@@ -7,7 +7,6 @@ separate path to fall back to. Requests are served one after another.
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
@@ -35,12 +34,9 @@ _MIN_PREFILL_TOKENS = 24
 
 
 class Verifier:
-    def __init__(
-        self, engine: Engine, cost: StepCost, clock: Callable[[], float] = time.perf_counter
-    ) -> None:
+    def __init__(self, engine: Engine, cost: StepCost) -> None:
         self.engine = engine
         self.cost = cost
-        self._clock = clock
         self._queue: deque[Request] = deque()
         self._running: Request | None = None
         self._cached_ids: list[int] = []
@@ -108,7 +104,7 @@ class Verifier:
         is_decoding = bool(request.tree.committed)
         nodes = self.choose(request) if is_decoding else []
 
-        started = self._clock()
+        started = time.perf_counter()
         (logits,) = self.engine.forward([Feed(_SEQUENCE, chunk, nodes, needs_logits=is_ready)])
         self._cached_ids += chunk
         if not is_ready:
@@ -122,7 +118,7 @@ class Verifier:
         self._cached_ids += commit.tokens[:-1]
         self.engine.rewind(_SEQUENCE, len(self._cached_ids))
         if is_decoding:
-            self.cost.observe(1 + len(nodes), self._clock() - started)
+            self.cost.observe(1 + len(nodes), time.perf_counter() - started)
 
     def _prefill_tokens(self) -> int:
         tokens_per_s = self.cost.max_size / self.cost.seconds(self.cost.max_size)

@@ -1,3 +1,4 @@
+import random
 import socket
 import subprocess
 import sys
@@ -79,7 +80,7 @@ def test_threads_share_a_client(client, truth):
         (PROMPT, {"n": 2}, "'n' is not supported"),
         ([{"role": "user"}], {}, "role and a content"),
         ("x" * 300, {}, "318 tokens"),
-        ("".join(map(str, range(400_000))), {}, "characters"),
+        (random.Random(0).randbytes(1_500_000).hex(), {}, "characters"),
     ],
     ids=["option", "message", "long", "over a megabyte"],
 )
@@ -201,3 +202,17 @@ def test_the_embedded_verifier_s_load_error_reaches_the_caller(tmp_path):
     (tmp_path / "bad.gguf").write_text("not a model")
     with pytest.raises(ModelError, match=r"Could not load .*bad\.gguf"):
         Client(model=str(tmp_path / "bad.gguf"), draft=None)
+
+
+def test_a_program_can_exit_in_the_middle_of_a_stream(url, feeds):
+    script = (
+        "import sys, edgespec; client = edgespec.Client(sys.argv[1], draft=None);"
+        "chunks = iter(client.stream('hi')); next(chunks)"
+    )
+    done = subprocess.run([sys.executable, "-c", script, url], capture_output=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_an_unknown_dtype_is_named_before_any_download():
+    with pytest.raises(ModelError, match="no dtype 'fp16'"):
+        Client(dtype="fp16")

@@ -3,10 +3,12 @@ import pytest
 
 from edgespec._confidence import Candidates, Confidence
 from edgespec._drafter import Task
+from edgespec._link import wire_bytes
 from edgespec._policy import TreePolicy
 from edgespec_engines.cost import StepCost
+from edgespec_protocols.codec import encode
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.messages import ChatMessage, Commit
+from edgespec_protocols.messages import ChatMessage, Commit, Draft
 from edgespec_protocols.options import Options
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
@@ -92,3 +94,15 @@ def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
         hits.append(candidates.tokens[0] == picked)
         confidence.observe(candidates, picked)
     assert np.mean(claimed[300:]) == pytest.approx(np.mean(hits[300:]), abs=0.04)
+
+
+def test_a_fast_drafter_sends_at_most_2_kb_between_commits(open_engine, draft_path):
+    drafter = make_drafter(open_engine(draft_path, max_nodes=96), width=1)
+    begin(drafter, temperature=1.5)
+    sizes = []
+    for token in range(40, 50):
+        blocks = [block for block in iter(drafter.step, None) if block.nodes]
+        frames = [encode(Draft(1000, block.pack())) for block in blocks]
+        sizes.append(sum(wire_bytes(frame, is_masked=True) for frame in frames))
+        drafter.commit([token])
+    assert 1500 < max(sizes) <= 2000

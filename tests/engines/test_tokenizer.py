@@ -53,3 +53,7 @@ def test_templates_get_the_helpers_of_transformers():
     assert render("{{ '<é>' | tojson }}{{ strftime_now('%%') }}") == '"<é>"%'
     with pytest.raises(ModelError, match="not valid Jinja"):
         render("{% if %}")
+
+
+def test_templates_may_test_for_tools_and_mark_generations():
+    assert render("{{ tools is none }}{% generation %}!{% endgeneration %}") == "True!"

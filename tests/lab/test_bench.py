@@ -25,7 +25,10 @@ def test_prompt_files_are_read_as_windows_saves_them(tmp_path):
     assert read_prompts(path) == [Prompt("prompts", "é\u2028"), Prompt("mt_bench", "a")]
 
 
-@pytest.mark.parametrize("line", ["plain words", '{"text": "a"}', '{"prompt": 5}', '{"turns": []}'])
+@pytest.mark.parametrize(
+    "line",
+    ["plain words", '{"text": "a"}', '{"prompt": 5}', '{"turns": []}', r'{"prompt": "\ud83d"}'],
+)
 def test_a_bad_prompt_line_is_named(tmp_path, line):
     (tmp_path / "p.jsonl").write_text('{"prompt": "fine"}\n' + line)
     with pytest.raises(RequestError, match=r"p\.jsonl:2 is not a prompt"):

@@ -1,16 +1,19 @@
 import io
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from edgespec_engines.llama import native
 from edgespec_protocols.messages import ChatMessage
 from edgespec_tui.cli import main
 from edgespec_tui.terminal import write_reply
-from tests.harness import CHAT, plain_reply, spy_on
+from tests.harness import CHAT, plain_reply, spy_on, wait_until
 
 EDGESPEC = Path(sys.executable).with_name("edgespec")
 PROMPT = CHAT[0].content
@@ -59,6 +62,7 @@ def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, cap
         ("run hi --temperature -1", "temperature is -1.0"),
         ("run hi --logprobs 1", "Add --json"),
         ("serve {model} --port {port}", "Address already in use"),
+        ("serve {model} --host 127.0..1", "Cannot listen on 127.0..1"),
         ("bench --prompts missing.jsonl", "Cannot read the prompts"),
     ],
 )
@@ -96,3 +100,27 @@ def test_control_sequences_never_reach_a_terminal(monkeypatch, capsys):
     monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     write_reply("a\x1b]0;title\x07\x9b\tb\n")
     assert capsys.readouterr().out == "a]0;title\tb\n"
+
+
+def test_an_empty_key_does_not_open_the_daemon(capsys):
+    with pytest.raises(SystemExit):
+        main(["serve", "model", "--api-key", ""])
+    assert "the key is empty" in capsys.readouterr().err
+
+
+def test_ctrl_c_keeps_the_verified_part_of_a_reply(url, verifier):
+    feeds = spy_on(verifier.engine, delay_s=0.05)
+    command = [EDGESPEC, "run", "hi", "--server", url, "--draft", "none", "--seed", "0", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
+        wait_until(lambda: len(feeds) > 8)
+        run.send_signal(signal.SIGINT)
+        out, err = run.communicate()
+    assert (run.returncode, err, json.loads(out)["finish_reason"]) == (130, b"", "cancelled")
+
+
+def test_ctrl_c_while_a_model_loads_is_not_lost(target_path, monkeypatch):
+    signals = [signal.SIGINT]
+    monkeypatch.setattr(
+        native.logger, "debug", lambda *_: signals and os.kill(os.getpid(), signals.pop())
+    )
+    assert main(["serve", str(target_path), "--port", "0"]) == 130

@@ -24,7 +24,7 @@ SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "repetition_penalty": (float, "above 1 discourages tokens of the prompt and the reply"),
     "presence_penalty": (float, "subtracted from tokens that the reply already has"),
     "frequency_penalty": (float, "subtracted once for each time that the reply has a token"),
-    "seed": (int, "the same seed, prompt and options give the same reply (default: random)"),
+    "seed": (int, "repeats a reply, up to floating-point rounding (default: random)"),
     "max_tokens": (int, "the longest reply (default: what the context has room for)"),
 }
 
@@ -61,7 +61,9 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--port", type=_between(0, 65535), default=DEFAULT_PORT, help="(default: %(default)s)"
     )
-    parser.add_argument("--api-key", metavar="KEY", help="admit only clients with this key")
+    parser.add_argument(
+        "--api-key", type=_key, metavar="KEY", help="admit only clients with this key"
+    )
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
@@ -138,6 +140,12 @@ def _add_engine(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--engine", choices=get_args(EngineName))
     parser.add_argument("--dtype", choices=get_args(Dtype), help="(default: bf16, or a GGUF's own)")
     parser.add_argument("--threads", type=_between(1, 512), metavar="N")
+
+
+def _key(text: str) -> str:
+    if not text:  # most likely an unset variable, which must not open the daemon to everyone
+        raise argparse.ArgumentTypeError("the key is empty; leave the flag out to require none")
+    return text
 
 
 def _between(low: int, high: int) -> Callable[[str], int]:

@@ -47,7 +47,8 @@ def _answer(client: Client, chat: list[dict[str, str]], options: dict[str, Any])
                 write_reply(chunk.text)
         stream.cancel()
     except (RequestError, BusyError, VerifierError) as error:
-        say(f"edgespec: {error}")
+        is_full = isinstance(error, RequestError) and len(chat) > 1
+        say(f"edgespec: {error}" + (" /new starts afresh." if is_full else ""))
         return None
     write_reply("\n")
     reply, stats = stream.reply, stream.reply.stats

@@ -1,6 +1,7 @@
 """The entry point: run one command, and turn what goes wrong into a message and an exit status."""
 
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from edgespec_tui.terminal import say
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
     try:
         # Each command loads only the libraries that it needs.
         importlib.import_module(f"edgespec_tui.{args.command}").main(args)

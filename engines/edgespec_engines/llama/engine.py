@@ -31,10 +31,11 @@ class LlamaEngine:
             length = min(capacity.context_length, llama_cpp.llama_model_n_ctx_train(model))
             self.capacity = dataclasses.replace(capacity, context_length=length)
             self._context = _create_context(model, self.capacity, threads, resources)
-            batch = llama_cpp.llama_batch_ext_init(self._context)
             memory = llama_cpp.llama_get_memory(self._context)
+            if memory is None or llama_cpp.llama_model_has_encoder(model):  # also diffusion
+                raise ModelError(f"{path} does not write left to right. Use a decoder-only model.")
+            batch = llama_cpp.llama_batch_ext_init(self._context)
             assert batch is not None
-            assert memory is not None
             resources.callback(llama_cpp.llama_batch_ext_free, batch)
             self._batch, self._memory = batch, memory
             self._resources = resources.pop_all()
@@ -106,8 +107,6 @@ def _load_model(path: Path, resources: ExitStack) -> llama_cpp.llama_model_p:
             f"{path} has recurrent layers, whose state cannot be rolled back after a rejected "
             "draft. Use a model with attention layers only."
         )
-    if llama_cpp.llama_model_has_encoder(model) or llama_cpp.llama_model_is_diffusion(model):
-        raise ModelError(f"{path} does not write left to right. Use a decoder-only model.")
     return model
 
 

@@ -13,7 +13,7 @@ from edgespec_protocols.errors import EdgespecError
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False, slots=True)
 class Job:
     """A reply to draft for. The callbacks run on the worker's thread."""
 
@@ -23,10 +23,15 @@ class Job:
 
 
 class DraftWorker:
-    """Drafts for the job that began last. A failure ends that job's drafts, and nothing else."""
+    """Drafts for the oldest job, while the others go plainly.
+
+    A failure ends that job's drafts, and nothing else.
+    """
 
     def __init__(self, drafter: Drafter) -> None:
         self.drafter = drafter
+        self._replies: dict[Job, list[int]] = {}
+        """The committed tokens of each open job, oldest first."""
         self._job: Job | None = None
         self._inbox: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="drafter", daemon=True)
@@ -47,14 +52,16 @@ class DraftWorker:
         self._thread.join()
 
     def _begin(self, job: Job) -> None:
-        self._job = job
-        self.drafter.begin(job.task)
+        self._replies[job] = []
 
     def _commit(self, job: Job, tokens: Sequence[int]) -> None:
+        if job in self._replies:
+            self._replies[job] += tokens
         if job is self._job:
             self.drafter.commit(tokens)
 
     def _end(self, job: Job) -> None:
+        self._replies.pop(job, None)
         if job is self._job:
             self._job = None
 
@@ -75,6 +82,10 @@ class DraftWorker:
                 self._give_up(error)
 
     def _step(self) -> bool:
+        if self._job is None and self._replies:
+            self._job, reply = next(iter(self._replies.items()))
+            self.drafter.begin(self._job.task)
+            self.drafter.commit(reply)
         if self._job is None or (block := self.drafter.step()) is None:
             return False
         if block.nodes:
@@ -82,8 +93,8 @@ class DraftWorker:
         return True
 
     def _give_up(self, error: Exception) -> None:
-        job, self._job = self._job, None
         is_expected = isinstance(error, EdgespecError)
         logger.debug("The drafter stopped", exc_info=not is_expected)
-        if job is not None:
+        if job := self._job:
+            self._end(job)
             job.on_problem(str(error) if is_expected else f"The draft model failed: {error!r}.")

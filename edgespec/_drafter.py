@@ -8,9 +8,10 @@ from typing import Self
 
 from edgespec._confidence import Candidates, Confidence
 from edgespec._policy import Policy, TreePolicy
-from edgespec_engines.cost import StepCost, profile
-from edgespec_engines.interface import Capacity, Engine, Feed, reuse_prefix
+from edgespec_engines.cost import StepCost
+from edgespec_engines.interface import Capacity, Engine, Feed, reusable_length
 from edgespec_engines.loading import load
+from edgespec_engines.profiling import profile
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.options import Options
@@ -18,7 +19,7 @@ from edgespec_protocols.sampling import Logits, Sampler
 from edgespec_protocols.tree import DraftTree, Node
 
 _SEQUENCE = 0
-_CAPACITY = Capacity(context_length=4096, max_nodes=96, max_batch=64)
+_CAPACITY = Capacity(context_length=4096, cache_tokens=4096, max_sequences=1, max_nodes=96, max_batch=64)
 _MAX_WIDTH = 8
 _PROFILE_BUDGET_S = 0.3
 _MIN_CONFIDENCE = 0.02
@@ -54,7 +55,8 @@ class Drafter:
     def load(cls, path: Path, threads: int) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
         engine = load(path, _CAPACITY, threads)
-        return cls(engine, profile(engine, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S))
+        seconds = profile(engine, path, threads, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S)
+        return cls(engine, StepCost(seconds))
 
     def begin(self, task: Task) -> None:
         self._task = task
@@ -62,7 +64,7 @@ class Drafter:
         self._tree = DraftTree()
         self._expanded: dict[Node, Candidates] = {}
         """The root and the nodes that have been run. The engine caches just those nodes."""
-        num_cached = reuse_prefix(self.engine, _SEQUENCE, self._cached_ids, task.prompt_ids)
+        num_cached = self.engine.rewind(_SEQUENCE, reusable_length(self._cached_ids, task.prompt_ids))
         del self._cached_ids[num_cached:]
         self._pending_ids = list(task.prompt_ids[num_cached:])
         """Committed tokens that the engine has yet to see."""

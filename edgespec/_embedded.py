@@ -7,7 +7,6 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
 from edgespec_protocols.errors import ModelError, VerifierError
 
 
@@ -21,12 +20,7 @@ class EmbeddedVerifier:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C stops a reply, and must not stop the verifier
         )
-        settings = {
-            "path": str(path),
-            "context_length": DEFAULT_CONTEXT_LENGTH,
-            "threads": threads,
-            "api_key": self.api_key,
-        }
+        settings = {"path": str(path), "threads": threads, "api_key": self.api_key}
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `wait_for_url` reports it
             self._process.stdin.write(json.dumps(settings).encode() + b"\n")

@@ -47,8 +47,9 @@ def draft_path(make_gguf):
 def open_engine():
     with ExitStack() as engines:
 
-        def open_(path, context_length=tiny.CONTEXT_LENGTH, max_nodes=48):
-            engine = load(path, Capacity(context_length, max_nodes, max_batch=64), threads=1)
+        def open_(path, context_length=tiny.CONTEXT_LENGTH, max_nodes=48, cache_tokens=None):
+            capacity = Capacity(context_length, cache_tokens or context_length, 6, max_nodes, 64)
+            engine = load(path, capacity, threads=1)
             engines.callback(engine.close)
             return engine
 

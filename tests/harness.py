@@ -16,20 +16,21 @@ from edgespec_server.request import Request
 from edgespec_server.verifier import Verifier
 
 CHAT = (ChatMessage("user", "Tell me the time."),)
+SPARE_SEQUENCE = 99
 
 
 class FlatCost(StepCost):
     """Makes every node worth scoring, whatever the machine."""
 
     def __init__(self, max_size):
-        super().__init__({1: 1.0, max_size: 1.001})
+        super().__init__({1: 1.0, max_size: 1.0})
 
     def observe(self, size, seconds):
         pass
 
 
 def make_verifier(engine):
-    return Verifier(engine, FlatCost(16))
+    return Verifier(engine, FlatCost(24))
 
 
 def make_drafter(engine, width=3):
@@ -42,11 +43,11 @@ def plain_reply(engine, chat=CHAT, **values):
     prompt_ids = engine.tokenizer.encode_chat(chat)
     sampler, reply = Sampler(options, prompt_ids), []
     for token in prompt_ids[:-1]:
-        engine.forward([Feed(7, [token])])
+        engine.forward([Feed(SPARE_SEQUENCE, [token])])
     while len(reply) < options.max_tokens and not engine.tokenizer.end_tokens & set(reply):
-        (logits,) = engine.forward([Feed(7, (prompt_ids + reply)[-1:])])
+        (logits,) = engine.forward([Feed(SPARE_SEQUENCE, (prompt_ids + reply)[-1:])])
         reply.append(sampler.pick(logits[0], reply))
-    engine.rewind(7, 0)
+    engine.rewind(SPARE_SEQUENCE, 0)
     return reply
 
 
@@ -134,7 +135,7 @@ def submit(verifier, chat=CHAT, **values):
     transcript, engine = Transcript([]), verifier.engine
     message = Generate(0, tuple(chat), {"seed": 0, **values})
     length = engine.capacity.context_length
-    request = Request(message, engine.tokenizer, length, transcript.messages.append)
+    request = Request(message, engine.tokenizer, length, verifier.calibration.fork(), transcript.messages.append)
     verifier.submit(request)
     return request, transcript
 
@@ -157,7 +158,7 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
         num_seen = len(transcript.messages)
         uplink.append([drafter.step() for _ in range(steps_per_pass)])
         for block in filter(None, uplink.popleft()):
-            request.offer(Block.unpack(block.pack()))
+            request.receive(Block.unpack(block.pack()))
     return transcript
 
 

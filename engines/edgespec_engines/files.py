@@ -7,6 +7,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from edgespec_protocols.errors import ModelError
 
 Progress = Callable[[str, int, int], None]
@@ -19,6 +21,11 @@ _REQUIRED = ("tokenizer.json", "tokenizer_config.json")
 
 def no_progress(_label: str, _done: int, _total: int) -> None:
     """The `Progress` that shows nothing."""
+
+
+def cache_folder() -> Path:
+    """Return where we keep what can be made again."""
+    return Path(os.environ.get("EDGESPEC_CACHE_DIR") or platformdirs.user_cache_dir("edgespec"))
 
 
 def locate(model: str, progress: Progress) -> Path:

@@ -4,9 +4,10 @@ An engine caches any number of sequences. Each is a trunk of settled tokens, wit
 hanging below its end. Nodes are those of a `DraftTree` whose root stands for the trunk's end.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, Self
 
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.sampling import Logits
@@ -15,14 +16,22 @@ from edgespec_protocols.tree import Node
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
-    """What an engine has room for, over all its sequences."""
+    """What an engine has room for."""
 
     context_length: int
-    """Trunk tokens in the cache."""
+    """Tokens along one sequence."""
+    cache_tokens: int
+    """Trunk tokens of all sequences together."""
+    max_sequences: int
     max_nodes: int
-    """Draft nodes in the cache."""
+    """Draft nodes of all sequences together."""
     max_batch: int
     """Tokens and nodes in one pass."""
+
+    def within(self, model_limit: int) -> Self:
+        """Return this capacity with the context cut to what the model and the cache allow."""
+        length = min(self.context_length, self.cache_tokens, model_limit)
+        return dataclasses.replace(self, context_length=length)
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +70,8 @@ class Engine(Protocol):
     name: str
     tokenizer: Tokenizer
     capacity: Capacity
-    """What was asked for, with the context cut to the model's own limit."""
+    backend: str
+    """What the model runs on, as far as that bears on its speed."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
         """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.
@@ -80,14 +90,17 @@ class Engine(Protocol):
         Returns the length that is left, which is less if the cache cannot resume from there.
         """
 
+    def fork(self, source: int, target: int, length: int) -> int:
+        """Start the empty sequence `target` with the first `length` trunk tokens of `source`.
+
+        Returns the length that it got, which is less if the cache cannot resume from there.
+        """
+
     def close(self) -> None:
         """Free the model."""
 
 
-def reuse_prefix(engine: Engine, sequence: int, cached: Sequence[int], ids: Sequence[int]) -> int:
-    """Rewind a sequence that holds `cached` to what it shares with `ids`, and return that length.
-
-    The last id is never reused, since the logits after it are needed.
-    """
+def reusable_length(cached: Sequence[int], ids: Sequence[int]) -> int:
+    """Return how many of `ids` need no pass. The last always does, for the logits after it."""
     limit = min(len(cached), len(ids) - 1)
-    return engine.rewind(sequence, next((i for i in range(limit) if cached[i] != ids[i]), limit))
+    return next((i for i in range(limit) if cached[i] != ids[i]), limit)

@@ -10,6 +10,7 @@ from edgespec_protocols.tree import DraftTree, Node
 from edgespec_server.request import Request
 from edgespec_server.verifier import Verifier
 
+_MAX_LENGTH = 24
 _PATIENCE_S = 60  # only a drafter that has failed takes this long
 
 
@@ -40,9 +41,12 @@ class SwitchableVerifier(Verifier):
 
     waits = False
 
-    def choose(self, request: Request) -> list[Node]:
-        if not self.waits or request.max_draft_depth == 0:
-            return super().choose(request)
+    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[list[Node]]:
+        if not self.waits:
+            return super().choose(decoding, num_tokens)
+        return [self._await_chain(one) if one.max_draft_depth else [] for one in decoding]
+
+    def _await_chain(self, request: Request) -> list[Node]:
         deadline = time.monotonic() + _PATIENCE_S
         while not request.tree.num_nodes and not request.finish_reason:
             if time.monotonic() > deadline:
@@ -74,4 +78,4 @@ def best_length(hits: Sequence[bool], verify: StepCost, draft_s: float, rtt_s: f
             rounds += 1
         return rounds * (length * draft_s + rtt_s + verify.seconds(length + 1))
 
-    return min(range(1, verify.max_size), key=seconds)
+    return min(range(1, min(verify.max_size, _MAX_LENGTH + 1)), key=seconds)

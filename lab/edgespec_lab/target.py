@@ -9,7 +9,6 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
 from edgespec_engines.cost import StepCost
 from edgespec_lab.stop_and_wait import SwitchableVerifier
 from edgespec_protocols.errors import EdgespecError, VerifierError
@@ -50,7 +49,7 @@ class Target:
 def _main(pipe: Connection, path: Path, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     try:
-        asyncio.run(_serve(pipe, SwitchableVerifier.load(path, DEFAULT_CONTEXT_LENGTH, threads)))
+        asyncio.run(_serve(pipe, SwitchableVerifier.load(path, threads)))
     except EdgespecError as error:
         pipe.send(error)
 

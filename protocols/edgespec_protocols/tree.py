@@ -4,7 +4,7 @@ The drafter grows one, and the verifier rebuilds its own from the blocks that ar
 """
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -45,6 +45,14 @@ class Node:
         return nodes
 
 
+Chances = Callable[[Node, int], Iterable[float]]
+"""From a node and the depth of its children to the chance of each child."""
+
+
+def _as_claimed(parent: Node, _depth: int) -> Iterable[float]:
+    return (child.confidence for child in parent.children.values())
+
+
 class DraftTree:
     def __init__(self) -> None:
         self.committed: list[int] = []
@@ -68,7 +76,9 @@ class DraftTree:
         self.root.parent = None
         self.num_nodes = len(self.root.descendants())
 
-    def by_survival(self) -> Iterator[tuple[float, Node]]:
+    def by_survival(
+        self, chances: Chances = _as_claimed, max_depth: int = MAX_TREE_NODES
+    ) -> Iterator[tuple[float, Node]]:
         """Yield each node with the chance that the reply runs through it, likeliest first.
 
         Ties go to the shallower node, and no node comes before its parent.
@@ -79,8 +89,10 @@ class DraftTree:
             negated, depth, _, node = heapq.heappop(heap)
             if node is not self.root:
                 yield -negated, node
-            for child in node.children.values():
-                heapq.heappush(heap, (negated * child.confidence, depth + 1, next(order), child))
+            if node.children and depth < max_depth:
+                children = zip(node.children.values(), chances(node, depth + 1), strict=True)
+                for child, chance in children:
+                    heapq.heappush(heap, (negated * chance, depth + 1, next(order), child))
 
     def to_block(self, nodes: Iterable[Node]) -> Block:
         """Return a block that holds `nodes` and their ancestors."""

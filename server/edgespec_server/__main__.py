@@ -20,8 +20,7 @@ def main() -> None:
     settings = json.loads(sys.stdin.readline() or sys.exit())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        path = Path(settings["path"])
-        verifier = Verifier.load(path, settings["context_length"], settings["threads"])
+        verifier = Verifier.load(Path(settings["path"]), settings["threads"])
         asyncio.run(_serve(verifier, settings["api_key"]))
     except EdgespecError as error:
         print(json.dumps({"error": str(error)}), flush=True)

@@ -36,6 +36,7 @@ class Peer:
         self._socket = socket
         self._worker = worker
         self._engine = worker.verifier.engine
+        self._calibration = worker.verifier.calibration
         self._loop = asyncio.get_running_loop()
         self._connection = Connection(Role.SERVER)
         self._requests: dict[int, Request] = {}
@@ -66,7 +67,7 @@ class Peer:
             case Generate():
                 await self._generate(message)
             case Draft() if message.request_id in self._requests:
-                self._requests[message.request_id].offer(Block.unpack(message.block))
+                self._requests[message.request_id].receive(Block.unpack(message.block))
             case Cancel() if message.request_id in self._requests:
                 self._requests[message.request_id].cancel()
 
@@ -89,8 +90,10 @@ class Peer:
 
     async def _generate(self, message: Generate) -> None:
         tokenizer, length = self._engine.tokenizer, self._engine.capacity.context_length
+        # Each request starts from the record of the last, so a new one wipes no slate clean.
+        self._calibration = self._calibration.fork()
         try:
-            request = await asyncio.to_thread(Request, message, tokenizer, length, self._post)
+            request = await asyncio.to_thread(Request, message, tokenizer, length, self._calibration, self._post)
             self._worker.submit(request)
             self._requests[message.request_id] = request
         except (RequestError, BusyError) as error:

@@ -5,19 +5,23 @@ from collections.abc import Callable, Mapping
 
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.block import Block
-from edgespec_protocols.errors import RequestError
+from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.messages import (
     Commit,
     Finished,
     FinishReason,
     Generate,
     Logprobs,
+    Refused,
     ReplyMessage,
+    Started,
 )
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Logits, Sampler, best_tokens, log_softmax
 from edgespec_protocols.tree import DraftTree, Node
 from edgespec_server.acceptance import walk
+from edgespec_server.calibration import Calibration
+from edgespec_server.scheduler import Offer
 from edgespec_server.text import ReplyText
 
 _MAX_WAITING_BLOCKS = 256
@@ -25,18 +29,21 @@ _MAX_CHARS_PER_TOKEN = 128  # generous; it only spares the tokenizer a hopeless 
 
 
 class Request:
-    """`offer` and `cancel` may be called from any thread. The rest belongs to the verifier's."""
+    """`receive` and `cancel` may be called from any thread. The rest belongs to the verifier's."""
 
     def __init__(
         self,
         message: Generate,
         tokenizer: Tokenizer,
         context_length: int,
+        calibration: Calibration,
         send: Callable[[ReplyMessage], None],
     ) -> None:
         """Check and tokenize a request, or raise `RequestError`."""
         self.request_id = message.request_id
-        self.send = send
+        self._send = send
+        self._calibration = calibration
+        self._has_started = False
         self._tokenizer = tokenizer
         self._options = Options.parse(message.options)
         self.prompt_ids = _encode(message, tokenizer, context_length)
@@ -54,11 +61,15 @@ class Request:
         return self.prompt_ids + self.tree.committed
 
     @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.tree.committed)
+
+    @property
     def max_draft_depth(self) -> int:
         """Below this depth, a node's logits would be for a token past the reply's limit."""
         return self._max_tokens - len(self.tree.committed) - 1
 
-    def offer(self, block: Block) -> None:
+    def receive(self, block: Block) -> None:
         self._blocks.append(block)
 
     def cancel(self) -> None:
@@ -69,12 +80,24 @@ class Request:
         for _ in range(len(self._blocks)):
             self.tree.merge(self._blocks.popleft(), len(self._tokenizer.pieces))
 
-    def commit(self, scored: Mapping[Node, Logits]) -> Commit:
-        """Take a pass's logits for the root and some nodes, and commit all that they settle."""
+    def offer(self) -> Offer:
+        return self.tree.by_survival(self._calibration.chances, self.max_draft_depth)
+
+    def start(self, num_cached: int) -> None:
+        """Join the batch. The client does not hear of it again after a preemption."""
+        if not self._has_started:
+            self._has_started = True
+            self._send(Started(self.request_id, tuple(self.prompt_ids), num_cached))
+
+    def commit(self, scored: Mapping[Node, Logits]) -> list[int]:
+        """Take a pass's logits for the root and some nodes. Send and return what they settle."""
+        parent = self.tree.root
         draft_depth = max(len(node.path()) for node in scored)
         tokens, text, logprobs, num_accepted = [], "", [], 0
         for token, logits in walk(self.tree, scored, self._sampler):
             tokens.append(token)
+            self._calibration.observe(parent, len(tokens), token)
+            parent = self.tree.root
             num_accepted += self.tree.root in scored
             if self._options.logprobs is not None:
                 logprobs.append(_logprobs(logits, token, self._options.logprobs))
@@ -86,7 +109,7 @@ class Request:
                 self.finish_reason = "length"
             if self.finish_reason:
                 break
-        return Commit(
+        commit = Commit(
             self.request_id,
             tuple(tokens),
             text,
@@ -95,10 +118,16 @@ class Request:
             draft_depth=draft_depth,
             logprobs=tuple(logprobs),
         )
+        self._send(commit)
+        return tokens
 
-    def finish(self) -> Finished:
+    def refuse(self) -> None:
+        message = "The verifier failed on this request, perhaps for lack of memory. See its log."
+        self._send(Refused(self.request_id, VerifierError.code, message))
+
+    def finish(self) -> None:
         assert self.finish_reason is not None
-        return Finished(self.request_id, self.finish_reason, self._text.flush())
+        self._send(Finished(self.request_id, self.finish_reason, self._text.flush()))
 
 
 def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> list[int]:

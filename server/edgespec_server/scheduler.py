@@ -1,18 +1,83 @@
-"""Which draft nodes are worth their place in the next pass."""
+"""What goes into a pass: DSpark scheduling, on plain numbers.
 
+Every running request has at least one token in every pass, so none can starve. What is left to
+choose is whether another request may join, how much prefill rides along, and which draft nodes are
+worth their place.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import islice
 
 from edgespec_engines.cost import StepCost
-from edgespec_protocols.tree import DraftTree, Node
+from edgespec_protocols.tree import Node
+
+Offer = Iterable[tuple[float, Node]]
+"""One request's nodes with their survivals, likeliest first and parents before children."""
+
+# A cancel takes effect between steps, so even with no reply to stall a step should be short. Below
+# the minimum, it would spend too much of its time on reading the weights.
+_PREFILL_STEP_S = 1.0
+_MIN_PREFILL_SIZE = 24
+_MAX_PREFILL_SLOWDOWN = 2  # of the replies that share the pass
 
 
-def choose_nodes(tree: DraftTree, cost: StepCost, max_depth: int) -> list[Node]:
-    """Return the nodes, parents first, that maximise the tokens expected per second.
+@dataclass(frozen=True, slots=True)
+class Scheduler:
+    cost: StepCost
+    max_nodes: int
+    token_latency_s: float | None = None
+    """A time per token that no user's reply is pushed beyond for the sake of others."""
 
-    A pass commits one token for sure, and one more for each scored node that the reply runs
-    through. So the best nodes for any size are the likeliest, and only the size is left to choose.
-    """
-    in_reach = (pair for pair in tree.by_survival() if len(pair[1].path()) <= max_depth)
-    ranked = list(islice(in_reach, cost.max_size - 1))
-    size = cost.best_size([1.0, *(survival for survival, _ in ranked)])
-    return [node for _, node in ranked[: size - 1]]
+    def has_room(self, num_running: int) -> bool:
+        """Return whether one more request may join."""
+        if num_running == 0 or self.token_latency_s is None:
+            return True
+        return self.cost.seconds(num_running + 1) <= self.token_latency_s
+
+    def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
+        """Return how many of its pending tokens each request feeds. The oldest gets the most."""
+        num_running = len(num_pending)
+        if num_decoding:
+            limit_s = _MAX_PREFILL_SLOWDOWN * self.cost.seconds(num_running)
+            size = self.cost.size_within(min(limit_s, self.token_latency_s or limit_s))
+        else:
+            size = max(self.cost.size_within(_PREFILL_STEP_S), _MIN_PREFILL_SIZE)
+        spare, shares = max(min(size, self.cost.max_size) - num_running, 0), []
+        for count in num_pending:
+            shares.append(min(count, 1 + spare))
+            spare -= shares[-1] - 1
+        return shares
+
+    def admit(self, offers: Sequence[Offer], num_tokens: int) -> list[list[Node]]:
+        """Return the nodes of each offer that join a pass of `num_tokens` other tokens.
+
+        A scored node commits one more token if the reply runs through it. So the best nodes for any
+        size are the likeliest of all requests, and only the size is left to choose: that with the
+        most expected tokens per second.
+        """
+        bids = heapq.merge(*map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0])
+        ranked = list(islice(bids, min(self.max_nodes, self.cost.max_size - num_tokens)))
+        expected, total = [1.0] * len(offers), float(num_tokens)
+        plain_s = self.cost.seconds(num_tokens)
+        best_rate, best_count = total / plain_s, 0
+        for count, (survival, index, _) in enumerate(ranked, 1):
+            expected[index] += survival
+            total += survival
+            seconds = self.cost.seconds(num_tokens + count)
+            if total / seconds > best_rate and self._keeps_latency(seconds, plain_s, expected):
+                best_rate, best_count = total / seconds, count
+        admitted: list[list[Node]] = [[] for _ in offers]
+        for _, index, node in ranked[:best_count]:
+            admitted[index].append(node)
+        return admitted
+
+    def _keeps_latency(self, seconds: float, plain_s: float, expected: Sequence[float]) -> bool:
+        # If even a plain pass is too slow, drafts are still welcome as long as they slow nobody.
+        limit_s = self.token_latency_s
+        return limit_s is None or seconds / min(expected) <= max(limit_s, plain_s)
+
+
+def _bids(index: int, offer: Offer) -> Iterator[tuple[float, int, Node]]:
+    return ((survival, index, node) for survival, node in offer)

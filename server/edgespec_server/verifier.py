@@ -1,126 +1,131 @@
 """The loop that never waits: choose a batch, run it, commit the results.
 
 A step takes whatever drafts have arrived. With none it is a plain decoding step, so there is no
-separate path to fall back to. Requests are served one after another.
+separate path to fall back to.
 """
 
 import logging
 import time
-from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from edgespec_engines.cost import StepCost, profile
-from edgespec_engines.interface import Capacity, Engine, Feed, reuse_prefix
+from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
+from edgespec_engines.cost import StepCost
+from edgespec_engines.interface import Capacity, Engine, Feed
 from edgespec_engines.loading import load
-from edgespec_protocols.errors import BusyError, VerifierError
-from edgespec_protocols.messages import Refused, Started
+from edgespec_engines.profiling import profile
+from edgespec_protocols.sampling import Logits
 from edgespec_protocols.tree import Node
+from edgespec_server.batch import Batch
+from edgespec_server.calibration import Calibration
 from edgespec_server.request import Request
-from edgespec_server.scheduler import choose_nodes
+from edgespec_server.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 
-MAX_QUEUED_REQUESTS = 64
-
-_SEQUENCE = 0
-_MAX_NODES = 31
+_MAX_SEQUENCES = 64
+_MAX_NODES = 128
 _MAX_BATCH = 512
 _PROFILE_BUDGET_S = 2.0
-# A cancel takes effect between steps, so a prefill step should be short. Below the minimum, it
-# would spend too much of its time on reading the weights.
-_PREFILL_STEP_S = 1.0
-_MIN_PREFILL_TOKENS = 24
 
 
 class Verifier:
-    def __init__(self, engine: Engine, cost: StepCost) -> None:
+    def __init__(
+        self, engine: Engine, cost: StepCost, token_latency_s: float | None = None
+    ) -> None:
         self.engine = engine
         self.cost = cost
-        self._queue: deque[Request] = deque()
-        self._running: Request | None = None
-        self._cached_ids: list[int] = []
-        """The engine's trunk. It outlives its request, for the next turn of the chat to reuse."""
+        self.calibration = Calibration()
+        """What each connection forks its own from."""
+        self._scheduler = Scheduler(cost, engine.capacity.max_nodes, token_latency_s)
+        self._batch = Batch(engine, self._scheduler)
 
     @classmethod
-    def load(cls, path: Path, context_length: int, threads: int) -> Self:
+    def load(
+        cls,
+        path: Path,
+        threads: int,
+        context_length: int = DEFAULT_CONTEXT_LENGTH,
+        cache_tokens: int | None = None,
+        token_latency_s: float | None = None,
+    ) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
-        engine = load(path, Capacity(context_length, _MAX_NODES, _MAX_BATCH), threads)
-        return cls(engine, profile(engine, max_size=_MAX_NODES + 1, budget_s=_PROFILE_BUDGET_S))
+        capacity = Capacity(
+            context_length=context_length,
+            cache_tokens=cache_tokens or context_length,
+            max_sequences=_MAX_SEQUENCES,
+            max_nodes=_MAX_NODES,
+            max_batch=_MAX_BATCH,
+        )
+        engine = load(path, capacity, threads)
+        seconds = profile(engine, path, threads, max_size=_MAX_NODES, budget_s=_PROFILE_BUDGET_S)
+        return cls(engine, StepCost(seconds, _MAX_BATCH), token_latency_s)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""
-        if len(self._queue) >= MAX_QUEUED_REQUESTS:
-            raise BusyError(f"{MAX_QUEUED_REQUESTS} requests are waiting already. Try again later.")
-        self._queue.append(request)
+        self._batch.enqueue(request)
 
     def step(self) -> bool:
         """Run at most one pass, and send what came of it. Returns False if there was no work."""
-        self._retire()
-        if self._running is None and not self._queue:
+        self._batch.refresh()
+        requests = list(self._batch.running)
+        if not requests:
             return False
-        request = self._running or self._queue.popleft()
         try:
-            if self._running is None:
-                self._start(request)
-            self._advance(request)
+            feeds = self._plan(requests)
+            started = time.perf_counter()
+            outputs = self.engine.forward(feeds)
         except Exception:
-            logger.exception("A request failed")
-            self._running = None
-            self.forget()
-            message = "The verifier failed on this request. Its log has the cause."
-            request.send(Refused(request.request_id, VerifierError.code, message))
+            # The likely cause is memory, which the youngest request frees. The others start over.
+            for trunk in self._batch.running.values():
+                self._batch.cache.cut(trunk, 0)
+            self._fail(requests[-1])
+            return True
+        for request, feed, logits in zip(requests, feeds, outputs, strict=True):
+            try:
+                self._settle(request, feed, logits)
+            except Exception:
+                self._fail(request)
+        if all(len(feed.tokens) == 1 for feed in feeds):  # prefill rows skip the output layer
+            size = sum(1 + len(feed.nodes) for feed in feeds)
+            self.cost.observe(size, time.perf_counter() - started)
         return True
 
     def forget(self) -> None:
-        """Drop the cached tokens, so that the next prompt is computed from its start."""
-        self.engine.rewind(_SEQUENCE, 0)
-        self._cached_ids = []
+        """Drop the tokens of past requests, so that the next prompt is computed from its start."""
+        self._batch.cache.shrink_idle(0)
 
-    def choose(self, request: Request) -> list[Node]:
-        """Return the draft nodes for the request's next pass."""
-        request.merge_drafts()
-        return choose_nodes(request.tree, self.cost, request.max_draft_depth)
+    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[list[Node]]:
+        """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
+        return self._scheduler.admit([request.offer() for request in decoding], num_tokens)
 
-    def _retire(self) -> None:
-        for request in [request for request in self._queue.copy() if request.finish_reason]:
-            self._queue.remove(request)
-            request.send(request.finish())
-        if self._running and self._running.finish_reason:
-            self._running.send(self._running.finish())
-            self._running = None
-
-    def _start(self, request: Request) -> None:
-        num_cached = reuse_prefix(self.engine, _SEQUENCE, self._cached_ids, request.prompt_ids)
-        del self._cached_ids[num_cached:]
-        self._running = request
-        request.send(Started(request.request_id, tuple(request.prompt_ids), num_cached))
-
-    def _advance(self, request: Request) -> None:
-        pending = request.token_ids[len(self._cached_ids) :]
-        chunk = pending[: self._prefill_tokens()]
-        is_ready = len(chunk) == len(pending)
+    def _plan(self, requests: Sequence[Request]) -> list[Feed]:
+        trunks = self._batch.running
+        pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
+        for request in requests:
+            request.merge_drafts()
         # The first token goes without drafts, which would only delay it.
-        is_decoding = bool(request.tree.committed)
-        nodes = self.choose(request) if is_decoding else []
+        decoding = [one for one in requests if one.tree.committed and len(pending[one]) == 1]
+        shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
+        nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
+        return [
+            Feed(trunks[request].sequence, ids[:share], nodes.get(request, ()), share == len(ids))
+            for (request, ids), share in zip(pending.items(), shares, strict=True)
+        ]
 
-        started = time.perf_counter()
-        (logits,) = self.engine.forward([Feed(_SEQUENCE, chunk, nodes, needs_logits=is_ready)])
-        self._cached_ids += chunk
-        if not is_ready:
-            return
-        root = request.tree.root
-        commit = request.commit(dict(zip([root, *nodes], logits, strict=True)))
-        request.send(commit)
+    def _settle(self, request: Request, feed: Feed, logits: Logits) -> None:
+        trunk, root = self._batch.running[request], request.tree.root
+        trunk.ids += feed.tokens
+        if feed.needs_logits:
+            # The last token stays out of the cache: it is the next pass's input.
+            *accepted, _ = request.commit(dict(zip([root, *feed.nodes], logits, strict=True)))
+            self.engine.keep(trunk.sequence, root.follow(accepted))
+            trunk.ids += accepted
+            self._batch.cache.cut(trunk, len(trunk.ids))
 
-        # The last token stays out of the cache: it is the next pass's input.
-        self.engine.keep(_SEQUENCE, root.follow(commit.tokens[:-1]))
-        self._cached_ids += commit.tokens[:-1]
-        self.engine.rewind(_SEQUENCE, len(self._cached_ids))
-        if is_decoding:
-            self.cost.observe(1 + len(nodes), time.perf_counter() - started)
-
-    def _prefill_tokens(self) -> int:
-        tokens_per_s = self.cost.max_size / self.cost.seconds(self.cost.max_size)
-        wanted = max(int(tokens_per_s * _PREFILL_STEP_S), _MIN_PREFILL_TOKENS)
-        return min(wanted, self.engine.capacity.max_batch)
+    def _fail(self, request: Request) -> None:
+        logger.exception("A request failed")
+        self._batch.cache.cut(self._batch.running[request], 0)
+        self._batch.remove(request)
+        request.refuse()

@@ -57,13 +57,13 @@ def test_the_seed_that_the_client_picked_reproduces_the_reply(client):
     assert other.token_ids != first.token_ids == again.token_ids
 
 
-def test_leaving_the_loop_cancels_and_nothing_leaks_into_the_next_reply(client, truth, feeds):
+def test_leaving_the_loop_cancels_and_nothing_leaks_into_the_next_reply(client, verifier, truth, feeds):
     stream = client.stream("Go on for long.", max_tokens=200, seed=0)
     for _ in stream:
         break
     assert stream.reply.finish_reason == "cancelled"
     assert stream.reply.token_ids
-    client.chat("x", max_tokens=1)
+    wait_until(lambda: not verifier._batch.running)
     assert len(feeds) < 25
     assert client.chat(PROMPT, **OPTIONS).token_ids == truth
 
@@ -72,6 +72,13 @@ def test_threads_share_a_client(client, truth):
     with ThreadPoolExecutor(3) as pool:
         replies = pool.map(lambda n: client.chat(PROMPT, **OPTIONS | {"max_tokens": n}), [9, 20, 5])
     assert [reply.token_ids for reply in replies] == [truth[:9], truth[:20], truth[:5]]
+
+
+def test_the_drafter_turns_to_the_next_open_reply(client, truth):
+    short = client.stream(PROMPT, **OPTIONS | {"max_tokens": 5})
+    reply = client.chat(PROMPT, **OPTIONS)
+    assert (short.reply.token_ids, reply.token_ids) == (truth[:5], truth)
+    assert reply.stats.accepted_tokens > 0
 
 
 @pytest.mark.parametrize(

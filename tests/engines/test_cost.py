@@ -1,7 +1,6 @@
 import pytest
 
-from edgespec_engines import cost as cost_module
-from edgespec_engines.cost import StepCost, profile
+from edgespec_engines.cost import StepCost
 
 
 def test_the_best_size_is_found_beyond_a_dip():
@@ -32,9 +31,7 @@ def test_one_stall_changes_little():
     assert cost.seconds(4) / cost.seconds(1) < 2.2
 
 
-@pytest.mark.parametrize(("per_token_s", "max_size"), [(0.0, 32), (1.0, 4)])
-def test_profiling_stops_where_passes_get_hopeless(monkeypatch, per_token_s, max_size):
-    monkeypatch.setattr(cost_module, "_time_pass", lambda _, size: 0.1 + per_token_s * size)
-    cost = profile(None, max_size=32, budget_s=0)
-    assert cost.max_size == max_size
-    assert cost.seconds(3) == pytest.approx(0.1 + 3 * per_token_s)
+def test_the_curve_goes_on_as_a_line():
+    cost = StepCost({1: 1.0, 4: 1.0, 8: 3.0}, max_size=100)
+    assert cost.seconds(100) == pytest.approx(49)
+    assert (cost.size_within(0.5), cost.size_within(1.0), cost.size_within(5.2)) == (0, 4, 12)

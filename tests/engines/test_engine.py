@@ -90,3 +90,14 @@ def test_a_damaged_gguf_file_is_named(open_engine, target_path, tmp_path, keep_b
     path.write_bytes(target_path.read_bytes()[:keep_bytes])
     with pytest.raises(ModelError, match=r"Could not load .*cut\.gguf"):
         open_engine(prepare(str(path)))
+
+
+def test_a_fork_and_its_source_go_their_own_ways(open_engine, target_path):
+    engine, reference = open_engine(target_path), open_engine(target_path)
+    engine.forward([Feed(0, [3, 4, 5, 6])])
+    assert engine.fork(0, 1, 2) == 2
+    source, forked = engine.forward([Feed(0, [7]), Feed(1, [8])])
+    assert_as_alone(reference, [3, 4, 5, 6, 7], source[0])
+    assert_as_alone(reference, [3, 4, 8], forked[0])
+    engine.rewind(0, 0)
+    assert_as_alone(reference, [3, 4, 8, 9], engine.forward([Feed(1, [9])])[0][0])

@@ -55,6 +55,11 @@ def test_nodes_are_ranked_by_survival_with_parents_first():
     assert ranked == [(10, 0.6), (11, 0.6), (20, 0.4), (12, 0.12)]
 
 
+def test_ranking_takes_other_chances_and_a_depth_limit():
+    ranked = grown(BLOCK).by_survival(lambda node, depth: [0.5 / depth] * len(node.children), 2)
+    assert [(node.token, value) for value, node in ranked] == [(10, 0.5), (20, 0.5), (11, 0.125)]
+
+
 @pytest.mark.parametrize(
     ("committed", "expected"), [([10], {(11,), (11, 12)}), ([10, 11], {(12,)}), ([9, 11], set())]
 )

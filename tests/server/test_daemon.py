@@ -62,8 +62,7 @@ def test_a_connection_that_ends_mid_reply_frees_the_verifier(url, verifier, fare
         if farewell:
             socket.send(encode(farewell))
             assert "draft block" in receive(socket, Fatal).message
-    with Client(url, draft=None) as client:
-        client.chat("next", max_tokens=1)
+    wait_until(lambda: not verifier._batch.running)
     assert len(feeds) < 100
 
 

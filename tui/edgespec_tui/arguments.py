@@ -57,6 +57,18 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="tokens of prompt and reply, at most the model's own limit (default: %(default)s)",
     )
+    parser.add_argument(
+        "--cache-tokens",
+        type=_between(16, 2**24),
+        metavar="N",
+        help="tokens of KV cache that all requests share (default: as --context)",
+    )
+    parser.add_argument(
+        "--token-latency",
+        type=_between(1, 10**6),
+        metavar="MS",
+        help="a time per token that no reply is slowed beyond for the sake of others",
+    )
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines")
     parser.add_argument(
         "--port", type=_between(0, 65535), default=DEFAULT_PORT, help="(default: %(default)s)"

@@ -20,7 +20,13 @@ def main(args: Namespace) -> None:
     logging.getLogger("websockets").setLevel(logging.CRITICAL)
     with show_progress("Loading and profiling the model") as progress:
         path = prepare(args.model, args.dtype, progress)
-        verifier = Verifier.load(path, args.context, args.threads or num_cores())
+        verifier = Verifier.load(
+            path,
+            args.threads or num_cores(),
+            args.context,
+            args.cache_tokens,
+            args.token_latency and args.token_latency / 1000,
+        )
     asyncio.run(_serve(verifier, args))
 
 

@@ -4,11 +4,10 @@ import hashlib
 import os
 from pathlib import Path
 
-import platformdirs
 from filelock import FileLock
 
 from edgespec_engines.catalog import Dtype
-from edgespec_engines.files import Progress
+from edgespec_engines.files import Progress, cache_folder
 from edgespec_protocols.errors import ModelError
 
 _CONVERTER_VERSION = 1  # raise it when the same source would convert differently
@@ -16,7 +15,7 @@ _CONVERTER_VERSION = 1  # raise it when the same source would convert differentl
 
 def cached_gguf(folder: Path, name: str, dtype: Dtype, progress: Progress) -> Path:
     """Return the GGUF form of a model folder, converting it on first use."""
-    cache = Path(os.environ.get("EDGESPEC_CACHE_DIR") or platformdirs.user_cache_dir("edgespec"))
+    cache = cache_folder()
     try:
         path = cache / "models" / f"{name}-{dtype}-{_fingerprint(folder)}.gguf"
         if not path.exists():

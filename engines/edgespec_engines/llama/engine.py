@@ -1,7 +1,6 @@
 """The `Engine` on llama.cpp's low-level API."""
 
 import ctypes
-import dataclasses
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,7 +17,6 @@ from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling import Logits
 from edgespec_protocols.tree import Node
 
-_MAX_SEQUENCES = 8  # each takes one lane besides those of its nodes
 
 
 class LlamaEngine:
@@ -28,8 +26,8 @@ class LlamaEngine:
             model = _load_model(path, resources)
             self.name = native.read_metadata(model, "general.name") or path.stem
             self.tokenizer: Tokenizer = LlamaTokenizer(model)
-            length = min(capacity.context_length, llama_cpp.llama_model_n_ctx_train(model))
-            self.capacity = dataclasses.replace(capacity, context_length=length)
+            self.capacity = capacity.within(llama_cpp.llama_model_n_ctx_train(model))
+            self.backend = llama_cpp.llama_print_system_info().decode()
             self._context = _create_context(model, self.capacity, threads, resources)
             memory = llama_cpp.llama_get_memory(self._context)
             if memory is None or llama_cpp.llama_model_has_encoder(model):  # also diffusion
@@ -69,6 +67,12 @@ class LlamaEngine:
         length = self._sequences[sequence].rewind(length)
         if length == 0:
             del self._sequences[sequence]
+        return length
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        if length == 0 or self._sequences[source].has_lost_cells:
+            return 0
+        self._sequences[target] = self._sequences[source].fork_trunk(length)
         return length
 
     def close(self) -> None:
@@ -114,9 +118,9 @@ def _create_context(
     model: llama_cpp.llama_model_p, capacity: Capacity, threads: int, resources: ExitStack
 ) -> llama_cpp.llama_context_p:
     params = llama_cpp.llama_context_default_params()
-    params.n_ctx = capacity.context_length + capacity.max_nodes
+    params.n_ctx = capacity.cache_tokens + capacity.max_nodes
     params.n_batch = params.n_ubatch = capacity.max_batch
-    params.n_seq_max = params.n_outputs_max = capacity.max_nodes + _MAX_SEQUENCES
+    params.n_seq_max = params.n_outputs_max = capacity.max_nodes + capacity.max_sequences
     params.n_threads = params.n_threads_batch = threads
     params.kv_unified = params.swa_full = True
     if llama_cpp.llama_model_ftype(model) == llama_cpp.LLAMA_FTYPE_ALL_F32:
@@ -126,8 +130,8 @@ def _create_context(
     context: llama_cpp.llama_context_p | None = llama_cpp.llama_init_from_model(model, params)
     if not context:
         raise ModelError(
-            f"Could not make room for {capacity.context_length} tokens of context "
-            f"({native.take_error()}). Free some memory, or choose a shorter context."
+            f"Could not make room for {capacity.cache_tokens} tokens of cache "
+            f"({native.take_error()}). Free some memory, or ask for fewer."
         )
     resources.callback(llama_cpp.llama_free, context)
     return context

@@ -31,6 +31,20 @@ class Lanes:
         self._paths: dict[int, list[Node]] = {free_lanes.pop(): []}
         """The nodes on each lane below the trunk. No path is a prefix of another."""
 
+    @property
+    def has_lost_cells(self) -> bool:
+        """A sliding-window cache recycles old cells, which a shorter trunk would need again."""
+        return bool(llama_cpp.llama_memory_seq_pos_min(self._memory, next(iter(self._paths))) > 0)
+
+    def fork_trunk(self, length: int) -> "Lanes":
+        """Return a new sequence that shares the cells of this one's first `length` tokens."""
+        assert length <= self._trunk_length
+        forked = Lanes(self._memory, self._free_lanes)
+        forked._trunk_length = length
+        source, target = next(iter(self._paths)), next(iter(forked._paths))
+        llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        return forked
+
     def extend(self, feed: Feed) -> list[Row]:
         """Give each new leaf a lane, and return the rows that put `feed` into the cache."""
         assert not (feed.tokens and any(self._paths.values())), "the trunk has nodes below it"
@@ -75,9 +89,7 @@ class Lanes:
         lane, *others = self._paths
         for other in others:
             self._release(other)
-        # A sliding-window cache recycles old cells, which a shorter trunk would need again.
-        has_lost_cells = llama_cpp.llama_memory_seq_pos_min(self._memory, lane) > 0
-        if length == 0 or (has_lost_cells and length < self._trunk_length):
+        if length == 0 or (length < self._trunk_length and self.has_lost_cells):
             self._release(lane)
             return 0
         llama_cpp.llama_memory_seq_rm(self._memory, lane, length, -1)

@@ -1,0 +1,85 @@
+"""Timing an engine's passes at start-up, and remembering the result for the next start.
+
+On a slow model one sweep over the sizes is all that a start can afford, and one sweep is noisy. So
+the sweeps add up over several starts, and after that a start needs none.
+"""
+
+import hashlib
+import math
+import os
+import platform
+import time
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+import msgspec
+
+from edgespec_engines.files import cache_folder
+from edgespec_engines.interface import Engine, Feed
+from edgespec_protocols.tree import DraftTree
+
+_FORMAT_VERSION = 1
+_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_NUM_SWEEPS = 3
+_STEEP_SLOWDOWN = 3  # by then compute dominates, and the curve goes on as a line
+
+
+class _Timings(msgspec.Struct):
+    num_sweeps: int = 0
+    best_s: dict[int, float] = {}
+
+
+def profile(
+    engine: Engine, model: Path, threads: int, *, max_size: int, budget_s: float
+) -> dict[int, float]:
+    """Return the seconds of a pass by its size. The engine must be empty."""
+    path = _record_path(engine, model, threads, max_size)
+    timings = _Timings()
+    with suppress(OSError, ValueError):  # a missing or damaged record is simply made anew
+        timings = msgspec.json.decode(path.read_bytes(), type=_Timings)
+    _time_pass(engine, 1)  # the first pass also pages the weights in
+    deadline = time.perf_counter() + budget_s
+    while timings.num_sweeps < _NUM_SWEEPS:
+        _sweep(engine, timings, max_size)
+        _save(path, timings)
+        if time.perf_counter() > deadline:
+            break
+    # Noise only adds time, and a size that looks too slow would never run to be corrected.
+    best_s = timings.best_s
+    return {size: min(best_s[larger] for larger in best_s if larger >= size) for size in best_s}
+
+
+def _sweep(engine: Engine, timings: _Timings, max_size: int) -> None:
+    best_s = timings.best_s
+    for size in (size for size in _SIZES if size <= max_size):
+        best_s[size] = min(best_s.get(size, math.inf), _time_pass(engine, size))
+        if size >= 4 and best_s[size] > _STEEP_SLOWDOWN * best_s[1]:
+            break
+    timings.num_sweeps += 1
+
+
+def _time_pass(engine: Engine, size: int) -> float:
+    tree = DraftTree()
+    nodes = [tree.root]
+    for index in range(size - 1):
+        nodes.append(tree.add(nodes[index // 2], token=index % 2, confidence=1))
+    started = time.perf_counter()
+    engine.forward([Feed(0, [0], nodes[1:])])
+    elapsed = time.perf_counter() - started
+    engine.rewind(0, 0)
+    return elapsed
+
+
+def _record_path(engine: Engine, model: Path, threads: int, max_size: int) -> Path:
+    facts = (
+        (_FORMAT_VERSION, version("edgespec"), platform.node(), platform.machine(), os.cpu_count()),
+        (engine.backend, str(model.resolve()), model.stat().st_mtime_ns, threads, max_size),
+    )
+    return cache_folder() / "profiles" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
+
+
+def _save(path: Path, timings: _Timings) -> None:
+    with suppress(OSError):  # without a record, the next start only takes longer
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(msgspec.json.encode(timings))

@@ -1,0 +1,60 @@
+"""Which tokens the engine's cache holds, and for whom.
+
+A trunk outlives its request. It then lies idle, for the next turn of the chat or the same request
+after a preemption, until its room is needed.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from edgespec_engines.interface import Engine, reusable_length
+
+
+@dataclass(eq=False, slots=True)
+class Trunk:
+    sequence: int
+    ids: list[int] = field(default_factory=list)
+
+
+class Cache:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._trunks = [Trunk(sequence) for sequence in range(engine.capacity.max_sequences)]
+        self._idle = list(self._trunks)
+        """In the order of their last use."""
+
+    @property
+    def has_idle_trunk(self) -> bool:
+        return bool(self._idle)
+
+    def acquire(self, token_ids: Sequence[int]) -> Trunk:
+        """Return an idle trunk that holds the longest prefix of `token_ids` cached anywhere."""
+        lengths = {trunk: reusable_length(trunk.ids, token_ids) for trunk in self._trunks}
+        source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
+        length = lengths[source]
+        # A trunk with little in common is another chat's, which only shares a system prompt.
+        is_ours = source in self._idle and 2 * length >= len(source.ids)
+        trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
+        self._idle.remove(trunk)
+        if trunk is source:
+            self.cut(trunk, length)
+        else:
+            self.cut(trunk, 0)
+            trunk.ids = source.ids[: self._engine.fork(source.sequence, trunk.sequence, length)]
+        return trunk
+
+    def release(self, trunk: Trunk) -> None:
+        self._idle.append(trunk)
+
+    def cut(self, trunk: Trunk, length: int) -> None:
+        """Drop the trunk's nodes, and its tokens from `length` on."""
+        del trunk.ids[self._engine.rewind(trunk.sequence, length) :]
+
+    def shrink_idle(self, num_tokens: int) -> None:
+        """Cut idle trunks, least recently used first, until they hold at most `num_tokens`."""
+        excess = sum(len(trunk.ids) for trunk in self._idle) - num_tokens
+        for trunk in self._idle:
+            if excess > 0:
+                length = len(trunk.ids)
+                self.cut(trunk, max(length - excess, 0))
+                excess -= length - len(trunk.ids)

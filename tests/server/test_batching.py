@@ -1,0 +1,143 @@
+"""No other request changes a reply, holds it up for long, or takes its share by lying."""
+
+import random
+
+import pytest
+
+from edgespec_engines.cost import StepCost
+from edgespec_protocols.messages import ChatMessage, Commit, Finished, Refused, Started
+from edgespec_server.batch import Batch
+from edgespec_server.verifier import Verifier
+from tests.harness import (
+    at_random,
+    chain,
+    converse,
+    make_verifier,
+    plain_reply,
+    spy_on,
+    submit,
+)
+
+
+class User:
+    def __init__(self, engine, number, max_tokens=40):
+        self.chat = [ChatMessage("user", f"Question {number}: " + "why " * (number % 5))]
+        self.options = {"seed": number, "temperature": number % 2, "max_tokens": max_tokens}
+        self.truth = plain_reply(engine, self.chat, **self.options)
+
+    def join(self, verifier):
+        self.request, self.transcript = submit(verifier, self.chat, **self.options)
+        self._drafter = at_random(self.truth)
+        return self
+
+    def draft(self):
+        self._drafter.begin(None)
+        self._drafter.commit(self.transcript.tokens)
+        self.request.receive(self._drafter.step())
+
+
+def drain(verifier, users=()):
+    while verifier.step():
+        for user in users:
+            user.draft()
+
+
+@pytest.mark.parametrize("cache_tokens", [2000, 150], ids=["roomy", "tight"])
+@pytest.mark.parametrize("seed", range(4))
+def test_replies_are_the_same_in_any_batch(open_engine, target_path, monkeypatch, cache_tokens, seed):
+    engine, rng = open_engine(target_path, cache_tokens=cache_tokens), random.Random(seed)
+    waiting = [User(engine, number, rng.randint(20, 70)) for number in range(10)]
+    verifier, feeds, users = make_verifier(engine), spy_on(engine), []
+    preempted, preempt = [], Batch.preempt
+    monkeypatch.setattr(Batch, "preempt", lambda b, r: (preempted.append(r), preempt(b, r)))
+
+    while verifier.step() or waiting:
+        assert sum(len(trunk.ids) for trunk in verifier._batch.cache._trunks) <= cache_tokens + 48
+        if waiting and rng.random() < 0.4:
+            users.append(waiting.pop().join(verifier))
+        for user in users:
+            user.draft()
+            if rng.random() < 0.002:
+                user.request.cancel()
+
+    for user in users:
+        tokens, is_cancelled = user.transcript.tokens, user.transcript.reason == "cancelled"
+        assert tokens == (user.truth[: len(tokens)] if is_cancelled else user.truth)
+        assert len(user.transcript.of(Started)) <= 1
+    assert bool(preempted) == (cache_tokens == 150)
+    assert len({feed.sequence for feed in feeds if feed.nodes}) > 1
+    verifier.forget()
+    assert not engine._sequences, "the cache leaks"
+
+
+def test_a_long_prefill_stalls_no_reply(open_engine, target_path):
+    verifier = make_verifier(open_engine(target_path, cache_tokens=2000))
+    user = User(verifier.engine, 0).join(verifier)
+    while not user.transcript.tokens:
+        verifier.step()
+    _, newcomer = submit(verifier, [ChatMessage("user", "x" * 200)], max_tokens=1)
+    num_steps = 0
+    while not newcomer.tokens:
+        verifier.step()
+        num_steps += 1
+    assert len(user.transcript.of(Commit)) - 1 == num_steps > 5
+
+
+def test_interleaved_chats_each_find_their_cache_and_share_a_system_prompt(open_engine, target_path):
+    verifier = make_verifier(open_engine(target_path, cache_tokens=2000))
+    system = ChatMessage("system", "Be brief.")
+    chats = [[system, ChatMessage("user", letter * 60)] for letter in "abc"]
+    first = [converse(verifier, None, chat, max_tokens=5) for chat in chats]
+    assert [one.of(Started)[0].num_cached > 20 for one in first] == [False, True, True]
+    for chat, before in zip(chats, first, strict=True):
+        again = converse(verifier, None, chat, max_tokens=5)
+        (started,) = again.of(Started)
+        assert started.num_cached == len(started.prompt_ids) - 1
+        assert again.tokens == before.tokens == plain_reply(verifier.engine, chat, max_tokens=5)
+
+
+def test_running_out_of_memory_fails_the_youngest_request_alone(open_engine, target_path):
+    engine = open_engine(target_path, cache_tokens=2000)
+    verifier, forward = make_verifier(engine), engine.forward
+    users = [User(engine, number).join(verifier) for number in range(3)]
+
+    def short_of_memory(feeds):
+        if len(feeds) == 3 and users[2].transcript.tokens:
+            raise MemoryError
+        return forward(feeds)
+
+    engine.forward = short_of_memory
+    drain(verifier, users)
+    assert [user.transcript.tokens == user.truth for user in users] == [True, True, False]
+    assert "memory" in users[2].transcript.of(Refused)[0].message
+    assert not users[2].transcript.of(Finished)
+
+
+class FixedCost(StepCost):
+    def observe(self, size, seconds):
+        pass
+
+
+def test_false_certainty_costs_the_others_at_most_5_percent(open_engine, target_path):
+    """Time is that of a CPU's cost curve, on which every node counts."""
+
+    def seconds_for_others(is_lying):
+        engine = open_engine(target_path, cache_tokens=2000)
+        cost = FixedCost({1: 0.27, 2: 0.275, 4: 0.335, 8: 0.445, 16: 0.62}, max_size=64)
+        verifier, forward, passes_s = Verifier(engine, cost), engine.forward, []
+        *others, liar = (User(engine, n, 64 if n < 3 else 200).join(verifier) for n in range(4))
+
+        def timed(feeds):
+            passes_s.append(cost.seconds(sum(len(f.tokens) + len(f.nodes) for f in feeds)))
+            return forward(feeds)
+
+        engine.forward = timed
+        while not all(user.request.finish_reason for user in others):
+            verifier.step()
+            if is_lying:
+                position = len(liar.transcript.tokens)
+                liar.request.receive(chain(position, [liar.truth[position] ^ 1] * 100))
+        assert (liar.transcript.num_drafted > 0) == is_lying
+        return sum(passes_s)
+
+    assert seconds_for_others(True) <= 1.05 * seconds_for_others(False)

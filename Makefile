@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: chat test lint install
+.PHONY: chat test gpu lint install
 
 chat: install
 	@$(BIN)/edgespec chat $(ARGS)
 
 test: lint
 	$(BIN)/pytest --cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
+
+gpu: .venv/dev-installed
+	$(BIN)/pytest tests/engines/test_fused.py tests/engines/test_picking.py tests/engines/test_torch.py
+	$(BIN)/python -m edgespec_lab.passes
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
@@ -20,11 +24,10 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "edgespec needs Python 3.11 or later. Try: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
-	@echo "Installing. The first time, this compiles llama.cpp, which takes some minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	@echo "Installing. The first time, this fetches torch and compiles llama.cpp, which takes some minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[plot,torch]'
 	@touch $@
 
-# Only the tests need torch and transformers, to compare against.
 .venv/dev-installed: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@

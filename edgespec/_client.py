@@ -15,7 +15,7 @@ from edgespec._embedded import EmbeddedVerifier
 from edgespec._loop import BackgroundLoop
 from edgespec._reply import Chunk, Reply
 from edgespec._session import Event, Request, Session
-from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_DRAFT_DTYPE, DEFAULT_TARGET, Dtype
+from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET, Dtype, EngineName
 from edgespec_engines.cores import default_draft_threads, spare_cores
 from edgespec_engines.files import Progress, no_progress
 from edgespec_engines.loading import prepare
@@ -65,9 +65,11 @@ class Client:
         server: A verifier's `ws://HOST:PORT`. Without it, one is started on this machine.
         draft: The draft model (a hub id, a folder or a GGUF file), or None to draft nothing.
             If it fails to load, replies come without it and `draft_problem` says why.
+        draft_engine: What runs the draft model: "llama" or "torch". By default, the best for it.
         draft_threads: Threads for the draft model.
         api_key: The key that `server` asks for.
         model: The embedded verifier's model.
+        engine: What runs it, as for `draft_engine`.
         dtype: Its precision: "f32", "bf16", "q8" or "q4".
         threads: Its threads. By default, the cores that the draft model leaves.
         progress: Called with a label, bytes done and bytes in all, as models are fetched.
@@ -83,30 +85,36 @@ class Client:
         server: str | None = None,
         *,
         draft: str | None = DEFAULT_DRAFT,
+        draft_engine: EngineName | None = None,
         draft_threads: int | None = None,
         api_key: str | None = None,
         model: str | None = None,
+        engine: EngineName | None = None,
         dtype: Dtype | None = None,
         threads: int | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        if server is not None and (model, dtype, threads) != (None, None, None):
+        if server is not None and any(
+            value is not None for value in (model, engine, dtype, threads)
+        ):
             raise RequestError(
-                "model, dtype and threads set up the embedded verifier, and a server has its own. "
-                "Leave them out, or the server."
+                "model, engine, dtype and threads set up the embedded verifier, and "
+                "a server has its own. Leave them out, or the server."
             )
         self.draft_problem: str | None = None
         """Why the draft model did not load, if it did not."""
         draft_threads = draft_threads or default_draft_threads()
         with ExitStack() as resources:
             if server is None:
-                path = prepare(DEFAULT_TARGET if model is None else model, dtype, progress)
+                target = prepare(
+                    DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine
+                )
                 threads = threads or spare_cores(0 if draft is None else draft_threads)
-                embedded = EmbeddedVerifier(path, threads)
+                embedded = EmbeddedVerifier(target, threads)
                 resources.callback(embedded.close)
             drafts = None
             if draft is not None:
-                drafts = self._load_drafter(draft, draft_threads, progress, resources)
+                drafts = self._load_drafter(draft, draft_engine, draft_threads, progress, resources)
             if server is None:
                 server, api_key = embedded.wait_for_url(), embedded.api_key
             self._loop = BackgroundLoop()
@@ -159,11 +167,16 @@ class Client:
         self.close()
 
     def _load_drafter(
-        self, draft: str, threads: int, progress: Progress, resources: ExitStack
+        self,
+        draft: str,
+        engine: EngineName | None,
+        threads: int,
+        progress: Progress,
+        resources: ExitStack,
     ) -> DraftWorker | None:
         try:
-            path = prepare(draft, None, progress, default_dtype=DEFAULT_DRAFT_DTYPE)
-            drafter = Drafter.load(path, threads)
+            model = prepare(draft, None, progress, engine=engine, is_draft=True)
+            drafter = Drafter.load(model, threads)
         except ModelError as error:
             self.draft_problem = str(error)
             return None

@@ -3,12 +3,12 @@
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from edgespec._confidence import Candidates, Confidence
 from edgespec._policy import Policy, TreePolicy
 from edgespec_engines.cost import StepCost
+from edgespec_engines.files import Model
 from edgespec_engines.interface import Capacity, Engine, Feed, reusable_length
 from edgespec_engines.loading import load
 from edgespec_engines.profiling import profile
@@ -19,7 +19,9 @@ from edgespec_protocols.sampling import Logits, Sampler
 from edgespec_protocols.tree import DraftTree, Node
 
 _SEQUENCE = 0
-_CAPACITY = Capacity(context_length=4096, cache_tokens=4096, max_sequences=1, max_nodes=96, max_batch=64)
+_CAPACITY = Capacity(
+    context_length=4096, cache_tokens=0, max_sequences=1, max_nodes=96, max_batch=64
+)
 _MAX_WIDTH = 8
 _PROFILE_BUDGET_S = 0.3
 _MIN_CONFIDENCE = 0.02
@@ -52,10 +54,10 @@ class Drafter:
         """The engine's trunk. It outlives its reply, for the next turn of the chat to reuse."""
 
     @classmethod
-    def load(cls, path: Path, threads: int) -> Self:
+    def load(cls, model: Model, threads: int) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
-        engine = load(path, _CAPACITY, threads)
-        seconds = profile(engine, path, threads, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S)
+        engine = load(model, _CAPACITY, threads)
+        seconds = profile(engine, model, threads, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S)
         return cls(engine, StepCost(seconds))
 
     def begin(self, task: Task) -> None:
@@ -64,7 +66,9 @@ class Drafter:
         self._tree = DraftTree()
         self._expanded: dict[Node, Candidates] = {}
         """The root and the nodes that have been run. The engine caches just those nodes."""
-        num_cached = self.engine.rewind(_SEQUENCE, reusable_length(self._cached_ids, task.prompt_ids))
+        num_cached = self.engine.rewind(
+            _SEQUENCE, reusable_length(self._cached_ids, task.prompt_ids)
+        )
         del self._cached_ids[num_cached:]
         self._pending_ids = list(task.prompt_ids[num_cached:])
         """Committed tokens that the engine has yet to see."""
@@ -120,11 +124,11 @@ class Drafter:
         # Any stand-in will do for an id that only the target has: drafts are just guesses.
         vocab_size = len(self.engine.tokenizer.pieces)
         tokens = [token if token < vocab_size else 0 for token in chunk]
-        (logits,) = self.engine.forward(
+        (output,) = self.engine.forward(
             [Feed(_SEQUENCE, tokens, needs_logits=not self._pending_ids)]
         )
         self._cached_ids += chunk
-        return [] if self._pending_ids else self._expand(self._tree.root, logits[0])
+        return [] if self._pending_ids else self._expand(self._tree.root, output.logits[0])
 
     def _grow(self) -> list[Node] | None:
         room = self.engine.capacity.max_nodes - (len(self._expanded) - 1)
@@ -132,10 +136,10 @@ class Drafter:
         if not leaves or self._num_sent_bytes >= _UPLINK_BYTES_PER_COMMIT:
             return None
         started = time.perf_counter()
-        (logits,) = self.engine.forward([Feed(_SEQUENCE, nodes=leaves)])
+        (output,) = self.engine.forward([Feed(_SEQUENCE, nodes=leaves)])
         children = [
             child
-            for leaf, row in zip(leaves, logits, strict=True)
+            for leaf, row in zip(leaves, output.logits, strict=True)
             for child in self._expand(leaf, row)
         ]
         self.cost.observe(len(leaves), time.perf_counter() - started)

@@ -5,13 +5,14 @@ import secrets
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import asdict
 
+from edgespec_engines.files import Model
 from edgespec_protocols.errors import ModelError, VerifierError
 
 
 class EmbeddedVerifier:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, model: Model, threads: int) -> None:
         """Start loading a prepared model, and return at once."""
         self.api_key = secrets.token_urlsafe()  # other users of this machine can reach loopback
         self._process = subprocess.Popen(
@@ -20,10 +21,10 @@ class EmbeddedVerifier:
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C stops a reply, and must not stop the verifier
         )
-        settings = {"path": str(path), "threads": threads, "api_key": self.api_key}
+        settings = {"model": asdict(model), "threads": threads, "api_key": self.api_key}
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `wait_for_url` reports it
-            self._process.stdin.write(json.dumps(settings).encode() + b"\n")
+            self._process.stdin.write(json.dumps(settings, default=str).encode() + b"\n")
             self._process.stdin.flush()
 
     def wait_for_url(self) -> str:

@@ -3,14 +3,26 @@ import os
 from contextlib import ExitStack
 
 import pytest
+import torch
 from hypothesis import settings
 
 from edgespec._loop import BackgroundLoop
+from edgespec_engines.files import Model
 from edgespec_engines.interface import Capacity
 from edgespec_engines.loading import load, prepare
 from edgespec_server.daemon import listen
 from tests import tiny
 from tests.harness import make_verifier
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:  # Triton then runs its kernels' source on the CPU
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a CUDA card")
+
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -28,7 +40,7 @@ def make_gguf(tmp_path_factory, _private_cache):
 
     def make(**arguments):
         folder = tiny.write_model(root / str(next(numbers)) / "tiny", **arguments)
-        return prepare(str(folder), "f32")
+        return prepare(str(folder), "f32", engine="llama").path
 
     return make
 
@@ -43,13 +55,32 @@ def draft_path(make_gguf):
     return make_gguf(noise=0.08)
 
 
+@pytest.fixture(scope="session")
+def target_folder(tmp_path_factory):
+    return tiny.write_model(tmp_path_factory.mktemp("folder") / "tiny")
+
+
+@pytest.fixture(params=["llama", "torch"])
+def target_model(request, target_folder):
+    """The weights of `target_path`, on each engine in turn."""
+    return prepare(str(target_folder), "f32", engine=request.param)
+
+
 @pytest.fixture
 def open_engine():
     with ExitStack() as engines:
 
-        def open_(path, context_length=tiny.CONTEXT_LENGTH, max_nodes=48, cache_tokens=None):
-            capacity = Capacity(context_length, cache_tokens or context_length, 6, max_nodes, 64)
-            engine = load(path, capacity, threads=1)
+        def open_(
+            model,
+            context_length=tiny.CONTEXT_LENGTH,
+            max_nodes=48,
+            cache_tokens=0,
+            max_sequences=6,
+            max_batch=64,
+        ):
+            capacity = Capacity(context_length, cache_tokens, max_sequences, max_nodes, max_batch)
+            model = model if isinstance(model, Model) else prepare(str(model))
+            engine = load(model, capacity, threads=1)
             engines.callback(engine.close)
             return engine
 

@@ -45,8 +45,8 @@ def plain_reply(engine, chat=CHAT, **values):
     for token in prompt_ids[:-1]:
         engine.forward([Feed(SPARE_SEQUENCE, [token])])
     while len(reply) < options.max_tokens and not engine.tokenizer.end_tokens & set(reply):
-        (logits,) = engine.forward([Feed(SPARE_SEQUENCE, (prompt_ids + reply)[-1:])])
-        reply.append(sampler.pick(logits[0], reply))
+        (output,) = engine.forward([Feed(SPARE_SEQUENCE, (prompt_ids + reply)[-1:])])
+        reply.append(sampler.pick(output.logits[0], reply))
     engine.rewind(SPARE_SEQUENCE, 0)
     return reply
 
@@ -135,7 +135,9 @@ def submit(verifier, chat=CHAT, **values):
     transcript, engine = Transcript([]), verifier.engine
     message = Generate(0, tuple(chat), {"seed": 0, **values})
     length = engine.capacity.context_length
-    request = Request(message, engine.tokenizer, length, verifier.calibration.fork(), transcript.messages.append)
+    request = Request(
+        message, engine.tokenizer, length, verifier.calibration.fork(), transcript.messages.append
+    )
     verifier.submit(request)
     return request, transcript
 

@@ -4,6 +4,7 @@ import pytest
 
 from edgespec import Client
 from edgespec_engines.catalog import DEFAULT_DRAFT
+from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.loading import prepare
 from edgespec_protocols.messages import ChatMessage
 
@@ -26,21 +27,25 @@ def tokenizer():
 
 
 def test_prompt_ids_equal_those_of_the_model_s_own_template(open_engine, tokenizer):
-    ours = open_engine(prepare(DEFAULT_DRAFT, "q8")).tokenizer
+    ours = open_engine(prepare(DEFAULT_DRAFT, is_draft=True)).tokenizer
+    on_torch = FolderTokenizer(prepare(DEFAULT_DRAFT, engine="torch").path)
+    assert (on_torch.digest, on_torch.end_tokens) == (ours.digest, ours.end_tokens)
     for text in TEXTS:
         for roles in (["user"], ["system", "user", "assistant", "user"]):
             chat = [{"role": role, "content": text} for role in roles]
             expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-            assert ours.encode_chat([ChatMessage(**turn) for turn in chat]) == expected
+            messages = [ChatMessage(**turn) for turn in chat]
+            assert ours.encode_chat(messages) == on_torch.encode_chat(messages) == expected
 
 
-def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer):
+@pytest.mark.parametrize("engine", ["llama", "torch"])
+def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, engine):
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(DEFAULT_DRAFT, dtype=torch.float32)
     chat, num_accepted = [], 0
-    with Client(model=DEFAULT_DRAFT, dtype="f32") as client:
+    with Client(model=DEFAULT_DRAFT, engine=engine, dtype="f32") as client:
         for text in (
             "What is the capital of France?",
             "Write a Python function that adds numbers.",

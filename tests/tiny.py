@@ -39,7 +39,7 @@ def write_model(folder, *, seed=0, noise=0.0, merges=MERGES, template=TEMPLATE, 
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_weights(config, seed, noise), folder / "model.safetensors")
-    _write_tokenizer(folder, merges, template)
+    write_tokenizer(folder, merges, template)
     return folder
 
 
@@ -78,7 +78,7 @@ def _weights(config, seed, noise):
     return weights
 
 
-def _write_tokenizer(folder, merges, template):
+def write_tokenizer(folder, merges=MERGES, template=TEMPLATE):
     pieces = [*SPECIALS, *bytes_to_unicode().values(), *(m.replace(" ", "") for m in merges)]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     tokenizer = {

@@ -3,12 +3,14 @@
 import errno
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
+from edgespec_engines.catalog import Dtype, EngineName
 from edgespec_protocols.errors import ModelError
 
 Progress = Callable[[str, int, int], None]
@@ -17,6 +19,17 @@ Progress = Callable[[str, int, int], None]
 _WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja")
 _WEIGHTS = "model*.safetensors*"
 _REQUIRED = ("tokenizer.json", "tokenizer_config.json")
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """A model that is on this machine, in the form that its engine loads."""
+
+    engine: EngineName
+    path: Path
+    name: str
+    dtype: Dtype | None = None
+    """None for a GGUF file of the user's, which has its own."""
 
 
 def no_progress(_label: str, _done: int, _total: int) -> None:

@@ -7,10 +7,11 @@ hanging below its end. Nodes are those of a `DraftTree` whose root stands for th
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Protocol, Self
 
 from edgespec_protocols.messages import ChatMessage
-from edgespec_protocols.sampling import Logits
+from edgespec_protocols.sampling import Logits, Sampler
 from edgespec_protocols.tree import Node
 
 
@@ -21,7 +22,7 @@ class Capacity:
     context_length: int
     """Tokens along one sequence."""
     cache_tokens: int
-    """Trunk tokens of all sequences together."""
+    """Trunk tokens of all sequences together. When asking, 0 means one whole context."""
     max_sequences: int
     max_nodes: int
     """Draft nodes of all sequences together."""
@@ -30,8 +31,10 @@ class Capacity:
 
     def within(self, model_limit: int) -> Self:
         """Return this capacity with the context cut to what the model and the cache allow."""
-        length = min(self.context_length, self.cache_tokens, model_limit)
-        return dataclasses.replace(self, context_length=length)
+        length = min(self.context_length, self.cache_tokens or model_limit, model_limit)
+        return dataclasses.replace(
+            self, context_length=length, cache_tokens=self.cache_tokens or length
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +49,57 @@ class Feed:
     """The parent of each is the root, a cached node, or an earlier one of these."""
     needs_logits: bool = True
     """False in the middle of a prefill, where the logits after `tokens` are of no use."""
+    sampler: Sampler | None = None
+    """Given this, the output can pick tokens, and logits need not leave their device."""
+    reply: Sequence[int] = ()
+    """For the sampler: the reply down to the root."""
+
+    @property
+    def size(self) -> int:
+        return len(self.tokens) + len(self.nodes)
+
+    @property
+    def num_outputs(self) -> int:
+        """Its output has a row after its tokens, if it needs that, and one after each node."""
+        return bool(self.tokens and self.needs_logits) + len(self.nodes)
+
+    def reply_at(self, row: int) -> list[int]:
+        """Return the reply that a row of its output continues."""
+        index = row - (self.num_outputs - len(self.nodes))
+        path = self.nodes[index].path() if index >= 0 else []
+        return [*self.reply, *(node.token for node in path)]
+
+
+class Output(Protocol):
+    """What a pass gave for one feed. Use it before the feed's tree or reply moves on."""
+
+    @property
+    def logits(self) -> Logits:
+        """`[rows, vocab]`"""
+
+    def pick(self, row: int) -> int:
+        """Return the token that the feed's sampler picks from a row."""
+
+
+@dataclass(frozen=True, slots=True)
+class HostOutput:
+    """An `Output` in main memory. Only the rows that a reply runs through are ever sampled."""
+
+    feed: Feed
+    logits: Logits
+
+    def pick(self, row: int) -> int:
+        assert self.feed.sampler is not None
+        return self.feed.sampler.pick(self.logits[row], self.feed.reply_at(row))
+
+
+def split_logits(feeds: Sequence[Feed], logits: Logits) -> list[Output]:
+    """Give each feed its rows of a pass's logits."""
+    ends = accumulate(feed.num_outputs for feed in feeds)
+    return [
+        HostOutput(feed, logits[end - feed.num_outputs : end])
+        for feed, end in zip(feeds, ends, strict=True)
+    ]
 
 
 class Tokenizer(Protocol):
@@ -73,12 +127,10 @@ class Engine(Protocol):
     backend: str
     """What the model runs on, as far as that bears on its speed."""
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
         """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.
 
-        Returns logits `[rows, vocab]` per feed: a row after its tokens (if it has any and needs
-        logits), then a row after each node. Raises `ModelError` if the pass fails, after which the
-        sequences must be rewound to 0.
+        Raises `ModelError` if the pass fails, after which the sequences must be rewound to 0.
         """
 
     def keep(self, sequence: int, path: Sequence[Node]) -> None:

@@ -15,8 +15,10 @@ from pathlib import Path
 
 import msgspec
 
-from edgespec_engines.files import cache_folder
+from edgespec_engines.files import Model, cache_folder
 from edgespec_engines.interface import Engine, Feed
+from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Sampler
 from edgespec_protocols.tree import DraftTree
 
 _FORMAT_VERSION = 1
@@ -31,14 +33,14 @@ class _Timings(msgspec.Struct):
 
 
 def profile(
-    engine: Engine, model: Path, threads: int, *, max_size: int, budget_s: float
+    engine: Engine, model: Model, threads: int, *, max_size: int, budget_s: float
 ) -> dict[int, float]:
     """Return the seconds of a pass by its size. The engine must be empty."""
     path = _record_path(engine, model, threads, max_size)
     timings = _Timings()
     with suppress(OSError, ValueError):  # a missing or damaged record is simply made anew
         timings = msgspec.json.decode(path.read_bytes(), type=_Timings)
-    _time_pass(engine, 1)  # the first pass also pages the weights in
+    time_pass(engine, 1)  # the first pass also pages the weights in
     deadline = time.perf_counter() + budget_s
     while timings.num_sweeps < _NUM_SWEEPS:
         _sweep(engine, timings, max_size)
@@ -53,28 +55,37 @@ def profile(
 def _sweep(engine: Engine, timings: _Timings, max_size: int) -> None:
     best_s = timings.best_s
     for size in (size for size in _SIZES if size <= max_size):
-        best_s[size] = min(best_s.get(size, math.inf), _time_pass(engine, size))
+        best_s[size] = min(best_s.get(size, math.inf), time_pass(engine, size))
         if size >= 4 and best_s[size] > _STEEP_SLOWDOWN * best_s[1]:
             break
     timings.num_sweeps += 1
 
 
-def _time_pass(engine: Engine, size: int) -> float:
+def time_pass(engine: Engine, size: int, trunk_length: int = 0) -> float:
+    """Time a token and a binary tree below it, on the trunk that sequence 0 has."""
     tree = DraftTree()
     nodes = [tree.root]
     for index in range(size - 1):
         nodes.append(tree.add(nodes[index // 2], token=index % 2, confidence=1))
+    feed = Feed(0, [0], nodes[1:], sampler=Sampler(Options(seed=0, temperature=0), []))
     started = time.perf_counter()
-    engine.forward([Feed(0, [0], nodes[1:])])
+    engine.forward([feed])
     elapsed = time.perf_counter() - started
-    engine.rewind(0, 0)
+    engine.rewind(0, trunk_length)
     return elapsed
 
 
-def _record_path(engine: Engine, model: Path, threads: int, max_size: int) -> Path:
+def _record_path(engine: Engine, model: Model, threads: int, max_size: int) -> Path:
     facts = (
         (_FORMAT_VERSION, version("edgespec"), platform.node(), platform.machine(), os.cpu_count()),
-        (engine.backend, str(model.resolve()), model.stat().st_mtime_ns, threads, max_size),
+        (
+            engine.backend,
+            model.path.resolve(),
+            model.path.stat().st_mtime_ns,
+            model.dtype,
+            threads,
+            max_size,
+        ),
     )
     return cache_folder() / "profiles" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
 

@@ -16,7 +16,7 @@ from edgespec_protocols.messages import ChatMessage
 
 
 class ChatTemplate:
-    def __init__(self, source: str, *, bos_token: str, eos_token: str) -> None:
+    def __init__(self, source: str | None, *, bos_token: str, eos_token: str) -> None:
         # A template is code that came with a download, so it runs in a sandbox.
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -31,12 +31,14 @@ class ChatTemplate:
             "strftime_now": lambda pattern: datetime.now().strftime(pattern),
         }
         try:
-            self._template = environment.from_string(source, globals=names)
+            self._template = environment.from_string(source, globals=names) if source else None
         except jinja2.TemplateError as error:
             raise ModelError(f"The model's chat template is not valid Jinja: {error}") from None
 
     def render(self, messages: Sequence[ChatMessage]) -> str:
         """Return the text that prompts the assistant's next turn."""
+        if self._template is None:
+            raise RequestError("The model has no chat template. Serve an instruction-tuned model.")
         turns = [{"role": message.role, "content": message.content} for message in messages]
         try:
             return self._template.render(messages=turns, add_generation_prompt=True)

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from pathlib import Path
 
 from edgespec import Chunk, Reply
 from edgespec._confidence import Confidence
@@ -10,6 +9,7 @@ from edgespec._draft_worker import DraftWorker
 from edgespec._drafter import Drafter, Task
 from edgespec._policy import TreePolicy
 from edgespec._session import Event, Session
+from edgespec_engines.files import Model
 from edgespec_lab.local import draft_alone, library_loop
 from edgespec_lab.plan import DRAFTING_MODES, baseline_of, is_cold
 from edgespec_lab.records import Results, Run, Trial
@@ -22,12 +22,12 @@ from edgespec_protocols.options import Options
 
 
 class Bench:
-    def __init__(self, results: Results, target_path: Path, drafter: Drafter) -> None:
+    def __init__(self, results: Results, model: Model, drafter: Drafter) -> None:
         self._results = results
         self._settings = results.settings
-        self._target_path = target_path
+        self._model = model
         self._drafter = drafter
-        self._target = Target(target_path, self._settings.threads)
+        self._target = Target(model, self._settings.threads)
 
     def run(self, trial: Trial) -> Run:
         settings = self._settings
@@ -39,7 +39,7 @@ class Bench:
         if trial.mode == "draft-alone":
             reply = draft_alone(self._drafter, chat, options)
         elif trial.mode == "llama-cpp-python":
-            reply = library_loop(self._target_path, settings.threads, chat, options)
+            reply = library_loop(self._model.path, settings.threads, chat, options)
         else:
             length = self._set_up(trial, chat, options)
             reply = asyncio.run(self._over_link(trial, chat, options))

@@ -25,8 +25,8 @@ def draft_alone(drafter: Drafter, chat: list[ChatMessage], options: Options) -> 
         size = engine.capacity.max_batch
         while len(prompt_ids) + len(reply) < engine.capacity.context_length:
             for start in range(0, len(pending), size):
-                (logits,) = engine.forward([Feed(0, pending[start : start + size])])
-            reply.append(sampler.pick(logits[0], reply))
+                (output,) = engine.forward([Feed(0, pending[start : start + size])])
+            reply.append(sampler.pick(output.logits[0], reply))
             pending = reply[-1:]
             yield reply[-1]
 

@@ -1,9 +1,10 @@
 """From runs to figures. Speeds are total tokens over total decoding time."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from edgespec_lab.records import Mode, Results, Run, Settings
 
 _NUM_RESAMPLES = 2000
 
+Sample = TypeVar("Sample")
 Pair = tuple[Run, Run]
 """A run, and AR's on the same prompt."""
 
@@ -68,7 +70,7 @@ def _row(pairs: list[Pair], settings: Settings) -> Row:
         num_equal_to_ar=sum(run.token_ids == baseline.token_ids for run, baseline in pairs),
         tokens_per_s=_speed([run for run, _ in pairs]),
         ratio=_ratio(pairs),
-        ratio_interval=_interval(pairs),
+        ratio_interval=interval(pairs, _ratio),
         ratio_by_group={name: _ratio(group) for name, group in groups.items()},
         ttft_s=ttft_s / len(pairs) if has_ttft else None,
         ttft_ratio=ttft_s / sum(ar.stats.ttft_s for _, ar in pairs) if has_ttft else None,
@@ -88,8 +90,10 @@ def _ratio(pairs: Sequence[Pair]) -> float:
     return _speed(runs) / _speed(baselines)
 
 
-def _interval(pairs: list[Pair]) -> tuple[float, float]:
-    """Return the 95% interval of the ratio, by resampling the prompts."""
-    draws = np.random.default_rng(0).integers(len(pairs), size=(_NUM_RESAMPLES, len(pairs)))
-    low, high = np.quantile([_ratio([pairs[i] for i in draw]) for draw in draws], [0.025, 0.975])
+def interval(
+    samples: Sequence[Sample], figure: Callable[[list[Sample]], float]
+) -> tuple[float, float]:
+    """Return the 95% interval of a figure, by resampling."""
+    draws = np.random.default_rng(0).integers(len(samples), size=(_NUM_RESAMPLES, len(samples)))
+    low, high = np.quantile([figure([samples[i] for i in draw]) for draw in draws], [0.025, 0.975])
     return float(low), float(high)

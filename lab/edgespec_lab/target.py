@@ -6,20 +6,21 @@ import os
 import signal
 from contextlib import suppress
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from edgespec_engines.cost import StepCost
+from edgespec_engines.files import Model
 from edgespec_lab.stop_and_wait import SwitchableVerifier
 from edgespec_protocols.errors import EdgespecError, VerifierError
+from edgespec_server.calibration import Calibration
 from edgespec_server.daemon import listen
 
 
 class Target:
-    def __init__(self, path: Path, threads: int) -> None:
+    def __init__(self, model: Model, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_main, args=(theirs, path, threads), daemon=True)
+        self._process = context.Process(target=_main, args=(theirs, model, threads), daemon=True)
         self._process.start()
         theirs.close()
         self.port: int = self._receive()
@@ -46,10 +47,10 @@ class Target:
         return answer
 
 
-def _main(pipe: Connection, path: Path, threads: int) -> None:
+def _main(pipe: Connection, model: Model, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     try:
-        asyncio.run(_serve(pipe, SwitchableVerifier.load(path, threads)))
+        asyncio.run(_serve(pipe, SwitchableVerifier.load(model, threads)))
     except EdgespecError as error:
         pipe.send(error)
 
@@ -60,6 +61,7 @@ async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
             pipe.send(port)
             while True:
                 verifier.waits, is_cold = await asyncio.to_thread(pipe.recv)
+                verifier.calibration = Calibration()  # earlier trials showed it this very reply
                 if is_cold:
                     verifier.forget()
                 pipe.send(verifier.cost)

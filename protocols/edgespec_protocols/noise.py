@@ -10,6 +10,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+INCREMENT = 0x9E3779B97F4A7C15
+ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+"""Each shifts and multiplies."""
+LAST_SHIFT = 31
+
 
 def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:
     """Hash the prompt in with the seed, so that no turn of a chat reuses another's noise."""
@@ -17,10 +22,14 @@ def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 
+def noise_state(key: int, position: int) -> int:
+    """Return where the generator starts for this position of the reply."""
+    return int(_splitmix64(key, np.array([position]))[0])
+
+
 def noise_bits(key: int, position: int, tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
     """Return 32 random bits for each token id at this position of the reply."""
-    stream = int(_splitmix64(key, np.array([position]))[0])
-    return _splitmix64(stream, tokens) >> np.uint64(32)
+    return _splitmix64(noise_state(key, position), tokens) >> np.uint64(32)
 
 
 def gumbel(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
@@ -34,11 +43,10 @@ def _splitmix64(state: int, indices: NDArray[np.integer]) -> NDArray[np.uint64]:
     """Return the outputs at `indices` of the generator that starts from `state`."""
     z = indices.astype(np.uint64)
     z += np.uint64(1)
-    z *= np.uint64(0x9E3779B97F4A7C15)
+    z *= np.uint64(INCREMENT)
     z += np.uint64(state)
-    z ^= z >> np.uint64(30)
-    z *= np.uint64(0xBF58476D1CE4E5B9)
-    z ^= z >> np.uint64(27)
-    z *= np.uint64(0x94D049BB133111EB)
-    z ^= z >> np.uint64(31)
+    for shift, multiplier in ROUNDS:
+        z ^= z >> np.uint64(shift)
+        z *= np.uint64(multiplier)
+    z ^= z >> np.uint64(LAST_SHIFT)
     return z

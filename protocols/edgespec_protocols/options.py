@@ -39,6 +39,10 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if not all(1 <= len(text) <= MAX_STOP_CHARS for text in self.stop):
             raise RequestError(f"Each stop string must have 1 to {MAX_STOP_CHARS} characters.")
 
+    @property
+    def has_penalties(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Build options from untrusted values, or raise a `RequestError` that names the bad one."""

@@ -20,9 +20,9 @@ class Sampler:
     """The rule for one request. It keeps no history: callers pass each node's own path."""
 
     def __init__(self, options: Options, prompt_ids: Sequence[int]) -> None:
-        self._options = options
-        self._prompt_ids = np.unique(np.asarray(prompt_ids, np.intp))
-        self._key = noise_key(options.seed, prompt_ids)
+        self.options = options
+        self.prompt_tokens = np.unique(np.asarray(prompt_ids, np.intp))
+        self.key = noise_key(options.seed, prompt_ids)
 
     def pick(self, logits: Logits, reply: Sequence[int]) -> int:
         """Return the token that follows `reply`, given the logits `[vocab]` at its end."""
@@ -34,34 +34,34 @@ class Sampler:
         Scaling the noise instead of the logits leaves the argmax as it is, cannot overflow near
         temperature 0, and keeps the gaps between tokens in logits, where a drafter can judge them.
         """
-        temperature = self._options.temperature
+        temperature = self.options.temperature
         scores = self._penalize(logits, reply)
         if temperature == 0:
             return scores
         tokens = np.flatnonzero(scores >= self._cutoff(scores))
-        noise = gumbel(noise_bits(self._key, len(reply), tokens))
+        noise = gumbel(noise_bits(self.key, len(reply), tokens))
         perturbed = np.full(len(scores), -np.inf)
         perturbed[tokens] = scores[tokens] + temperature * noise
         return perturbed
 
     def _penalize(self, logits: Logits, reply: Sequence[int]) -> Scores:
-        options = self._options
+        options = self.options
         repetition = options.repetition_penalty
-        if repetition == 1 and not options.presence_penalty and not options.frequency_penalty:
+        if not options.has_penalties:
             return logits
         # A drafter's output layer may be shorter than the target's, so ids can lie beyond it.
         counts = np.bincount(np.asarray(reply, np.intp), minlength=len(logits))[: len(logits)]
         seen = counts > 0
         scores = logits.astype(np.float64)
         repeated = seen.copy()
-        repeated[self._prompt_ids[self._prompt_ids < len(logits)]] = True
+        repeated[self.prompt_tokens[self.prompt_tokens < len(logits)]] = True
         scores[repeated] *= np.where(scores[repeated] > 0, 1 / repetition, repetition)
         scores[seen] -= options.presence_penalty + options.frequency_penalty * counts[seen]
         return scores
 
     def _cutoff(self, scores: Scores) -> np.float64:
         """Return the lowest score that passes top-k, top-p and min-p. Ties with it pass too."""
-        options = self._options
+        options = self.options
         cutoff = np.float64(-np.inf)
         if 0 < options.top_k < len(scores):
             cutoff = np.float64(np.partition(scores, -options.top_k)[-options.top_k])

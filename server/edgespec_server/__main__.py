@@ -11,6 +11,7 @@ import sys
 import threading
 from pathlib import Path
 
+from edgespec_engines.files import Model
 from edgespec_protocols.errors import EdgespecError
 from edgespec_server.daemon import listen
 from edgespec_server.verifier import Verifier
@@ -20,7 +21,8 @@ def main() -> None:
     settings = json.loads(sys.stdin.readline() or sys.exit())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        verifier = Verifier.load(Path(settings["path"]), settings["threads"])
+        model = Model(**settings["model"] | {"path": Path(settings["model"]["path"])})
+        verifier = Verifier.load(model, settings["threads"])
         asyncio.run(_serve(verifier, settings["api_key"]))
     except EdgespecError as error:
         print(json.dumps({"error": str(error)}), flush=True)

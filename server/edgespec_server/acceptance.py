@@ -1,21 +1,20 @@
 """The acceptance rule."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 
-from edgespec_protocols.sampling import Logits, Sampler
-from edgespec_protocols.tree import DraftTree, Node
+from edgespec_protocols.tree import Node
 
 
-def walk(
-    tree: DraftTree, scored: Mapping[Node, Logits], sampler: Sampler
-) -> Iterator[tuple[int, Logits]]:
-    """Commit the target's own picks for as long as this pass has scored them, yielding each.
+def walk(root: Node, rows: Mapping[Node, int], pick: Callable[[int], int]) -> list[tuple[int, int]]:
+    """Follow the target's own picks for as long as a pass has scored them. Returns rows and tokens.
 
-    A draft never proposes a token here. It only decides whether the logits after the target's pick
-    are already at hand, so stopping the iteration early leaves a plain reply's prefix.
+    A draft never proposes a token here. It only decides whether the pass already has a row for
+    what follows the target's pick, so any prefix of the result is a plain reply's too.
     """
-    while tree.root in scored:
-        logits = scored[tree.root]
-        token = sampler.pick(logits, tree.committed)
-        tree.commit(token)
-        yield token, logits
+    picks: list[tuple[int, int]] = []
+    node: Node | None = root
+    while node is not None and node in rows:
+        token = pick(rows[node])
+        picks.append((rows[node], token))
+        node = node.children.get(token)
+    return picks

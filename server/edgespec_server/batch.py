@@ -1,8 +1,8 @@
 """Which requests run: they join in order of arrival, and the youngest gives way to the older.
 
-The cache is not reserved for whole replies, which mostly end long before their limit. A request that
-is preempted goes back to the head of the queue, and later goes on from its prompt and its reply so
-far, which is all that the sampling rule depends on.
+The cache is not reserved for whole replies, which mostly end long before their limit. A preempted
+request goes back to the head of the queue, and later goes on from its prompt and its reply so far,
+which is all that the sampling rule depends on.
 """
 
 from collections import deque

@@ -27,13 +27,19 @@ class Cache:
     def has_idle_trunk(self) -> bool:
         return bool(self._idle)
 
+    @property
+    def num_idle_tokens(self) -> int:
+        return sum(len(trunk.ids) for trunk in self._idle)
+
     def acquire(self, token_ids: Sequence[int]) -> Trunk:
         """Return an idle trunk that holds the longest prefix of `token_ids` cached anywhere."""
         lengths = {trunk: reusable_length(trunk.ids, token_ids) for trunk in self._trunks}
         source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
         length = lengths[source]
         # A trunk with little in common is another chat's, which only shares a system prompt.
-        is_ours = source in self._idle and 2 * length >= len(source.ids)
+        is_ours = source in self._idle and (
+            2 * length >= len(source.ids) or length == len(token_ids) - 1
+        )
         trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
         self._idle.remove(trunk)
         if trunk is source:
@@ -52,7 +58,7 @@ class Cache:
 
     def shrink_idle(self, num_tokens: int) -> None:
         """Cut idle trunks, least recently used first, until they hold at most `num_tokens`."""
-        excess = sum(len(trunk.ids) for trunk in self._idle) - num_tokens
+        excess = self.num_idle_tokens - num_tokens
         for trunk in self._idle:
             if excess > 0:
                 length = len(trunk.ids)

@@ -3,9 +3,9 @@
 Every committed token is a verdict on all the guesses for it, scored or not. So a request whose
 drafts have lost their place in the batch can win it back, and learning costs no passes.
 
-Two curves are applied in turn. The request's own absorbs its drafter, its subject and any
-dishonesty. One per depth, shared by all requests, then corrects what is left, as in DSpark's
-Sequential Temperature Scaling.
+Two curves are applied in turn. The client's own has a short memory, and absorbs its drafter, the
+subject of its request and any dishonesty. One per depth, shared by all clients, then corrects what
+is left, as in DSpark's Sequential Temperature Scaling.
 """
 
 import copy
@@ -25,7 +25,7 @@ _MIN_CHANCE = 1e-3
 _TEMPERATURES = {0.5: 0.03, 0.7: 0.12, 0.85: 0.2, 1.0: 0.3, 1.2: 0.2, 1.5: 0.12, 2.0: 0.03}
 _SCALES = {1.0: 0.72, 0.9: 0.1, 0.75: 0.05, 0.5: 0.04, 0.25: 0.04, 0.01: 0.05}
 # How much of the evidence is kept per token.
-_REQUEST_MEMORY = 0.98
+_CLIENT_MEMORY = 0.98
 _DEPTH_MEMORY = 0.999
 
 
@@ -59,13 +59,13 @@ class _Curve:
 
 class Calibration:
     def __init__(self) -> None:
-        self._own = _Curve(_SCALES, _REQUEST_MEMORY)
+        self._own = _Curve(_SCALES, _CLIENT_MEMORY)
         self._by_depth = [_Curve({1.0: 1.0}, _DEPTH_MEMORY) for _ in range(_NUM_DEPTHS)]
 
     def fork(self) -> Self:
-        """Return one for a further request. It starts from this record and shares the depths."""
+        """Return one for a new client, which shares the curves by depth with this one."""
         forked = copy.copy(self)
-        forked._own = copy.copy(self._own)
+        forked._own = _Curve(_SCALES, _CLIENT_MEMORY)
         return forked
 
     def chances(self, parent: Node, depth: int) -> list[float]:

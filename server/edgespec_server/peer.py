@@ -36,7 +36,8 @@ class Peer:
         self._socket = socket
         self._worker = worker
         self._engine = worker.verifier.engine
-        self._calibration = worker.verifier.calibration
+        # Its requests share one record, so that a new request wipes no slate clean.
+        self._calibration = worker.verifier.calibration.fork()
         self._loop = asyncio.get_running_loop()
         self._connection = Connection(Role.SERVER)
         self._requests: dict[int, Request] = {}
@@ -90,10 +91,10 @@ class Peer:
 
     async def _generate(self, message: Generate) -> None:
         tokenizer, length = self._engine.tokenizer, self._engine.capacity.context_length
-        # Each request starts from the record of the last, so a new one wipes no slate clean.
-        self._calibration = self._calibration.fork()
         try:
-            request = await asyncio.to_thread(Request, message, tokenizer, length, self._calibration, self._post)
+            request = await asyncio.to_thread(
+                Request, message, tokenizer, length, self._calibration, self._post
+            )
             self._worker.submit(request)
             self._requests[message.request_id] = request
         except (RequestError, BusyError) as error:

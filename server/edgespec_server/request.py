@@ -1,9 +1,9 @@
 """One reply in the making."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
-from edgespec_engines.interface import Tokenizer
+from edgespec_engines.interface import Feed, Output, Tokenizer
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.messages import (
@@ -18,7 +18,7 @@ from edgespec_protocols.messages import (
 )
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Logits, Sampler, best_tokens, log_softmax
-from edgespec_protocols.tree import DraftTree, Node
+from edgespec_protocols.tree import DraftTree
 from edgespec_server.acceptance import walk
 from edgespec_server.calibration import Calibration
 from edgespec_server.scheduler import Offer
@@ -49,7 +49,7 @@ class Request:
         self.prompt_ids = _encode(message, tokenizer, context_length)
         room = context_length - len(self.prompt_ids)
         self._max_tokens = min(self._options.max_tokens or room, room)
-        self._sampler = Sampler(self._options, self.prompt_ids)
+        self.sampler = Sampler(self._options, self.prompt_ids)
         self._text = ReplyText(self._options.stop)
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree()
@@ -89,18 +89,18 @@ class Request:
             self._has_started = True
             self._send(Started(self.request_id, tuple(self.prompt_ids), num_cached))
 
-    def commit(self, scored: Mapping[Node, Logits]) -> list[int]:
-        """Take a pass's logits for the root and some nodes. Send and return what they settle."""
-        parent = self.tree.root
-        draft_depth = max(len(node.path()) for node in scored)
+    def commit(self, feed: Feed, output: Output) -> list[int]:
+        """Take a pass's output for the root and some nodes. Send and return what it settles."""
+        rows = {node: row for row, node in enumerate([self.tree.root, *feed.nodes])}
+        draft_depth = max(len(node.path()) for node in rows)
         tokens, text, logprobs, num_accepted = [], "", [], 0
-        for token, logits in walk(self.tree, scored, self._sampler):
+        for row, token in walk(self.tree.root, rows, output.pick):
             tokens.append(token)
-            self._calibration.observe(parent, len(tokens), token)
-            parent = self.tree.root
-            num_accepted += self.tree.root in scored
+            self._calibration.observe(self.tree.root, len(tokens), token)
+            self.tree.commit(token)
+            num_accepted += self.tree.root in rows
             if self._options.logprobs is not None:
-                logprobs.append(_logprobs(logits, token, self._options.logprobs))
+                logprobs.append(_logprobs(output.logits[row], token, self._options.logprobs))
             is_end = token in self._tokenizer.end_tokens
             text += "" if is_end else self._text.add(self._tokenizer.reply_bytes(token))
             if is_end or self._text.has_stopped:
@@ -114,7 +114,7 @@ class Request:
             tuple(tokens),
             text,
             num_accepted=num_accepted,
-            num_drafted=len(scored) - 1,
+            num_drafted=len(feed.nodes),
             draft_depth=draft_depth,
             logprobs=tuple(logprobs),
         )

@@ -21,6 +21,7 @@ Offer = Iterable[tuple[float, Node]]
 _PREFILL_STEP_S = 1.0
 _MIN_PREFILL_SIZE = 24
 _MAX_PREFILL_SLOWDOWN = 2  # of the replies that share the pass
+_MIN_JOINING_TOKENS = 4  # a request that could prefill fewer per pass had better wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +35,7 @@ class Scheduler:
         """Return whether one more request may join."""
         if num_running == 0 or self.token_latency_s is None:
             return True
-        return self.cost.seconds(num_running + 1) <= self.token_latency_s
+        return self.cost.size_within(self.token_latency_s) >= num_running + _MIN_JOINING_TOKENS
 
     def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
         """Return how many of its pending tokens each request feeds. The oldest gets the most."""

@@ -7,15 +7,14 @@ separate path to fall back to.
 import logging
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Self
 
 from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
 from edgespec_engines.cost import StepCost
-from edgespec_engines.interface import Capacity, Engine, Feed
+from edgespec_engines.files import Model
+from edgespec_engines.interface import Capacity, Engine, Feed, Output
 from edgespec_engines.loading import load
 from edgespec_engines.profiling import profile
-from edgespec_protocols.sampling import Logits
 from edgespec_protocols.tree import Node
 from edgespec_server.batch import Batch
 from edgespec_server.calibration import Calibration
@@ -25,7 +24,7 @@ from edgespec_server.scheduler import Scheduler
 logger = logging.getLogger(__name__)
 
 _MAX_SEQUENCES = 64
-_MAX_NODES = 128
+MAX_NODES = 128
 _MAX_BATCH = 512
 _PROFILE_BUDGET_S = 2.0
 
@@ -44,7 +43,7 @@ class Verifier:
     @classmethod
     def load(
         cls,
-        path: Path,
+        model: Model,
         threads: int,
         context_length: int = DEFAULT_CONTEXT_LENGTH,
         cache_tokens: int | None = None,
@@ -53,13 +52,13 @@ class Verifier:
         """Load a prepared model and profile it, or raise `ModelError`."""
         capacity = Capacity(
             context_length=context_length,
-            cache_tokens=cache_tokens or context_length,
+            cache_tokens=cache_tokens or 0,
             max_sequences=_MAX_SEQUENCES,
-            max_nodes=_MAX_NODES,
+            max_nodes=MAX_NODES,
             max_batch=_MAX_BATCH,
         )
-        engine = load(path, capacity, threads)
-        seconds = profile(engine, path, threads, max_size=_MAX_NODES, budget_s=_PROFILE_BUDGET_S)
+        engine = load(model, capacity, threads)
+        seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
         return cls(engine, StepCost(seconds, _MAX_BATCH), token_latency_s)
 
     def submit(self, request: Request) -> None:
@@ -77,19 +76,15 @@ class Verifier:
             started = time.perf_counter()
             outputs = self.engine.forward(feeds)
         except Exception:
-            # The likely cause is memory, which the youngest request frees. The others start over.
-            for trunk in self._batch.running.values():
-                self._batch.cache.cut(trunk, 0)
-            self._fail(requests[-1])
+            self._recover(requests)
             return True
-        for request, feed, logits in zip(requests, feeds, outputs, strict=True):
+        for request, feed, output in zip(requests, feeds, outputs, strict=True):
             try:
-                self._settle(request, feed, logits)
+                self._settle(request, feed, output)
             except Exception:
                 self._fail(request)
         if all(len(feed.tokens) == 1 for feed in feeds):  # prefill rows skip the output layer
-            size = sum(1 + len(feed.nodes) for feed in feeds)
-            self.cost.observe(size, time.perf_counter() - started)
+            self.cost.observe(sum(feed.size for feed in feeds), time.perf_counter() - started)
         return True
 
     def forget(self) -> None:
@@ -110,19 +105,37 @@ class Verifier:
         shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
         return [
-            Feed(trunks[request].sequence, ids[:share], nodes.get(request, ()), share == len(ids))
+            Feed(
+                trunks[request].sequence,
+                ids[:share],
+                nodes.get(request, ()),
+                needs_logits=share == len(ids),
+                sampler=request.sampler,
+                reply=request.tree.committed,
+            )
             for (request, ids), share in zip(pending.items(), shares, strict=True)
         ]
 
-    def _settle(self, request: Request, feed: Feed, logits: Logits) -> None:
+    def _settle(self, request: Request, feed: Feed, output: Output) -> None:
         trunk, root = self._batch.running[request], request.tree.root
         trunk.ids += feed.tokens
         if feed.needs_logits:
             # The last token stays out of the cache: it is the next pass's input.
-            *accepted, _ = request.commit(dict(zip([root, *feed.nodes], logits, strict=True)))
+            *accepted, _ = request.commit(feed, output)
             self.engine.keep(trunk.sequence, root.follow(accepted))
             trunk.ids += accepted
             self._batch.cache.cut(trunk, len(trunk.ids))
+
+    def _recover(self, requests: Sequence[Request]) -> None:
+        """Start over after a failed pass, with more memory: the idle trunks', or the youngest's."""
+        cache = self._batch.cache
+        for trunk in self._batch.running.values():
+            cache.cut(trunk, 0)
+        if cache.num_idle_tokens:
+            logger.exception("A pass failed, and is tried again with an empty cache")
+            cache.shrink_idle(0)
+        else:
+            self._fail(requests[-1])
 
     def _fail(self, request: Request) -> None:
         logger.exception("A request failed")

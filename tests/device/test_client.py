@@ -57,7 +57,9 @@ def test_the_seed_that_the_client_picked_reproduces_the_reply(client):
     assert other.token_ids != first.token_ids == again.token_ids
 
 
-def test_leaving_the_loop_cancels_and_nothing_leaks_into_the_next_reply(client, verifier, truth, feeds):
+def test_leaving_the_loop_cancels_and_nothing_leaks_into_the_next_reply(
+    client, verifier, truth, feeds
+):
     stream = client.stream("Go on for long.", max_tokens=200, seed=0)
     for _ in stream:
         break

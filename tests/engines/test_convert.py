@@ -3,14 +3,17 @@ import os
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
 
+from edgespec_engines import loading
 from edgespec_engines.interface import Feed
-from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError
 from tests import tiny
+
+prepare = partial(loading.prepare, engine="llama")
 
 TOKENS = list(range(40, 90))
 LLAMA3_ROPE = {
@@ -34,7 +37,7 @@ def folder(tmp_path):
 
 
 def last_logits(engine):
-    return engine.forward([Feed(0, TOKENS)])[0][0]
+    return engine.forward([Feed(0, TOKENS)])[0].logits[0]
 
 
 @pytest.mark.parametrize(
@@ -65,7 +68,7 @@ def test_lower_precisions_are_smaller_and_close(
     open_engine, folder, dtype, max_size, min_correlation
 ):
     exact, small = prepare(str(folder), "f32"), prepare(str(folder), dtype)
-    assert small.stat().st_size < max_size * exact.stat().st_size
+    assert small.path.stat().st_size < max_size * exact.path.stat().st_size
     logits = [last_logits(open_engine(path)) for path in (exact, small)]
     assert np.corrcoef(logits)[0, 1] > min_correlation
 
@@ -92,11 +95,11 @@ def test_an_interrupted_conversion_leaves_no_model_behind(folder, cache):
 def test_a_killed_conversion_is_redone(folder, cache, target_path):
     script = (
         "import os, sys; from edgespec_engines.loading import prepare;"
-        "prepare(sys.argv[1], 'f32', lambda *_: os.kill(os.getpid(), 9))"
+        "prepare(sys.argv[1], 'f32', lambda *_: os.kill(os.getpid(), 9), engine='llama')"
     )
     assert subprocess.run([sys.executable, "-c", script, folder]).returncode == -signal.SIGKILL
     assert not list(cache.glob("*.gguf"))
-    assert prepare(str(folder), "f32").read_bytes() == target_path.read_bytes()
+    assert prepare(str(folder), "f32").path.read_bytes() == target_path.read_bytes()
     assert not list(cache.glob("*.partial"))
 
 
@@ -135,6 +138,6 @@ def test_a_file_that_is_cut_short_is_reported(folder, name):
 
 
 def test_a_gguf_file_keeps_its_precision(target_path):
-    assert prepare(str(target_path), "f32") == target_path
+    assert prepare(str(target_path), "f32").path == target_path
     with pytest.raises(ModelError, match="is not in q8"):
         prepare(str(target_path), "q8")

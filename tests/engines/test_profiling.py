@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from edgespec_engines import profiling
+from edgespec_engines.files import Model
 
 
 @pytest.fixture
@@ -13,8 +14,8 @@ def start(tmp_path, monkeypatch):
 
     def start(seconds, threads=1):
         sizes = []
-        monkeypatch.setattr(profiling, "_time_pass", lambda _, n: (sizes.append(n), seconds(n))[1])
-        engine, model = SimpleNamespace(backend="fake"), tmp_path / "model"
+        monkeypatch.setattr(profiling, "time_pass", lambda _, n: (sizes.append(n), seconds(n))[1])
+        engine, model = SimpleNamespace(backend="fake"), Model("llama", tmp_path / "model", "fake")
         return profiling.profile(engine, model, threads, max_size=32, budget_s=0), len(sizes)
 
     return start

@@ -16,13 +16,13 @@ def test_the_start_token_is_not_doubled(open_engine, tmp_path):
     )
     settings = folder / "tokenizer_config.json"
     settings.write_text(json.dumps(json.loads(settings.read_text()) | {"add_bos_token": True}))
-    ids = open_engine(prepare(str(folder))).tokenizer.encode_chat(CHAT)
+    ids = open_engine(prepare(str(folder), engine="llama")).tokenizer.encode_chat(CHAT)
     assert ids[0] == 1
     assert ids.count(1) == 1
 
 
-def test_pieces_spell_the_prompt_and_replies_omit_special_tokens(open_engine, target_path):
-    tokenizer = open_engine(target_path).tokenizer
+def test_pieces_spell_the_prompt_and_replies_omit_special_tokens(open_engine, target_model):
+    tokenizer = open_engine(target_model).tokenizer
     ids = tokenizer.encode_chat([ChatMessage("user", "the 猫\0")])
     assert b"".join(tokenizer.pieces[i] for i in ids).decode() == (
         "<|im_start|>user\nthe 猫\0<|im_end|>\n<|im_start|>assistant\n"

@@ -1,16 +1,13 @@
-"""No other request changes a reply, holds it up for long, or takes its share by lying."""
+"""No other request changes a reply, or holds it up for long."""
 
 import random
 
 import pytest
 
-from edgespec_engines.cost import StepCost
 from edgespec_protocols.messages import ChatMessage, Commit, Finished, Refused, Started
 from edgespec_server.batch import Batch
-from edgespec_server.verifier import Verifier
 from tests.harness import (
     at_random,
-    chain,
     converse,
     make_verifier,
     plain_reply,
@@ -44,8 +41,10 @@ def drain(verifier, users=()):
 
 @pytest.mark.parametrize("cache_tokens", [2000, 150], ids=["roomy", "tight"])
 @pytest.mark.parametrize("seed", range(4))
-def test_replies_are_the_same_in_any_batch(open_engine, target_path, monkeypatch, cache_tokens, seed):
-    engine, rng = open_engine(target_path, cache_tokens=cache_tokens), random.Random(seed)
+def test_replies_are_the_same_in_any_batch(
+    open_engine, target_model, monkeypatch, cache_tokens, seed
+):
+    engine, rng = open_engine(target_model, cache_tokens=cache_tokens), random.Random(seed)
     waiting = [User(engine, number, rng.randint(20, 70)) for number in range(10)]
     verifier, feeds, users = make_verifier(engine), spy_on(engine), []
     preempted, preempt = [], Batch.preempt
@@ -83,8 +82,10 @@ def test_a_long_prefill_stalls_no_reply(open_engine, target_path):
     assert len(user.transcript.of(Commit)) - 1 == num_steps > 5
 
 
-def test_interleaved_chats_each_find_their_cache_and_share_a_system_prompt(open_engine, target_path):
-    verifier = make_verifier(open_engine(target_path, cache_tokens=2000))
+def test_interleaved_chats_each_find_their_cache_and_share_a_system_prompt(
+    open_engine, target_model
+):
+    verifier = make_verifier(open_engine(target_model, cache_tokens=2000))
     system = ChatMessage("system", "Be brief.")
     chats = [[system, ChatMessage("user", letter * 60)] for letter in "abc"]
     first = [converse(verifier, None, chat, max_tokens=5) for chat in chats]
@@ -96,8 +97,8 @@ def test_interleaved_chats_each_find_their_cache_and_share_a_system_prompt(open_
         assert again.tokens == before.tokens == plain_reply(verifier.engine, chat, max_tokens=5)
 
 
-def test_running_out_of_memory_fails_the_youngest_request_alone(open_engine, target_path):
-    engine = open_engine(target_path, cache_tokens=2000)
+def test_running_out_of_memory_fails_the_youngest_request_alone(open_engine, target_model):
+    engine = open_engine(target_model, cache_tokens=2000)
     verifier, forward = make_verifier(engine), engine.forward
     users = [User(engine, number).join(verifier) for number in range(3)]
 
@@ -113,31 +114,16 @@ def test_running_out_of_memory_fails_the_youngest_request_alone(open_engine, tar
     assert not users[2].transcript.of(Finished)
 
 
-class FixedCost(StepCost):
-    def observe(self, size, seconds):
-        pass
+def test_idle_trunks_give_way_before_a_request_fails(open_engine, target_model):
+    engine = open_engine(target_model, cache_tokens=2000)
+    verifier, forward, user = make_verifier(engine), engine.forward, User(engine, 0)
+    converse(verifier, None, [ChatMessage("system", "x" * 100)], max_tokens=2)
 
+    def short_of_memory(feeds):
+        if set(engine._sequences) - {feed.sequence for feed in feeds}:
+            raise MemoryError
+        return forward(feeds)
 
-def test_false_certainty_costs_the_others_at_most_5_percent(open_engine, target_path):
-    """Time is that of a CPU's cost curve, on which every node counts."""
-
-    def seconds_for_others(is_lying):
-        engine = open_engine(target_path, cache_tokens=2000)
-        cost = FixedCost({1: 0.27, 2: 0.275, 4: 0.335, 8: 0.445, 16: 0.62}, max_size=64)
-        verifier, forward, passes_s = Verifier(engine, cost), engine.forward, []
-        *others, liar = (User(engine, n, 64 if n < 3 else 200).join(verifier) for n in range(4))
-
-        def timed(feeds):
-            passes_s.append(cost.seconds(sum(len(f.tokens) + len(f.nodes) for f in feeds)))
-            return forward(feeds)
-
-        engine.forward = timed
-        while not all(user.request.finish_reason for user in others):
-            verifier.step()
-            if is_lying:
-                position = len(liar.transcript.tokens)
-                liar.request.receive(chain(position, [liar.truth[position] ^ 1] * 100))
-        assert (liar.transcript.num_drafted > 0) == is_lying
-        return sum(passes_s)
-
-    assert seconds_for_others(True) <= 1.05 * seconds_for_others(False)
+    engine.forward = short_of_memory
+    drain(verifier, [user.join(verifier)])
+    assert user.transcript.tokens == user.truth

@@ -66,7 +66,7 @@ def test_a_lone_user_gets_drafts_even_if_the_latency_is_out_of_reach():
 
 
 def test_requests_join_only_within_the_token_latency():
-    assert [Scheduler(GENTLE, 64, 0.135).has_room(n) for n in (2, 3)] == [True, False]
+    assert [Scheduler(GENTLE, 64, 0.165).has_room(n) for n in (2, 3)] == [True, False]
     assert Scheduler(GENTLE, 64, 0.001).has_room(0)
 
 

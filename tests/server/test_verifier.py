@@ -44,7 +44,7 @@ def test_an_end_token_inside_an_accepted_run_ends_text_counts_and_cache(verifier
     cached = [*transcript.of(Started)[0].prompt_ids, *truth[:4]]
     (warm,) = verifier.engine.forward([Feed(0, [9])])
     (cold,) = verifier.engine.forward([Feed(1, [*cached, 9])])
-    np.testing.assert_allclose(warm, cold, atol=2e-4)
+    np.testing.assert_allclose(warm.logits, cold.logits, atol=2e-4)
 
 
 def test_a_rejected_end_token_ends_nothing(verifier, truth):
@@ -85,7 +85,7 @@ def test_logprobs_are_the_target_s_for_every_token(verifier, truth):
     reported = [one for commit in transcript.of(Commit) for one in commit.logprobs]
     pending = transcript.of(Started)[0].prompt_ids
     for token, one in zip(truth, reported, strict=True):
-        expected = log_softmax(verifier.engine.forward([Feed(1, pending)])[0][0])
+        expected = log_softmax(verifier.engine.forward([Feed(1, pending)])[0].logits[0])
         assert one.logprob == pytest.approx(expected[token], abs=1e-3)
         assert [other for other, _ in one.top] == np.argsort(-expected)[:3].tolist()
         pending = [token]

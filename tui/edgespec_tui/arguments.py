@@ -141,7 +141,7 @@ def _add_pair(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--draft", default=DEFAULT_DRAFT, metavar="MODEL", help="or none (default: %(default)s)"
     )
-    group.add_argument("--draft-engine", choices=get_args(EngineName))
+    group.add_argument("--draft-engine", choices=get_args(EngineName), help="(default: llama)")
     group.add_argument("--draft-threads", type=_between(1, 512), metavar="N")
     group = parser.add_argument_group("verifier on this machine")
     group.add_argument("--model", metavar="MODEL", help=f"(default: {DEFAULT_TARGET})")
@@ -149,7 +149,7 @@ def _add_pair(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_engine(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument("--engine", choices=get_args(EngineName))
+    parser.add_argument("--engine", choices=get_args(EngineName), help="(default: llama)")
     parser.add_argument("--dtype", choices=get_args(Dtype), help="(default: bf16, or a GGUF's own)")
     parser.add_argument("--threads", type=_between(1, 512), metavar="N")
 

@@ -12,6 +12,7 @@ from rich.table import Table
 from edgespec._drafter import Drafter
 from edgespec_engines.catalog import DEFAULT_DRAFT_DTYPE, DEFAULT_TARGET
 from edgespec_engines.cores import default_draft_threads, spare_cores
+from edgespec_engines.files import Model
 from edgespec_engines.loading import prepare
 from edgespec_lab.bench import Bench
 from edgespec_lab.plan import plan
@@ -28,22 +29,24 @@ from edgespec_tui.terminal import say
 def main(args: Namespace) -> None:
     if args.draft == "none":
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
+    if "llama-cpp-python" in args.modes and args.engine == "torch":
+        raise RequestError("The llama-cpp-python mode needs the llama engine's GGUF file.")
     for temperature in args.temperature:
         Options(seed=0, temperature=temperature)
     prompts = read_prompts(args.prompts or BUILT_IN)
     draft_threads = args.draft_threads or default_draft_threads()
 
     with show_progress("Benchmark") as progress:
-        target_path = prepare(args.model or DEFAULT_TARGET, args.dtype, progress)
-        draft_path = prepare(args.draft, None, progress, default_dtype=DEFAULT_DRAFT_DTYPE)
-        drafter = Drafter.load(draft_path, draft_threads)
+        target = prepare(args.model or DEFAULT_TARGET, args.dtype, progress, engine=args.engine)
+        draft = prepare(args.draft, None, progress, engine=args.draft_engine, default_dtype=DEFAULT_DRAFT_DTYPE)
+        drafter = Drafter.load(draft, draft_threads)
 
         def num_tokens(text: str) -> int:
             return len(drafter.engine.tokenizer.encode_chat([ChatMessage("user", text)]))
 
         settings = Settings(
-            target=target_path.name,
-            draft=draft_path.name,
+            target=_describe(target),
+            draft=_describe(draft),
             threads=args.threads or spare_cores(draft_threads),
             draft_threads=draft_threads,
             max_tokens=args.max_tokens,
@@ -58,7 +61,7 @@ def main(args: Namespace) -> None:
         if done:
             say(f"{args.output} has {len(done)} runs, and {len(remaining)} remain.")
         if remaining:
-            with closing(Bench(results, target_path, drafter)) as bench:
+            with closing(Bench(results, target, drafter)) as bench:
                 for number, trial in enumerate(remaining, len(trials) - len(remaining)):
                     label = f"{trial.mode}, {trial.rtt_ms} ms, temperature {trial.temperature:g}"
                     progress(f"Run {number + 1} of {len(trials)}: {label}", number, len(trials))
@@ -70,6 +73,10 @@ def main(args: Namespace) -> None:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
     else:
         _print_tables(rows)
+
+
+def _describe(model: Model) -> str:
+    return f"{model.name} {model.dtype} on {model.engine}" if model.dtype else model.path.name
 
 
 def _print_tables(rows: list[Row]) -> None:

@@ -23,9 +23,11 @@ def connect(args: Namespace) -> Client:
         client = Client(
             args.server,
             draft=None if args.draft == "none" else args.draft,
+            draft_engine=args.draft_engine,
             draft_threads=args.draft_threads,
             api_key=args.api_key,
             model=args.model,
+            engine=args.engine,
             dtype=args.dtype,
             threads=args.threads,
             progress=progress,

@@ -19,9 +19,9 @@ def main(args: Namespace) -> None:
     # websockets would log a traceback for every port scan.
     logging.getLogger("websockets").setLevel(logging.CRITICAL)
     with show_progress("Loading and profiling the model") as progress:
-        path = prepare(args.model, args.dtype, progress)
+        model = prepare(args.model, args.dtype, progress, engine=args.engine)
         verifier = Verifier.load(
-            path,
+            model,
             args.threads or num_cores(),
             args.context,
             args.cache_tokens,

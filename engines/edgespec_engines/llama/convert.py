@@ -1,6 +1,5 @@
 """Llama-architecture safetensors to GGUF, a slice at a time, without torch."""
 
-import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +14,8 @@ from numpy.typing import NDArray
 
 from edgespec_engines.catalog import Dtype
 from edgespec_engines.files import Progress
+from edgespec_engines.folder import read_json
+from edgespec_engines.llama import UnconvertibleError
 from edgespec_engines.llama.convert_vocabulary import add_vocabulary
 from edgespec_protocols.errors import ModelError
 
@@ -41,14 +42,9 @@ class _Tensor:
 
 def convert(folder: Path, path: Path, name: str, dtype: Dtype, progress: Progress) -> None:
     """Write the model in `folder` to `path`, or raise `ModelError` if it is not one we cover."""
-    if not (folder / "config.json").exists() or not any(folder.glob("model*.safetensors")):
-        raise ModelError(
-            f"{folder} is not a model folder: it needs config.json and model.safetensors. "
-            "For a GGUF model, give the file itself."
-        )
     writer = gguf.GGUFWriter(path, "llama")
     try:
-        config = json.loads((folder / "config.json").read_bytes())
+        config = read_json(folder / "config.json")
         writer.add_name(name)
         writer.add_file_type(_FORMATS[dtype][1])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -63,7 +59,9 @@ def convert(folder: Path, path: Path, name: str, dtype: Dtype, progress: Progres
             lambda done: progress(f"Converting {name} to {dtype}", done, total_bytes),
         )
     except NotImplementedError as error:
-        raise ModelError(f"Cannot convert {name}: {error}. Use a GGUF file of it.") from None
+        raise UnconvertibleError(
+            f"Cannot convert {name}: {error}. Use a GGUF file of it, or the torch engine."
+        ) from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelError(
             f"The files in {folder} are damaged or incomplete ({error!r}). Download them again."

@@ -6,6 +6,7 @@ from typing import Any
 
 import gguf
 
+from edgespec_engines.folder import end_tokens
 from edgespec_engines.llama import END_TOKENS_KEY
 
 _LLAMA3_SPLIT = (
@@ -39,9 +40,9 @@ def add_vocabulary(writer: gguf.GGUFWriter, folder: Path, config: dict[str, Any]
 
     special = gguf.SpecialVocab(folder, load_merges=True, n_vocab=size)
     special.add_to_gguf(writer, quiet=True)
-    end_tokens = _end_tokens(folder, config, special.special_token_ids.get("eos"))
-    if end_tokens:
-        writer.add_string(END_TOKENS_KEY, " ".join(map(str, sorted(end_tokens))))
+    ends = end_tokens(folder, config, special.special_token_ids.get("eos"))
+    if ends:
+        writer.add_string(END_TOKENS_KEY, " ".join(map(str, sorted(ends))))
 
 
 def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
@@ -54,11 +55,3 @@ def _pre_tokenizer(tokenizer: dict[str, Any]) -> str:
     if tokenizer["model"].get("type") != "BPE" or not is_plain or shape not in _PRE_TOKENIZERS:
         raise NotImplementedError("its tokenizer is not of the SmolLM, Llama 3 or GPT-2 kind")
     return _PRE_TOKENIZERS[shape]
-
-
-def _end_tokens(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) -> set[int]:
-    generation = folder / "generation_config.json"
-    settings = json.loads(generation.read_bytes()) if generation.exists() else {}
-    named = settings.get("eos_token_id", config.get("eos_token_id"))
-    tokens = [*named, tokenizer_eos] if isinstance(named, list) else [named, tokenizer_eos]
-    return {token for token in tokens if token is not None}

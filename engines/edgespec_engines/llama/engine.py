@@ -9,14 +9,13 @@ from pathlib import Path
 import llama_cpp
 import numpy as np
 
-from edgespec_engines.interface import Capacity, Feed, Tokenizer
+from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
 from edgespec_engines.llama import native
 from edgespec_engines.llama.lanes import Lanes, Row
 from edgespec_engines.llama.tokenizer import LlamaTokenizer
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling import Logits
 from edgespec_protocols.tree import Node
-
 
 
 class LlamaEngine:
@@ -40,22 +39,18 @@ class LlamaEngine:
         self._free_lanes = list(reversed(range(llama_cpp.llama_n_seq_max(self._context))))
         self._sequences: dict[int, Lanes] = {}
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Logits]:
+    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
         # llama.cpp aborts the whole process on a batch that is empty or too large.
-        size = sum(len(feed.tokens) + len(feed.nodes) for feed in feeds)
-        assert 0 < size <= self.capacity.max_batch
+        assert 0 < sum(feed.size for feed in feeds) <= self.capacity.max_batch
         llama_cpp.llama_batch_ext_clear(self._batch)
-        ends = [0]
         for feed in feeds:
             if feed.sequence not in self._sequences:
                 self._sequences[feed.sequence] = Lanes(self._memory, self._free_lanes)
-            rows = self._sequences[feed.sequence].extend(feed)
-            for row in rows:
+            for row in self._sequences[feed.sequence].extend(feed):
                 self._add_row(row)
-            ends.append(ends[-1] + sum(row.needs_logits for row in rows))
         if llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch):
             raise ModelError(f"A pass of {self.name} failed: {native.take_error()}")
-        return np.split(self._read_logits(ends[-1]), ends[1:-1])
+        return split_logits(feeds, self._read_logits(sum(feed.num_outputs for feed in feeds)))
 
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
         if path:

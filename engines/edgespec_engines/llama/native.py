@@ -28,6 +28,12 @@ def initialize() -> None:
     llama_cpp.llama_backend_init()
 
 
+def has_gpu() -> bool:
+    """Return whether llama.cpp was built for a GPU that this machine has."""
+    initialize()
+    return bool(llama_cpp.llama_supports_gpu_offload())
+
+
 def take_error() -> str:
     """Return why the last call failed. llama.cpp logs the cause first, then its consequences."""
     cause = _errors[0] if _errors else "llama.cpp gave no reason"

@@ -8,7 +8,6 @@ import llama_cpp
 from edgespec_engines.llama import END_TOKENS_KEY
 from edgespec_engines.llama.native import read_metadata
 from edgespec_engines.template import ChatTemplate
-from edgespec_protocols.errors import RequestError
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.vocabulary import vocabulary_digest
 
@@ -29,17 +28,13 @@ class LlamaTokenizer:
         self.end_tokens = frozenset(map(int, listed.split()) if listed else guessed)
 
         source = llama_cpp.llama_model_chat_template(model, None)
-        self._template = None
-        if source:
-            self._template = ChatTemplate(
-                source.decode(errors="replace"),
-                bos_token=self._spell(llama_cpp.llama_vocab_bos(vocab)),
-                eos_token=self._spell(llama_cpp.llama_vocab_eos(vocab)),
-            )
+        self._template = ChatTemplate(
+            source.decode(errors="replace") if source else None,
+            bos_token=self._spell(llama_cpp.llama_vocab_bos(vocab)),
+            eos_token=self._spell(llama_cpp.llama_vocab_eos(vocab)),
+        )
 
     def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        if self._template is None:
-            raise RequestError("The model has no chat template. Serve an instruction-tuned model.")
         text = self._template.render(messages).encode()
         ids = (llama_cpp.llama_token * (3 * len(text) + 1))()  # a space may take three byte tokens
         # The template spells out the start token if the model wants one, so none is added.

@@ -1,0 +1,30 @@
+"""Reading the settings in a model folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from edgespec_protocols.errors import ModelError
+
+
+def check_folder(folder: Path) -> None:
+    if not (folder / "config.json").exists() or not any(folder.glob("model*.safetensors")):
+        raise ModelError(
+            f"{folder} is not a model folder: it needs config.json and model.safetensors. "
+            "For a GGUF model, give the file itself."
+        )
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the settings in a file, or none if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes())) if path.exists() else {}
+    except (OSError, ValueError, TypeError) as error:
+        raise ModelError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
+
+
+def end_tokens(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) -> set[int]:
+    generation = read_json(folder / "generation_config.json")
+    named = generation.get("eos_token_id", config.get("eos_token_id"))
+    tokens = [*named, tokenizer_eos] if isinstance(named, list) else [named, tokenizer_eos]
+    return {token for token in tokens if token is not None}

@@ -1,0 +1,81 @@
+"""The tokenizer and chat template of a model folder.
+
+This follows tokenizer.json as it is written. transformers rebuilds some tokenizers by their class
+name instead, which changes how SmolLM2 splits digits.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gguf.vocab import bytes_to_unicode
+from tokenizers import Tokenizer
+
+from edgespec_engines.folder import end_tokens, read_json
+from edgespec_engines.template import ChatTemplate
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.vocabulary import vocabulary_digest
+
+
+class FolderTokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        except Exception as error:  # tokenizers raises plain exceptions
+            raise ModelError(
+                f"Could not read the tokenizer in {folder}: {error}. It needs a tokenizer.json."
+            ) from None
+        settings = read_json(folder / "tokenizer_config.json")
+        config = read_json(folder / "config.json")
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special_tokens = {token for token, entry in added.items() if entry.special}
+        to_bytes = _piece_decoder(self._tokenizer)
+        texts = (self._tokenizer.id_to_token(token) or "" for token in range(config["vocab_size"]))
+        self.pieces: Sequence[bytes] = [
+            text.encode() if token in added else to_bytes(text) for token, text in enumerate(texts)
+        ]
+        self.digest = vocabulary_digest(self.pieces)
+
+        bos, eos = (_spelling(settings.get(name)) for name in ("bos_token", "eos_token"))
+        self.end_tokens = frozenset(end_tokens(folder, config, self._tokenizer.token_to_id(eos)))
+        self._template = ChatTemplate(_template(folder, settings), bos_token=bos, eos_token=eos)
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        # The template spells out the start token if the model wants one, so none is added.
+        text = self._template.render(messages)
+        # Only the batch call releases the GIL.
+        return list(self._tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
+
+    def reply_bytes(self, token: int) -> bytes:
+        return b"" if token in self._special_tokens else self.pieces[token]
+
+
+def _piece_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+    """Return how the vocabulary spells bytes: as GPT-2 does, or as SentencePiece does."""
+    if "ByteLevel" in repr(tokenizer.decoder):
+        byte_of = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}
+        return lambda text: b"".join(byte_of.get(char) or char.encode() for char in text)
+
+    def from_sentencepiece(text: str) -> bytes:
+        byte = re.fullmatch(r"<0x([0-9A-F]{2})>", text)
+        return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()
+
+    return from_sentencepiece
+
+
+def _spelling(token: str | dict[str, Any] | None) -> str:
+    return str(token["content"]) if isinstance(token, dict) else token or ""
+
+
+def _template(folder: Path, settings: dict[str, Any]) -> str | None:
+    if (folder / "chat_template.jinja").exists():
+        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+    return source

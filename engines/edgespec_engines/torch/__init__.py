@@ -1,0 +1,1 @@
+"""The torch engine: transformers' model definitions, with our own KV cache and attention."""

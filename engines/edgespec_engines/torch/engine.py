@@ -1,0 +1,119 @@
+"""The `Engine` on torch."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from edgespec_engines.files import Model
+from edgespec_engines.folder_tokenizer import FolderTokenizer
+from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
+from edgespec_engines.torch.layout import Layout
+from edgespec_engines.torch.network import Network
+from edgespec_engines.torch.picking import pick_on_device
+from edgespec_engines.torch.plain import PlainRunner
+from edgespec_engines.torch.sequence import KVSequence
+from edgespec_engines.torch.weights import load_network
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.tree import Node
+
+
+class TorchEngine:
+    @torch.inference_mode()
+    def __init__(
+        self,
+        name: str,
+        network: Network,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        threads: int,
+        fuses: bool | None = None,
+    ) -> None:
+        """`fuses` chooses the CUDA path or the plain one, whatever the device."""
+        self.name = name
+        self.tokenizer = tokenizer
+        self.capacity = capacity.within(network.context_limit)
+        cards = [
+            torch.cuda.get_device_name(one.device)
+            for one in network.stages
+            if one.device.type == "cuda"
+        ]
+        self.backend = f"torch {torch.__version__} {network.device} {cards}"
+        self._threads = threads
+        self._stages = network.stages
+        self._sequences: dict[int, KVSequence] = {}
+        self._is_fused = _can_fuse(network) if fuses is None else fuses
+        self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
+        if self._is_fused:
+            from edgespec_engines.torch.fused import FusedRunner
+
+            self.runner = FusedRunner(network, self.capacity)
+
+    @classmethod
+    def load(cls, model: Model, capacity: Capacity, threads: int) -> Self:
+        """Raises `ModelError`."""
+        torch.set_num_threads(threads)
+        tokenizer = FolderTokenizer(model.path)
+        try:
+            return cls(model.name, load_network(model), tokenizer, capacity, threads)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise ModelError(
+                f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
+            ) from None
+
+    @torch.inference_mode()
+    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
+        assert self.runner is not None, "the engine is closed"
+        torch.set_num_threads(self._threads)  # OpenMP keeps this per calling thread
+        try:
+            logits = self.runner(Layout(feeds, [self._extend(feed) for feed in feeds]))
+            if self._is_fused:
+                return pick_on_device(feeds, logits)
+            return split_logits(feeds, logits.float().cpu().numpy())
+        except RuntimeError as error:  # which is what running out of memory raises, on any device
+            # Without its traceback, which would keep the pass's memory from being freed.
+            raise ModelError(f"A pass of {self.name} failed: {error}") from error.with_traceback(
+                None
+            )
+
+    @torch.inference_mode()
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            self._sequences[sequence].keep(path)
+
+    @torch.inference_mode()
+    def rewind(self, sequence: int, length: int) -> int:
+        if length == 0:
+            self._sequences.pop(sequence, None)
+        else:
+            self._sequences[sequence].rewind(length)
+        return length
+
+    @torch.inference_mode()
+    def fork(self, source: int, target: int, length: int) -> int:
+        with suppress(RuntimeError):  # no memory for the copy
+            if length:
+                self._sequences[target] = self._sequences[source].fork_trunk(length)
+            return length
+        return 0
+
+    def close(self) -> None:
+        self._sequences.clear()
+        self.runner = None
+
+    def _extend(self, feed: Feed) -> KVSequence:
+        if feed.sequence not in self._sequences:
+            self._sequences[feed.sequence] = KVSequence(self._stages)
+        self._sequences[feed.sequence].extend(feed)
+        return self._sequences[feed.sequence]
+
+
+def _can_fuse(network: Network) -> bool:
+    """Triton comes with torch's CUDA build for Linux, and needs an Ampere card or later."""
+    return find_spec("triton") is not None and all(
+        stage.device.type == "cuda" and torch.cuda.get_device_capability(stage.device) >= (8, 0)
+        for stage in network.stages
+    )

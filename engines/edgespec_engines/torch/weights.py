@@ -1,0 +1,91 @@
+"""Loading a model onto the best device there is, if our attention is exact for it."""
+
+import logging
+from typing import Any
+
+import torch
+import transformers
+
+from edgespec_engines.files import Model
+from edgespec_engines.torch.matmul import load_kernel
+from edgespec_engines.torch.network import Network, register_attention
+from edgespec_engines.torch.packing import pack_weights
+from edgespec_protocols.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+# Other families may mix tokens outside attention, or keep their window in the mask that we replace.
+# Either would be silently wrong, so a family is listed only once it is tested.
+FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+
+
+def load_network(model: Model) -> Network:
+    """Raises `ModelError`."""
+    device_map = None if model.dtype == "q8" else _device_map()  # only our CPU kernel has int8
+    try:
+        module = _read(model, device_map)
+        if device_map is None and model.dtype != "f32":
+            _tune_for_cpu(module, is_int8=model.dtype == "q8")
+        return Network(module)
+    except (ModelError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers passes on the errors of many libraries
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
+
+
+def _device_map() -> Any:
+    if torch.cuda.is_available():
+        return "auto"  # accelerate spreads the layers over the cards
+    return "mps" if torch.backends.mps.is_available() else None
+
+
+def _read(model: Model, device_map: Any) -> Any:
+    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+    if reason := _why_inexact(config):
+        raise ModelError(
+            f"The torch engine cannot run {model.name}: {reason}. "
+            "Try a GGUF file of it on the llama engine."
+        )
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model.path,
+        config=config,
+        dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
+        attn_implementation=register_attention(),
+        device_map=device_map,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    module, report = loaded
+    if report["missing_keys"]:  # transformers would fill them with random numbers
+        missing = min(report["missing_keys"])
+        raise ModelError(f"{model.path} lacks the weights {missing}. Download it again.")
+    return module
+
+
+def _why_inexact(config: Any) -> str | None:
+    if config.model_type not in FAMILIES:
+        return f"its architecture is {config.model_type!r}, not one of {', '.join(FAMILIES)}"
+    if getattr(config, "quantization_config", None):
+        return "it is already quantised, which may let the requests in a pass change each other"
+    if getattr(config, "use_bidirectional_attention", False):
+        return "it does not write left to right"
+    rope = config.rope_parameters
+    for layer_rope in [rope] if "rope_type" in rope else rope.values():
+        if (kind := layer_rope["rope_type"]) in ("dynamic", "longrope"):
+            return f"under {kind} RoPE, the longest request in a pass would change the others"
+    return None
+
+
+def _tune_for_cpu(module: Any, is_int8: bool) -> None:
+    try:
+        kernel = load_kernel()
+    except OSError as error:
+        problem = f"Could not build the CPU kernel ({error})."
+        remedy = "Install a C++ compiler with OpenMP, or use the llama engine."
+        if is_int8:
+            raise ModelError(f"{problem} {remedy}") from None
+        logger.warning("%s Passes will be slow. %s", problem, remedy)
+    else:
+        pack_weights(module, kernel, is_int8)

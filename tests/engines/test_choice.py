@@ -1,0 +1,61 @@
+"""Which engine a model gets when the user names none."""
+
+import pytest
+
+from edgespec_engines import loading
+from edgespec_engines.llama import native
+from edgespec_engines.loading import prepare
+from edgespec_protocols.errors import ModelError
+from tests import tiny
+
+
+@pytest.fixture
+def machine(monkeypatch):
+    def pretend(torch="2.13.0+cpu", llama_has_gpu=False, platform="linux", compiler="c++"):
+        monkeypatch.setattr(loading, "find_spec", lambda _: torch)
+        monkeypatch.setattr(loading, "version", lambda _: torch)
+        monkeypatch.setattr(loading, "sys", type("sys", (), {"platform": platform}))
+        monkeypatch.setattr(loading.shutil, "which", lambda _: compiler)
+        monkeypatch.setattr(native, "has_gpu", lambda: llama_has_gpu)
+        monkeypatch.delenv("CXX", raising=False)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("installed", "request_", "engine"),
+    [
+        ({}, {}, "torch"),
+        ({}, {"dtype": "q8"}, "torch"),
+        ({}, {"dtype": "q4"}, "llama"),
+        ({}, {"is_draft": True}, "llama"),
+        ({"torch": None}, {}, "llama"),
+        ({"compiler": None}, {}, "llama"),
+        ({"llama_has_gpu": True}, {}, "llama"),
+        ({"llama_has_gpu": True, "torch": "2.13.0", "platform": "darwin"}, {}, "llama"),
+        ({"llama_has_gpu": True, "torch": "2.13.0"}, {}, "torch"),
+        ({"llama_has_gpu": True, "torch": "2.13.0"}, {"dtype": "q8"}, "llama"),
+    ],
+)
+def test_the_engine_suits_the_machine_and_the_role(
+    machine, target_folder, installed, request_, engine
+):
+    machine(**installed)
+    assert prepare(str(target_folder), **request_).engine == engine
+
+
+def test_a_family_that_does_not_convert_goes_to_torch_if_it_is_there(machine, tmp_path):
+    folder = str(tiny.write_model(tmp_path / "tiny", model_type="mistral"))
+    assert prepare(folder, is_draft=True).engine == "torch"
+    machine(torch=None)
+    with pytest.raises(ModelError, match="Use a GGUF file of it, or the torch engine"):
+        prepare(folder)
+    with pytest.raises(ModelError, match="Install edgespec's `torch` extra"):
+        prepare(folder, engine="torch")
+
+
+def test_what_torch_cannot_read_is_sent_to_the_llama_engine(target_folder, target_path):
+    assert prepare(str(target_path)).engine == "llama"
+    for model, dtype in ((target_folder, "q4"), (target_path, None)):
+        with pytest.raises(ModelError, match="Use the llama engine"):
+            prepare(str(model), dtype, engine="torch")

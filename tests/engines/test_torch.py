@@ -1,0 +1,187 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models
+
+from edgespec import Client
+from edgespec_engines.folder_tokenizer import FolderTokenizer
+from edgespec_engines.interface import Feed
+from edgespec_engines.loading import prepare
+from edgespec_engines.torch import network, sequence, weights
+from edgespec_engines.torch.matmul import load_kernel
+from edgespec_engines.torch.weights import FAMILIES
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import Started
+from tests import tiny
+from tests.families import on_torch, write_family
+from tests.harness import (
+    CHAT,
+    always_wrong,
+    at_random,
+    converse,
+    make_drafter,
+    make_verifier,
+    plain_reply,
+)
+
+
+@pytest.fixture
+def on_cpu(monkeypatch):
+    monkeypatch.setattr(weights, "_device_map", lambda: None)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_decodes_as_in_transformers_far_past_its_window(open_engine, tmp_path, family):
+    reference = write_family(tmp_path, family)
+    engine, options = open_engine(on_torch(tmp_path)), {"temperature": 0, "max_tokens": 30}
+    truth, verifier = plain_reply(engine, **options), make_verifier(engine)
+    for drafter in (always_wrong, at_random):
+        transcript = converse(verifier, drafter(truth), **options)
+        assert transcript.tokens == truth
+        assert transcript.num_drafted > 30
+
+    ids = [*transcript.of(Started)[0].prompt_ids, *truth[:-1]]
+    expected = reference(torch.tensor([ids])).logits[0].detach()
+    assert expected[-30:].argmax(-1).tolist() == truth
+    np.testing.assert_allclose(
+        engine.forward([Feed(50, ids)])[0].logits[0], expected[-1], atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("draft_engine", ["llama", "torch"])
+def test_any_engine_drafts_for_any_other(
+    open_engine, target_model, target_path, tmp_path, draft_engine
+):
+    draft = prepare(str(tiny.write_model(tmp_path / "d", noise=0.08)), "f32", engine=draft_engine)
+    options = {"temperature": 0.8, "max_tokens": 100}
+    verifier, drafter = make_verifier(open_engine(target_model)), make_drafter(open_engine(draft))
+    assert drafter.engine.tokenizer.digest == verifier.engine.tokenizer.digest
+    transcript = converse(verifier, drafter, **options)
+    assert transcript.tokens == plain_reply(open_engine(target_path), **options)
+    assert transcript.num_accepted > 30
+
+
+def test_the_embedded_verifier_runs_on_torch(open_engine, target_folder, target_path):
+    folder = str(target_folder)
+    with Client(
+        model=folder, engine="torch", dtype="f32", draft=folder, draft_engine="torch"
+    ) as client:
+        reply = client.chat(CHAT[0].content, seed=0, max_tokens=30)
+    assert reply.token_ids == plain_reply(open_engine(target_path), max_tokens=30)
+    assert reply.stats.draft_problem is None
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 2e-3), ("q8", 0.15)])
+def test_packed_weights_lose_no_more_than_their_precision(
+    open_engine, on_cpu, tmp_path, family, dtype, tolerance
+):
+    reference, tokens = write_family(tmp_path, family), list(range(40, 60))
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    expected = reference(torch.tensor([tokens])).logits[0, -1].detach().numpy()
+    (output,) = open_engine(on_torch(tmp_path, dtype)).forward([Feed(0, tokens)])
+    assert np.linalg.norm(output.logits[0] - expected) < tolerance * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_in_int8_a_request_s_logits_do_not_depend_on_the_others(open_engine, tmp_path, family):
+    write_family(tmp_path, family)
+    engine = open_engine(on_torch(tmp_path, "q8"))
+    (alone,) = engine.forward([Feed(0, [5, 6, 7])])
+    _, in_company, _ = engine.forward([Feed(1, range(9, 40)), Feed(2, [5, 6, 7]), Feed(3, [200])])
+    np.testing.assert_allclose(alone.logits, in_company.logits, atol=1e-3)
+
+
+def test_without_a_compiler_bf16_runs_plainly_and_q8_says_why_not(
+    open_engine, on_cpu, target_folder, monkeypatch, caplog
+):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(weights, "load_kernel", load_kernel.__wrapped__)
+    engines = [open_engine(on_torch(target_folder, dtype)) for dtype in ("f32", "bf16")]
+    exact, rounded = (one.forward([Feed(0, range(40, 90))])[0].logits[0] for one in engines)
+    assert 0.99 < np.corrcoef(exact, rounded)[0, 1] < 1
+    assert "Passes will be slow" in caplog.text
+    with pytest.raises(ModelError, match=r"no-such-compiler.*Install a C\+\+ compiler"):
+        open_engine(on_torch(target_folder, "q8"))
+
+
+def test_a_model_that_accelerate_has_spread_gives_the_same_reply(
+    open_engine, target_folder, target_path, monkeypatch
+):
+    places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], "cpu")
+    places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
+    monkeypatch.setattr(weights, "_device_map", lambda: places)
+    monkeypatch.setattr(
+        network, "groupby", lambda kinds: [(kind, [kind]) for kind in kinds]
+    )  # a stage each
+    engine = open_engine(on_torch(target_folder))
+    truth = plain_reply(open_engine(target_path), max_tokens=30)
+    assert converse(make_verifier(engine), at_random(truth), max_tokens=30).tokens == truth
+    assert len(engine._stages) == 2
+
+
+def test_a_step_neither_moves_nor_pads_a_cache(open_engine, target_folder):
+    engine = open_engine(on_torch(target_folder), cache_tokens=2000)
+    engine.forward([Feed(0, [5] * 60), Feed(1, [6])])
+    before = [one.blocks[0] for one in engine._sequences.values()]
+    for _ in range(20):
+        engine.forward([Feed(0, [7]), Feed(1, [8])])
+    assert [one.blocks[0].data_ptr() for one in engine._sequences.values()] == [
+        block.data_ptr() for block in before
+    ]
+    assert before[1].numel() < before[0].numel() / 2
+
+
+def test_a_cache_too_large_for_memory_fails_its_pass_alone(open_engine, target_folder, monkeypatch):
+    engine = open_engine(on_torch(target_folder))
+    (expected,) = engine.forward([Feed(0, [5, 6])])
+    with monkeypatch.context() as patch:
+        patch.setattr(sequence, "_MIN_SPARE_SLOTS", 2**45)
+        with pytest.raises(ModelError, match=r"A pass of tiny failed.*(allocate|memory)"):
+            engine.forward([Feed(1, [5, 6])])
+        assert engine.fork(0, 2, 1) == 0
+    engine.rewind(1, 0)
+    np.testing.assert_array_equal(engine.forward([Feed(1, [5, 6])])[0].logits, expected.logits)
+
+
+def test_the_cache_survives_growing_and_shrinking(open_engine, target_folder):
+    engine, tokens = open_engine(on_torch(target_folder)), [*range(3, 250), *range(3, 250)]
+    for start in range(0, len(tokens), 50):
+        engine.forward([Feed(0, tokens[start : start + 50])])
+    engine.rewind(0, 10)
+    warm, cold = engine.forward([Feed(0, [7]), Feed(1, [*tokens[:10], 7])])
+    np.testing.assert_allclose(warm.logits, cold.logits, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "qwen2_moe"}, "architecture is 'qwen2_moe'"),
+        ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "under dynamic RoPE"),
+    ],
+)
+def test_a_model_that_would_be_inexact_is_refused(open_engine, tmp_path, config, reason):
+    with pytest.raises(ModelError, match=reason):
+        open_engine(on_torch(tiny.write_model(tmp_path / "tiny", **config)))
+
+
+def test_missing_weights_are_not_made_up(open_engine, tmp_path):
+    path = tiny.write_model(tmp_path / "tiny") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"num_hidden_layers": 3}))
+    with pytest.raises(ModelError, match=r"lacks the weights model\.layers\.2"):
+        open_engine(on_torch(path.parent))
+
+
+def test_sentencepiece_vocabularies_give_their_bytes(tmp_path):
+    tokenizer = Tokenizer(models.BPE({"<0xE2>": 0, "▁é": 1, "</s>": 2}, [], byte_fallback=True))
+    tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback()])
+    tokenizer.add_special_tokens(["</s>"])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "config.json").write_text('{"vocab_size": 4}')
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": {"content": "</s>"}}')
+    ours = FolderTokenizer(tmp_path)
+    assert [ours.reply_bytes(token) for token in range(4)] == [b"\xe2", " é".encode(), b"", b""]
+    assert ours.end_tokens == {2}

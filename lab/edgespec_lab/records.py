@@ -1,7 +1,7 @@
 """What a benchmark runs and records, and the file that lets it resume."""
 
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 import msgspec
 
@@ -42,19 +42,25 @@ class Run(msgspec.Struct, frozen=True):
     chain_length: int | None = None
 
 
-class Results(msgspec.Struct):
+class Record(msgspec.Struct, tag_field="kind"):
     format_version: int
     settings: Settings
-    runs: list[Run]
 
 
-def open_results(path: Path, settings: Settings) -> Results:
+class Results(Record, tag="single"):
+    runs: list[Run] = msgspec.field(default_factory=list)
+
+
+Kind = TypeVar("Kind", bound=Record)
+
+
+def open_results(path: Path, settings: Settings, kind: type[Kind]) -> Kind:
     """Return the results to go on from. A file of anything else is left untouched."""
     remedy = "Choose another --output, or delete it."
     try:
-        results = msgspec.json.decode(path.read_bytes(), type=Results)
+        results = msgspec.json.decode(path.read_bytes(), type=kind)
     except FileNotFoundError:
-        results = Results(FORMAT_VERSION, settings, [])
+        results = kind(FORMAT_VERSION, settings)
         save_results(path, results)  # fail now rather than after the first run
     except (OSError, ValueError) as error:
         raise RequestError(f"Cannot resume from {path}: {error}. {remedy}") from None
@@ -66,7 +72,7 @@ def open_results(path: Path, settings: Settings) -> Results:
     return results
 
 
-def save_results(path: Path, results: Results) -> None:
+def save_results(path: Path, results: Record) -> None:
     partial = path.with_name(path.name + ".partial")
     try:
         partial.write_bytes(msgspec.json.encode(results))

@@ -15,6 +15,7 @@ from edgespec_engines.catalog import (
 
 DEFAULT_PORT = 8765
 BENCH_MODES = ("ar", "edgespec", "stop-and-wait", "draft-alone", "llama-cpp-python")
+LOAD_MODES = ("ar", "edgespec", "fixed-length", "liar")
 
 SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "temperature": (float, "0 is greedy (default: 0.7)"),
@@ -120,10 +121,23 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     add(
         "--modes",
         nargs="+",
-        choices=BENCH_MODES,
-        default=BENCH_MODES[:-1],
         metavar="MODE",
-        help="of %(choices)s (default: all but the last); ar always runs",
+        help=f"of {', '.join(BENCH_MODES)}; or with --clients, of {', '.join(LOAD_MODES)} "
+        "(default: all but the last); ar always runs",
+    )
+    add(
+        "--clients",
+        type=_between(1, 48),
+        nargs="+",
+        metavar="N",
+        help="measure under load, with so many clients replaying recorded drafts",
+    )
+    add(
+        "--rounds",
+        type=_between(1, 1000),
+        default=4,
+        metavar="N",
+        help="runs of each mode under load (default: 4)",
     )
     add(
         "--output",
@@ -141,7 +155,9 @@ def _add_pair(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--draft", default=DEFAULT_DRAFT, metavar="MODEL", help="or none (default: %(default)s)"
     )
-    group.add_argument("--draft-engine", choices=get_args(EngineName), help="(default: llama)")
+    group.add_argument(
+        "--draft-engine", choices=get_args(EngineName), help="(default: the best installed)"
+    )
     group.add_argument("--draft-threads", type=_between(1, 512), metavar="N")
     group = parser.add_argument_group("verifier on this machine")
     group.add_argument("--model", metavar="MODEL", help=f"(default: {DEFAULT_TARGET})")
@@ -149,7 +165,9 @@ def _add_pair(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_engine(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument("--engine", choices=get_args(EngineName), help="(default: llama)")
+    parser.add_argument(
+        "--engine", choices=get_args(EngineName), help="(default: the best installed)"
+    )
     parser.add_argument("--dtype", choices=get_args(Dtype), help="(default: bf16, or a GGUF's own)")
     parser.add_argument("--threads", type=_between(1, 512), metavar="N")
 

@@ -1,0 +1,50 @@
+"""Recording the target's replies, and what the real drafter sends as it hears each token."""
+
+import time
+from collections.abc import Iterator, Sequence
+
+from edgespec._drafter import Drafter, Task
+from edgespec_lab.load.records import Recording
+from edgespec_lab.load.target import Target
+from edgespec_server.calibration import Calibration
+
+_STEPS_PER_TOKEN = 8  # a device that lacks the time for them falls behind in the replay
+_BATCH_SIZE = 12
+
+
+def record(
+    target: Target, drafter: Drafter, wanted: Sequence[tuple[int, float]]
+) -> Iterator[Recording]:
+    """Yield a recording for each prompt and temperature."""
+    target.configure()
+    tokenizer = target.verifier.engine.tokenizer
+    for start in range(0, len(wanted), _BATCH_SIZE):
+        batch = wanted[start : start + _BATCH_SIZE]
+        requests = [
+            target.submit(prompt, temperature, Calibration()) for prompt, temperature in batch
+        ]
+        target.drain()
+        for (prompt, temperature), request in zip(batch, requests, strict=True):
+            drafter.begin(
+                Task(
+                    request.prompt_ids,
+                    request.sampler.options,
+                    len(tokenizer.pieces),
+                    tokenizer.end_tokens,
+                )
+            )
+            drafts = []
+            for token in request.tree.committed:
+                drafts.append(list(_draft(drafter)))
+                drafter.commit([token])
+            yield Recording(prompt, temperature, request.tree.committed, drafts)
+
+
+def _draft(drafter: Drafter) -> Iterator[tuple[float, bytes]]:
+    started = time.perf_counter()
+    for _ in range(_STEPS_PER_TOKEN):
+        if (block := drafter.step()) is None:
+            return
+        if block.nodes:
+            yield round(time.perf_counter() - started, 4), block.pack()
+            started = time.perf_counter()

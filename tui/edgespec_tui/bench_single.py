@@ -1,0 +1,72 @@
+"""`edgespec bench` for one client: the speed-up over plain streaming, through a delayed link."""
+
+import dataclasses
+import json
+from argparse import Namespace
+from contextlib import closing
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from edgespec._drafter import Drafter
+from edgespec_engines.files import Model
+from edgespec_lab.bench import Bench
+from edgespec_lab.plan import plan
+from edgespec_lab.records import Results, Settings, open_results, save_results
+from edgespec_lab.summary import Row, summarize
+from edgespec_tui.progress import show_progress
+from edgespec_tui.terminal import say
+
+
+def main(args: Namespace, settings: Settings, target: Model, drafter: Drafter) -> None:
+    results = open_results(args.output, settings, Results)
+    trials = plan(settings, args.modes)
+    done = {run.trial for run in results.runs}
+    remaining = [trial for trial in trials if trial not in done]
+    if done:
+        say(f"{args.output} has {len(done)} runs, and {len(remaining)} remain.")
+    if remaining:
+        with (
+            show_progress("Benchmark") as progress,
+            closing(Bench(results, target, drafter)) as bench,
+        ):
+            for number, trial in enumerate(remaining, len(trials) - len(remaining)):
+                label = f"{trial.mode}, {trial.rtt_ms} ms, temperature {trial.temperature:g}"
+                progress(f"Run {number + 1} of {len(trials)}: {label}", number, len(trials))
+                results.runs.append(bench.run(trial))
+                save_results(args.output, results)
+
+    rows = summarize(results)
+    if args.json:
+        print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
+    else:
+        _print_tables(rows)
+
+
+def _print_tables(rows: list[Row]) -> None:
+    """One table per condition, with modes across, so that it fits 80 columns."""
+    for rtt_ms, temperature in dict.fromkeys((row.rtt_ms, row.temperature) for row in rows):
+        shown = [row for row in rows if (row.rtt_ms, row.temperature) == (rtt_ms, temperature)]
+        title = f"RTT {rtt_ms} ms, temperature {temperature:g}"
+        headers = (Column(name, overflow="fold") for name in ("", *(row.mode for row in shown)))
+        table = Table(*headers, title=title, box=box.SIMPLE_HEAD)
+        columns = [_cells(row) for row in shown]
+        for name in columns[0]:
+            table.add_row(name, *(column.get(name, "") for column in columns))
+        Console(markup=False).print(table)
+
+
+def _cells(row: Row) -> dict[str, str]:
+    return {
+        "tokens/s": f"{row.tokens_per_s:.2f}",
+        "ratio to AR": f"{row.ratio:.2f}x",
+        "  95% interval": "{:.2f}-{:.2f}".format(*row.ratio_interval),
+        **{f"  {group}": f"{ratio:.2f}x" for group, ratio in row.ratio_by_group.items()},
+        "first token": f"{row.ttft_s:.2f} s" if row.ttft_s else "",
+        "tokens/pass": f"{row.tokens_per_pass:.2f}",
+        "accepted by depth": " ".join(f"{share:.0%}" for share in row.acceptance_by_depth[:8]),
+        "bytes up/pass": f"{row.bytes_up_per_pass:.0f}",
+        "bytes down/pass": f"{row.bytes_down_per_pass:.0f}",
+        "equal to AR": f"{row.num_equal_to_ar} of {row.num_prompts}",
+    }

@@ -36,7 +36,7 @@ constexpr int LANES = 4, TILE_ROWS = 6;
 constexpr int PANEL_WIDTH = 2 * LANES;
 // Work is dealt out in pairs of panels, which a tile of few rows has the registers to take at once.
 constexpr int PAIR_WIDTH = 2 * PANEL_WIDTH;
-constexpr int FETCH_AHEAD_BYTES = 2048;
+constexpr int FETCH_AHEAD_BYTES = 256 * LANES;
 
 typedef float Floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
@@ -166,19 +166,24 @@ struct Tile {
     int num_rows;
 };
 
-// Computes the outputs from `first` on. At each step it fetches `fetch_bytes` more from `ahead`, and
-// from one panel further on: a core reads two streams faster than one.
+// What a tile fetches as it computes: two streams in turn, which a core reads faster than one.
+struct Fetch {
+    const char* ahead;
+    int64_t step_bytes, apart_bytes;
+};
+
+// Computes the outputs from `first` on.
 template <class Format, int ROWS, int PANELS>
-void run_tile(const Matrix& matrix, const Tile<Format>& tile, int64_t first, const char* ahead, int64_t fetch_bytes) {
+void run_tile(const Matrix& matrix, const Tile<Format>& tile, int64_t first, Fetch fetch) {
     const int64_t num_steps = matrix.num_steps(), width = matrix.width();
     const Ints* weights = matrix.panels + first / PANEL_WIDTH * num_steps;
     const auto* inputs = tile.inputs;
     typename Format::Vector sums[ROWS][2 * PANELS] = {};
 #pragma GCC unroll 2
-    for (int64_t step = 0; step < num_steps; step++, inputs += ROWS * Format::DEPTH, ahead += fetch_bytes) {
+    for (int64_t step = 0; step < num_steps; step++, inputs += ROWS * Format::DEPTH, fetch.ahead += fetch.step_bytes) {
 #pragma GCC unroll 2
         for (int panel = 0; panel < PANELS; panel++) {
-            __builtin_prefetch(ahead + (step + panel) % 2 * num_steps * sizeof(Ints), 0, 2);
+            __builtin_prefetch(fetch.ahead + (step + panel) % 2 * fetch.apart_bytes, 0, 2);
             const Ints packed = weights[panel * num_steps + step];
             const auto low = Format::low(packed), high = Format::high(packed);
 #pragma GCC unroll 12
@@ -211,21 +216,23 @@ void with_constant(int count, Action action) {
 template <class Format>
 void run_pair(const Matrix& matrix, const std::vector<Tile<Format>>& tiles, int64_t first) {
     const int64_t num_tiles = tiles.size(), num_steps = matrix.num_steps();
-    const Ints* pair = matrix.panels + first / PANEL_WIDTH * num_steps;
+    const int64_t panel_bytes = num_steps * sizeof(Ints);
+    const char* pair = reinterpret_cast<const char*>(matrix.panels) + first / PANEL_WIDTH * panel_bytes;
+    Fetch fetch{pair + FETCH_AHEAD_BYTES, sizeof(Ints), panel_bytes};
     if (num_tiles == 1 && tiles[0].num_rows <= TILE_ROWS / 2)
         return with_constant<TILE_ROWS / 2>(tiles[0].num_rows, [&](auto rows) {
-            const char* ahead = reinterpret_cast<const char*>(pair) + FETCH_AHEAD_BYTES;
-            run_tile<Format, rows, 2>(matrix, tiles[0], first, ahead, sizeof(Ints));
+            run_tile<Format, rows, 2>(matrix, tiles[0], first, fetch);
         });
-    // Only a panel's first tile would wait for memory. So each fetches its share of the next pair.
-    const int64_t share = (sizeof(Ints) / 2 + num_tiles - 1) / num_tiles;
-    const char* ahead = reinterpret_cast<const char*>(pair + 2 * num_steps);
+    if (num_tiles == 1 && LANES == 16)  // a pair of such wide panels may not fit into the L2 cache
+        fetch.apart_bytes = 0;
+    else  // only a panel's first tile would wait for memory, so each fetches its share of the next pair
+        fetch = {pair + 2 * panel_bytes, (int64_t{sizeof(Ints)} / 2 + num_tiles - 1) / num_tiles, panel_bytes};
     for (int64_t column : {first, first + PANEL_WIDTH})
         for (const auto& tile : tiles) {
             with_constant<TILE_ROWS>(tile.num_rows, [&](auto rows) {
-                run_tile<Format, rows, 1>(matrix, tile, column, ahead, share);
+                run_tile<Format, rows, 1>(matrix, tile, column, fetch);
             });
-            ahead += share * num_steps;
+            fetch.ahead += fetch.step_bytes * num_steps;
         }
 }
 

@@ -36,25 +36,31 @@ class _Curve:
         claims = (np.arange(_LEVELS) + 0.5) / _LEVELS
         tempered = [1 / (1 + (1 / claims - 1) ** (1 / value)) for value in _TEMPERATURES]
         self._chances = np.array([scale * row for scale in scales for row in tempered])
+        self._log_chances = np.log(np.maximum(self._chances.T, _MIN_CHANCE), order="C")
         self._log_prior = np.log([a * b for a in scales.values() for b in _TEMPERATURES.values()])
         self._evidence = np.zeros_like(self._log_prior)
         self._memory = memory
-        self._update()
+        self._mean: list[float] | None = None
 
     def apply(self, claims: Iterable[float]) -> list[float]:
-        return [self._mean[_level(claim)] for claim in claims]
+        mean = self._mean = self._mean or self._posterior_mean()
+        return [mean[_level(claim)] for claim in claims]
 
     def observe(self, claims: Sequence[float], winner: int | None) -> None:
         """Learn which of some rival guesses came true, if any."""
-        chances = self._chances[:, [_level(claim) for claim in claims]]
-        likelihood = 1 - chances.sum(1) if winner is None else chances[:, winner]
-        self._evidence = self._memory * self._evidence + np.log(np.maximum(likelihood, _MIN_CHANCE))
-        self._update()
+        if winner is None:
+            chances = self._chances[:, [_level(claim) for claim in claims]]
+            log_likelihood = np.log(np.maximum(1 - chances.sum(1), _MIN_CHANCE))
+        else:
+            log_likelihood = self._log_chances[_level(claims[winner])]
+        self._evidence = self._memory * self._evidence + log_likelihood
+        self._mean = None
 
-    def _update(self) -> None:
+    def _posterior_mean(self) -> list[float]:
         log_weights = self._log_prior + self._evidence
         weights = np.exp(log_weights - log_weights.max())
-        self._mean: list[float] = (weights @ self._chances / weights.sum()).tolist()
+        mean: list[float] = (weights / weights.sum()).dot(self._chances).tolist()
+        return mean
 
 
 class Calibration:
@@ -72,11 +78,16 @@ class Calibration:
         """Return the chance of each child of `parent`. Those of the root have depth 1."""
         return self._at(depth).apply(self._own.apply(_claims(parent)))
 
-    def observe(self, parent: Node, depth: int, token: int) -> None:
-        """Learn that the target picked `token` after `parent`."""
-        if claims := _claims(parent):
-            winner = list(parent.children).index(token) if token in parent.children else None
-            self._at(depth).observe(self._own.apply(claims), winner)
+    def observe(self, parent: Node, depth: int, *tokens: int) -> None:
+        """Learn that the target picked `tokens` after `parent`, whose children have that depth."""
+        verdicts = [
+            (_claims(node), list(node.children).index(token) if token in node.children else None)
+            for node, token in zip([parent, *parent.follow(tokens)], tokens, strict=False)
+            if node.children
+        ]
+        for offset, (claims, winner) in enumerate(verdicts):
+            self._at(depth + offset).observe(self._own.apply(claims), winner)
+        for claims, winner in verdicts:
             self._own.observe(claims, winner)
 
     def _at(self, depth: int) -> _Curve:

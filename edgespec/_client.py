@@ -3,20 +3,22 @@
 import queue
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
 
 import msgspec
 
-from edgespec._draft_worker import DraftWorker
+from edgespec._dial import Address
 from edgespec._drafter import Drafter
-from edgespec._embedded import EmbeddedVerifier
+from edgespec._drafting import Drafting
+from edgespec._embedded import EmbeddedVerifier, check_not_embedded
 from edgespec._loop import BackgroundLoop
 from edgespec._reply import Chunk, Reply
 from edgespec._session import Event, Request, Session
-from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET, Dtype, EngineName
-from edgespec_engines.cores import default_draft_threads, spare_cores
+from edgespec_engines.catalog import DEFAULT_DRAFT, Dtype, EngineName
+from edgespec_engines.cores import default_draft_threads
 from edgespec_engines.files import Progress, no_progress
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError, RequestError
@@ -67,6 +69,8 @@ class Client:
             If it fails to load, replies come without it and `draft_problem` says why.
         draft_engine: What runs the draft model: "llama" or "torch". By default, the best for it.
         draft_threads: Threads for the draft model.
+        draft_duty: The largest share of the time that the draft model may work, from 0.01 to 1.
+            Less saves battery, and costs speed.
         api_key: The key that `server` asks for.
         model: The embedded verifier's model.
         engine: What runs it, as for `draft_engine`.
@@ -87,6 +91,7 @@ class Client:
         draft: str | None = DEFAULT_DRAFT,
         draft_engine: EngineName | None = None,
         draft_threads: int | None = None,
+        draft_duty: float = 1.0,
         api_key: str | None = None,
         model: str | None = None,
         engine: EngineName | None = None,
@@ -94,32 +99,29 @@ class Client:
         threads: int | None = None,
         progress: Progress = no_progress,
     ) -> None:
-        if server is not None and any(
-            value is not None for value in (model, engine, dtype, threads)
-        ):
-            raise RequestError(
-                "model, engine, dtype and threads set up the embedded verifier, and "
-                "a server has its own. Leave them out, or the server."
-            )
+        if server is not None:
+            check_not_embedded(model, engine, dtype, threads)
+        if not 0.01 <= draft_duty <= 1:
+            raise RequestError(f"draft_duty is {draft_duty}, but must be between 0.01 and 1.")
         self.draft_problem: str | None = None
         """Why the draft model did not load, if it did not."""
         draft_threads = draft_threads or default_draft_threads()
         with ExitStack() as resources:
             if server is None:
-                target = prepare(
-                    DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine
-                )
-                threads = threads or spare_cores(0 if draft is None else draft_threads)
-                embedded = EmbeddedVerifier(target, threads)
+                taken = 0 if draft is None else draft_threads
+                embedded = EmbeddedVerifier(model, engine, dtype, threads, taken, progress)
                 resources.callback(embedded.close)
-            drafts = None
-            if draft is not None:
-                drafts = self._load_drafter(draft, draft_engine, draft_threads, progress, resources)
-            if server is None:
-                server, api_key = embedded.wait_for_url(), embedded.api_key
+            drafting = None
+            if draft is not None and (
+                drafter := self._load_drafter(draft, draft_engine, draft_threads, progress)
+            ):
+                resources.callback(drafter.engine.close)
+                thread = resources.enter_context(ThreadPoolExecutor(1, "drafter"))
+                drafting = Drafting(drafter, thread, draft_duty)
+            address = embedded.wait() if server is None else Address(server, api_key)
             self._loop = BackgroundLoop()
             resources.callback(self._loop.close)
-            self._session = self._loop.run(Session.open(server, api_key, drafts))
+            self._session = self._loop.run(Session.open(address, drafting))
             resources.callback(lambda: self._loop.run(self._session.close()))
             self._resources = resources.pop_all()
 
@@ -167,23 +169,14 @@ class Client:
         self.close()
 
     def _load_drafter(
-        self,
-        draft: str,
-        engine: EngineName | None,
-        threads: int,
-        progress: Progress,
-        resources: ExitStack,
-    ) -> DraftWorker | None:
+        self, draft: str, engine: EngineName | None, threads: int, progress: Progress
+    ) -> Drafter | None:
         try:
             model = prepare(draft, None, progress, engine=engine, is_draft=True)
-            drafter = Drafter.load(model, threads)
+            return Drafter.load(model, threads)
         except ModelError as error:
             self.draft_problem = str(error)
             return None
-        resources.callback(drafter.engine.close)
-        worker = DraftWorker(drafter)
-        resources.callback(worker.stop)
-        return worker
 
 
 def _parse_chat(chat: Chat) -> list[ChatMessage]:

@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from edgespec_protocols.sampling import Scores, best_tokens, log_softmax
 
-_NUM_CANDIDATES = 16
+NUM_CANDIDATES = 16
 _SHARPNESSES = np.geomspace(0.25, 16, 25)
 _PRIOR_SHARPNESS = 1.0  # the draft model's own probabilities
 _PRIOR_WEIGHT = 2.0
 _MEMORY = 0.99  # per token, so that a change of subject shows within a reply or two
+_HIT_MEMORY = 0.9
 
 
 class Candidates(NamedTuple):
@@ -27,7 +28,7 @@ class Candidates(NamedTuple):
 
     @classmethod
     def best_of(cls, perturbed: Scores) -> "Candidates":
-        tokens = best_tokens(perturbed, _NUM_CANDIDATES)
+        tokens = best_tokens(perturbed, NUM_CANDIDATES)
         return cls(tokens.tolist(), perturbed[tokens])
 
 
@@ -38,12 +39,15 @@ class Confidence:
         self._log_likelihoods = -_PRIOR_WEIGHT * np.log(_SHARPNESSES / _PRIOR_SHARPNESS) ** 2
         self._miss_rate = 0.0
         """How often the target's pick is not among the candidates at all."""
+        self.hit_rate = 0.5
+        """How often it has been the best of them lately."""
 
     def estimate(self, candidates: Candidates) -> NDArray[np.float64]:
         sharpness = _SHARPNESSES[self._log_likelihoods.argmax()]
         return (1 - self._miss_rate) * np.exp(log_softmax(sharpness * candidates.scores))
 
     def observe(self, candidates: Candidates, picked: int) -> None:
+        self.hit_rate += (1 - _HIT_MEMORY) * ((picked == candidates.tokens[0]) - self.hit_rate)
         is_miss = picked not in candidates.tokens
         self._miss_rate += (1 - _MEMORY) * (is_miss - self._miss_rate)
         if not is_miss:

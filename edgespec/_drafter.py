@@ -1,11 +1,12 @@
 """The drafter that never waits: it grows one tree below the last token known to be committed."""
 
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 from edgespec._confidence import Candidates, Confidence
+from edgespec._pace import Outlook
 from edgespec._policy import Policy, TreePolicy
 from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
@@ -19,16 +20,12 @@ from edgespec_protocols.sampling import Logits, Sampler
 from edgespec_protocols.tree import DraftTree, Node
 
 _SEQUENCE = 0
-_CAPACITY = Capacity(
+CAPACITY = Capacity(
     context_length=4096, cache_tokens=0, max_sequences=1, max_nodes=96, max_batch=64
 )
 _MAX_WIDTH = 8
 _PROFILE_BUDGET_S = 0.3
 _MIN_CONFIDENCE = 0.02
-# The best nodes go first, so a slow verifier or a fast device would only add ever less likely ones.
-# The budget leaves room for one more block within 2 KB.
-_UPLINK_BYTES_PER_COMMIT = 1700
-_FRAMING_BYTES = 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +42,10 @@ class Task:
 class Drafter:
     """Call `begin`, then `step` for as long as it has work, and `commit` whenever news arrives."""
 
-    def __init__(self, engine: Engine, cost: StepCost) -> None:
+    def __init__(
+        self, engine: Engine, cost: StepCost, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self._clock = clock
         self.engine = engine
         self.cost = cost
         self.policy: Policy = TreePolicy(cost)
@@ -56,23 +56,30 @@ class Drafter:
     @classmethod
     def load(cls, model: Model, threads: int) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
-        engine = load(model, _CAPACITY, threads)
+        engine = load(model, CAPACITY, threads)
         seconds = profile(engine, model, threads, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S)
         return cls(engine, StepCost(seconds))
 
-    def begin(self, task: Task) -> None:
+    @property
+    def num_committed(self) -> int:
+        return len(self._tree.committed)
+
+    @property
+    def is_caught_up(self) -> bool:
+        return not self._pending_ids
+
+    def begin(self, task: Task, reply: Sequence[int] = ()) -> None:
         self._task = task
         self._sampler = Sampler(task.options, task.prompt_ids)
         self._tree = DraftTree()
+        self._tree.committed += reply
         self._expanded: dict[Node, Candidates] = {}
         """The root and the nodes that have been run. The engine caches just those nodes."""
-        num_cached = self.engine.rewind(
-            _SEQUENCE, reusable_length(self._cached_ids, task.prompt_ids)
-        )
+        token_ids = [*task.prompt_ids, *reply]
+        num_cached = self.engine.rewind(_SEQUENCE, reusable_length(self._cached_ids, token_ids))
         del self._cached_ids[num_cached:]
-        self._pending_ids = list(task.prompt_ids[num_cached:])
+        self._pending_ids = token_ids[num_cached:]
         """Committed tokens that the engine has yet to see."""
-        self._num_sent_bytes = 0
         self.policy.begin(self._tree, self._can_expand)
 
     def commit(self, tokens: Sequence[int]) -> None:
@@ -88,12 +95,11 @@ class Drafter:
         self._pending_ids += tokens[len(path) :]
         if self._pending_ids:
             self.engine.rewind(_SEQUENCE, len(self._cached_ids))
-        self._num_sent_bytes = 0
         alive = (tree.root, *tree.root.descendants())
         self._expanded = {node: self._expanded[node] for node in alive if node in self._expanded}
 
-    def step(self) -> Block | None:
-        """Run one pass and return what to send, which may be empty. None means no work for now.
+    def step(self, outlook: Outlook) -> Block | None:
+        """Run at most one pass, and return what to send, if anything. None means no work for now.
 
         Raises `ModelError` if the draft model cannot go on with this reply.
         """
@@ -102,23 +108,23 @@ class Drafter:
                 f"The chat has outgrown the draft model's {self.engine.capacity.context_length} "
                 "tokens of context. Start a new chat to draft again."
             )
+        started = self._clock()
         try:
-            nodes = self._catch_up() if self._pending_ids else self._grow()
+            has_run = self._catch_up() or self._grow(outlook)
         except ModelError:
             self.forget()
             raise
-        if nodes is None:
-            return None
-        block = self._tree.to_block(self.policy.to_send(nodes))
-        self._num_sent_bytes += len(block.pack()) + _FRAMING_BYTES if block.nodes else 0
-        return block
+        nodes = self.policy.to_send(replace(outlook, now=outlook.now + self._clock() - started))
+        return self._tree.to_block(nodes) if has_run or nodes else None
 
     def forget(self) -> None:
         """Drop the cached tokens, so that the next prompt is computed from its start."""
         self.engine.rewind(_SEQUENCE, 0)
         self._cached_ids = []
 
-    def _catch_up(self) -> list[Node]:
+    def _catch_up(self) -> bool:
+        if self.is_caught_up:
+            return False
         size = self.engine.capacity.max_batch
         chunk, self._pending_ids = self._pending_ids[:size], self._pending_ids[size:]
         # Any stand-in will do for an id that only the target has: drafts are just guesses.
@@ -128,22 +134,20 @@ class Drafter:
             [Feed(_SEQUENCE, tokens, needs_logits=not self._pending_ids)]
         )
         self._cached_ids += chunk
-        return [] if self._pending_ids else self._expand(self._tree.root, output.logits[0])
+        if self.is_caught_up:
+            self._expand(self._tree.root, output.logits[0])
+        return True
 
-    def _grow(self) -> list[Node] | None:
+    def _grow(self, outlook: Outlook) -> bool:
         room = self.engine.capacity.max_nodes - (len(self._expanded) - 1)
-        leaves = self.policy.to_expand()[:room]
-        if not leaves or self._num_sent_bytes >= _UPLINK_BYTES_PER_COMMIT:
-            return None
-        started = time.perf_counter()
+        if not (leaves := self.policy.to_expand(outlook)[:room]):
+            return False
+        started = self._clock()
         (output,) = self.engine.forward([Feed(_SEQUENCE, nodes=leaves)])
-        children = [
-            child
-            for leaf, row in zip(leaves, output.logits, strict=True)
-            for child in self._expand(leaf, row)
-        ]
-        self.cost.observe(len(leaves), time.perf_counter() - started)
-        return children
+        for leaf, row in zip(leaves, output.logits, strict=True):
+            self._expand(leaf, row)
+        self.cost.observe(len(leaves), self._clock() - started)
+        return True
 
     def _can_expand(self, node: Node) -> bool:
         if node in self._expanded or node.token in self._task.end_tokens:
@@ -157,14 +161,12 @@ class Drafter:
             is_wanted and len(self._task.prompt_ids) + length < self.engine.capacity.context_length
         )
 
-    def _expand(self, node: Node, logits: Logits) -> list[Node]:
+    def _expand(self, node: Node, logits: Logits) -> None:
         """Hang the likely continuations below a node that has been run, likeliest first."""
         reply = self._tree.committed + [above.token for above in node.path()]
         perturbed = self._sampler.perturb(logits[: self._task.vocab_size], reply)
         candidates = self._expanded[node] = Candidates.best_of(perturbed)
         chances = self.confidence.estimate(candidates)
-        return [
-            self._tree.add(node, token, float(chance))
-            for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True))
-            if rank == 0 or chance >= _MIN_CONFIDENCE
-        ]
+        for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True)):
+            if rank == 0 or chance >= _MIN_CONFIDENCE:
+                self._tree.add(node, token, float(chance))

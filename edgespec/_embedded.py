@@ -7,27 +7,49 @@ import sys
 from contextlib import suppress
 from dataclasses import asdict
 
-from edgespec_engines.files import Model
-from edgespec_protocols.errors import ModelError, VerifierError
+from edgespec._dial import Address
+from edgespec_engines.catalog import DEFAULT_TARGET, Dtype, EngineName
+from edgespec_engines.cores import spare_cores
+from edgespec_engines.files import Progress
+from edgespec_engines.loading import prepare
+from edgespec_protocols.errors import ModelError, RequestError, VerifierError
+
+
+def check_not_embedded(*settings: object) -> None:
+    if any(value is not None for value in settings):
+        raise RequestError(
+            "model, engine, dtype and threads set up the embedded verifier, and "
+            "a server has its own. Leave them out, or the server."
+        )
 
 
 class EmbeddedVerifier:
-    def __init__(self, model: Model, threads: int) -> None:
-        """Start loading a prepared model, and return at once."""
-        self.api_key = secrets.token_urlsafe()  # other users of this machine can reach loopback
+    def __init__(
+        self,
+        model: str | None,
+        engine: EngineName | None,
+        dtype: Dtype | None,
+        threads: int | None,
+        draft_threads: int,
+        progress: Progress,
+    ) -> None:
+        """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
+        target = prepare(DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine)
+        threads = threads or spare_cores(draft_threads)
+        self._api_key = secrets.token_urlsafe()  # other users of this machine can reach loopback
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "edgespec_server"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C stops a reply, and must not stop the verifier
         )
-        settings = {"model": asdict(model), "threads": threads, "api_key": self.api_key}
+        settings = {"model": asdict(target), "threads": threads, "api_key": self._api_key}
         assert self._process.stdin is not None
-        with suppress(BrokenPipeError):  # `wait_for_url` reports it
+        with suppress(BrokenPipeError):  # `wait` reports it
             self._process.stdin.write(json.dumps(settings, default=str).encode() + b"\n")
             self._process.stdin.flush()
 
-    def wait_for_url(self) -> str:
+    def wait(self) -> Address:
         """Wait until it serves. Raises `ModelError` or `VerifierError` if it never will."""
         assert self._process.stdout is not None
         line = self._process.stdout.readline()
@@ -39,8 +61,15 @@ class EmbeddedVerifier:
         answer = json.loads(line)
         if "error" in answer:
             raise ModelError(answer["error"])
-        return f"ws://127.0.0.1:{answer['port']}"
+        return Address(f"ws://127.0.0.1:{answer['port']}", self._api_key, self._check)
 
     def close(self) -> None:
         self._process.kill()
         self._process.communicate()
+
+    def _check(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise VerifierError(
+                f"The embedded verifier has exited with status {status}. Start it again; "
+                "if memory is short, with a smaller model or dtype."
+            )

@@ -1,29 +1,49 @@
-"""Where the drafter spends its time, and what it sends. No clocks, sockets or tensors here."""
+"""Where the drafter spends its time, and what it sends. No clocks, sockets or tensors here.
+
+A node is worth the chance that the reply runs through it, times the chance that it is in time. If
+the reply does run through it, the verifier's way there is known: each pass takes the nodes that
+have arrived and are worth their price, and one token more. So every node is due for some pass.
+"""
 
 import heapq
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol
 
+from edgespec._pace import Outlook
 from edgespec_engines.cost import StepCost
+from edgespec_protocols.block import MAX_BLOCK_NODES
 from edgespec_protocols.tree import DraftTree, Node
 
-# A deep node is as likely to be right as its survival says, but less urgent: the next pass may not
-# reach it, and then there is time to draft it later, knowing more.
-_URGENCY_PER_LEVEL = 0.85
-_MIN_VALUE = 0.005
-# A verifier would not score a less likely node. It still goes up with its children, if it gets any.
-_MIN_SENT_CONFIDENCE = 0.08
+# Children that will be late still lead to nodes that are in time, but only after further steps.
+_VALUE_PER_LATE_PASS = 0.7
+# Those that are not due yet can be drafted later, knowing more.
+_VALUE_PER_EARLY_PASS = 0.6
+_MIN_VALUE = 0.002
+# Passes seldom end where they are expected to, so a node is sent if it might come near the price.
+_SENT_SHARE_OF_PRICE = 0.25
+_MIN_SENT_CONFIDENCE = 0.03
+_BLOCK_BYTES = 25
+_NODE_BYTES = 6
 
 
 class Policy(Protocol):
     def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
         """Start on a reply. The drafter keeps `tree` up to date."""
 
-    def to_expand(self) -> list[Node]:
-        """Return the leaves for the draft model's next pass, or none to rest until a commit."""
+    def to_expand(self, outlook: Outlook) -> list[Node]:
+        """Return the leaves for the draft model's next pass, if any are worth one."""
 
-    def to_send(self, children: list[Node]) -> list[Node]:
-        """Return the nodes to send, now that a pass has added `children`."""
+    def to_send(self, outlook: Outlook) -> list[Node]:
+        """Return the nodes to send now. Their ancestors go with them."""
+
+
+class _Forecast(NamedTuple):
+    node: Node
+    survival: float
+    due_pass: int
+    """The pass that picks the token at the node's own position."""
+    next_pass: int
+    """The pass that picks the token after it. That is the same one, if it scores the node."""
 
 
 class TreePolicy:
@@ -38,17 +58,60 @@ class TreePolicy:
 
     def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
         self._tree, self._can_expand = tree, can_expand
+        self._sent_at: dict[Node, float] = {}
 
-    def to_expand(self) -> list[Node]:
-        values = {}
-        for survival, node in self._tree.by_survival():
-            if survival < _MIN_VALUE:
-                break
-            if self._can_expand(node):
-                values[node] = survival * _URGENCY_PER_LEVEL ** len(node.path())
-        best = heapq.nlargest(self._cost.max_size, values, key=values.__getitem__)
-        leaves = [node for node in best if values[node] >= _MIN_VALUE]
+    def to_expand(self, outlook: Outlook) -> list[Node]:
+        first_pass, values = outlook.first_pass(outlook.now + self._cost.seconds(1)), {}
+        for node, survival, _, next_pass in self._forecast(outlook):
+            num_late = first_pass - next_pass
+            decay = _VALUE_PER_LATE_PASS if num_late > 0 else _VALUE_PER_EARLY_PASS
+            value = survival * decay ** abs(num_late)
+            if value >= _MIN_VALUE and self._can_expand(node):
+                values[node] = value
+        leaves = heapq.nlargest(self._cost.max_size, values, key=values.__getitem__)
         return leaves[: self._cost.best_size(map(values.__getitem__, leaves))] if leaves else []
 
-    def to_send(self, children: list[Node]) -> list[Node]:
-        return [node for node in children if node.confidence >= _MIN_SENT_CONFIDENCE]
+    def to_send(self, outlook: Outlook) -> list[Node]:
+        """What finds no room now is weighed afresh next time, so nothing stale is ever queued."""
+        first_pass = outlook.first_pass(outlook.now)
+        floor = max(_SENT_SHARE_OF_PRICE * outlook.price, _MIN_SENT_CONFIDENCE)
+        forecasts = list(self._forecast(outlook))
+        sent_at = {
+            one.node: self._sent_at[one.node] for one in forecasts if one.node in self._sent_at
+        }
+        wanted = [
+            one
+            for one in forecasts
+            if one.node not in sent_at
+            and one.node.confidence >= floor
+            and one.due_pass >= first_pass
+        ]
+        room = min((outlook.room_bytes - _BLOCK_BYTES) / _NODE_BYTES, MAX_BLOCK_NODES)
+        block: dict[Node, float] = {}
+        for one in sorted(wanted, key=lambda one: -one.survival):
+            path = {node: outlook.now for node in one.node.path() if node not in block}
+            if len(block) + len(path) <= room:
+                block |= path
+        self._sent_at = block | sent_at
+        return list(block)
+
+    def _forecast(self, outlook: Outlook) -> Iterator[_Forecast]:
+        """Yield the nodes that are likely enough to matter, taking unsent ones to leave now."""
+        # No pass scores drafts of the first token, and the next has those sent during the prefill.
+        price = outlook.price if self._tree.committed else 2
+        soonest = outlook.first_pass(outlook.now)
+        stack = [(self._tree.root, 1.0, 1, 1.0, price)]
+        while stack:
+            parent, above, due_pass, within_pass, price = stack.pop()
+            for node in parent.children.values():
+                if (survival := above * node.confidence) < _MIN_VALUE:
+                    continue
+                sent_at = self._sent_at.get(node)
+                arrival = soonest if sent_at is None else outlook.first_pass(sent_at)
+                chance = within_pass * node.confidence
+                is_scored = arrival <= due_pass and chance >= price
+                next_pass = due_pass if is_scored else due_pass + 1
+                yield _Forecast(node, survival, due_pass, next_pass)
+                stack.append(
+                    (node, survival, next_pass, chance if is_scored else 1.0, outlook.price)
+                )

@@ -1,174 +1,228 @@
-"""One connection to a verifier: requests go up with their drafts, and commits come down."""
+"""The device's open replies, carried on over as many connections as it takes.
+
+A reply is settled by its options, its prompt's ids and its tokens so far. The device has all three,
+so a verifier needs to remember nothing, and any that serves the same model can go on.
+"""
 
 import asyncio
 import itertools
-import time
+import logging
+import random
 from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
 import msgspec
-from websockets.asyncio.client import ClientConnection
-from websockets.exceptions import ConnectionClosed
 
-from edgespec._draft_worker import DraftWorker, Job
+from edgespec._channel import Channel
+from edgespec._dial import Address, UnreachableError
 from edgespec._drafter import Task
-from edgespec._link import OPEN_TIMEOUT_S, open_socket, wire_bytes
+from edgespec._drafting import Drafting, Job
 from edgespec._reply import Chunk, Reply
-from edgespec._stats import count_commit
-from edgespec_protocols import errors
+from edgespec._stats import count_commit, note_link
+from edgespec_engines.interface import Tokenizer
+from edgespec_protocols import codec, errors
 from edgespec_protocols.block import Block
-from edgespec_protocols.connection import Connection, Role
-from edgespec_protocols.errors import EdgespecError, LinkError, ProtocolError
+from edgespec_protocols.errors import BusyError, EdgespecError, LinkError
 from edgespec_protocols.messages import (
-    VERSION,
     Cancel,
     ChatMessage,
     Commit,
     Draft,
-    Fatal,
     Finished,
     Generate,
-    Hello,
     Refused,
     ReplyMessage,
     Started,
-    Welcome,
 )
 from edgespec_protocols.options import Options
-from edgespec_protocols.vocabulary import check_pair
+
+logger = logging.getLogger("edgespec")
+
+PATIENCE_S = 120
+"""Long enough for a daemon to restart and load its model."""
+_MIN_BACKOFF_S = 0.05
+_MAX_BACKOFF_S = 4.0
 
 Event = Chunk | EdgespecError | None
 """What a request's listener hears: chunks, and then an error, or None for a proper end."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True)
 class Request:
-    request_id: int
+    messages: tuple[ChatMessage, ...]
     options: Options
     listener: Callable[[Event], None]
     reply: Reply
-    sent_at: float = field(default_factory=time.perf_counter)
+    asked_at: float
+    prompt_ids: tuple[int, ...] = ()
+    request_id: int | None = None
+    """On the present channel, once it has been sent there."""
     job: Job | None = None
+    lost_s: float = 0.0
+    """The time spent on getting it going again, since its last token."""
+
+    def to_message(self, request_id: int) -> Generate:
+        # Every option is spelled out, since the drafter must use the same values as the target.
+        values = msgspec.structs.asdict(self.options)
+        if self.prompt_ids:  # rendered again, a template that holds the date might differ
+            return Generate(request_id, (), values, self.prompt_ids, tuple(self.reply.token_ids))
+        return Generate(request_id, self.messages, values)
 
 
 class Session:
     """Everything here runs on one event loop."""
 
-    def __init__(
-        self,
-        socket: ClientConnection,
-        connection: Connection,
-        target: Welcome,
-        drafts: DraftWorker | None,
-    ) -> None:
-        self.target = target
-        self._socket = socket
-        self._connection = connection
-        self._drafts = drafts
+    def __init__(self, address: Address, channel: Channel, drafting: Drafting | None) -> None:
+        self.target = channel.target
+        self.channel: Channel | None = channel
+        self._address = address
+        self._drafting = drafting
         self._loop = asyncio.get_running_loop()
+        self._random = random.Random(self._loop.time())
         self._request_ids = itertools.count()
-        self._requests: dict[int, Request] = {}
-        self._failure: EdgespecError | None = None
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        self._tasks = [asyncio.create_task(self._read()), asyncio.create_task(self._write())]
+        self._requests: list[Request] = []
+        self._has_requests = asyncio.Event()
+        self._tasks = [asyncio.create_task(self._stay_connected())]
+        if drafting:
+            self._tasks.append(asyncio.create_task(drafting.run()))
 
     @classmethod
-    async def open(cls, url: str, api_key: str | None, drafts: DraftWorker | None) -> Self:
-        """Connect and shake hands. Raises `LinkError`, `ProtocolError` or `PairError`."""
-        socket = await open_socket(url, api_key)
-        connection = Connection(Role.CLIENT)
-        tokenizer = drafts.drafter.engine.tokenizer if drafts else None
-        digest = tokenizer.digest if tokenizer else None
-        try:
-            async with asyncio.timeout(OPEN_TIMEOUT_S):
-                pong = await socket.ping()  # sets the socket's latency, as keepalives do later
-                await socket.send(connection.send(Hello((VERSION,), digest)))
-                await pong
-                answer = connection.receive(await socket.recv())
-            if isinstance(answer, Fatal):
-                raise errors.from_wire(answer.code, answer.message)
-            if not isinstance(answer, Welcome) or answer.version != VERSION:
-                raise ProtocolError(f"The server at {url} chose a version that we did not offer.")
-            if tokenizer and answer.pieces is not None:
-                check_pair(tokenizer.pieces, answer.pieces)
-        except BaseException as error:
-            await socket.close()
-            if isinstance(error, TimeoutError | ConnectionClosed):
-                raise LinkError(f"The server at {url} did not answer as a verifier.") from None
-            raise
-        return cls(socket, connection, answer, drafts)
+    async def open(cls, address: Address, drafting: Drafting | None) -> Self:
+        """Connect, at the first attempt. Raises `LinkError`, `ProtocolError` or `PairError`."""
+        return cls(address, await Channel.open(address, _tokenizer(drafting)), drafting)
 
     def start(
         self, messages: Sequence[ChatMessage], options: Options, listener: Callable[[Event], None]
     ) -> Request:
-        """Send a request. Its `reply` fills in as the listener hears of each chunk."""
-        if self._failure:
-            raise self._failure
-        request = Request(next(self._request_ids), options, listener, Reply(options.seed))
-        # Every option is spelled out, since the drafter must use the same values as the target.
-        values = msgspec.structs.asdict(options)
-        self._send(request, Generate(request.request_id, tuple(messages), values))
-        self._requests[request.request_id] = request
+        """Ask for a reply, which fills in as the listener hears of each chunk."""
+        if not self._tasks:
+            raise LinkError("The client is closed. Make a new one.")
+        reply = Reply(options.seed)
+        request = Request(tuple(messages), options, listener, reply, self._loop.time())
+        codec.encode(request.to_message(0))  # what cannot be sent is refused now, link or no link
+        self._requests.append(request)
+        self._has_requests.set()
+        self._ask(request)
+        return request
+
+    async def chat(self, messages: Sequence[ChatMessage], options: Options) -> Request:
+        """Return a request once its reply is whole."""
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        request = self.start(messages, options, events.put_nowait)
+        try:
+            while isinstance(event := await events.get(), Chunk):
+                pass
+        finally:
+            self.cancel(request)
+        if event is not None:
+            raise event
         return request
 
     def cancel(self, request: Request) -> None:
         """End a request now. What the verifier still sends for it is dropped."""
-        if request.request_id in self._requests:
-            self._send(request, Cancel(request.request_id))
+        if request in self._requests:
+            if request.request_id is not None:
+                self._send(request, Cancel(request.request_id))
             request.reply.finish_reason = "cancelled"
             self._end(request, None)
 
     async def close(self) -> None:
+        tasks, self._tasks = self._tasks, []
         self._fail(LinkError("The client is closed. Make a new one."))
-        await self._socket.close()
-        for task in self._tasks:
+        for task in tasks:
             task.cancel()
-        await asyncio.wait(self._tasks)
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self.channel:
+            await self.channel.close()
 
-    def _send(self, request: Request, message: Generate | Draft | Cancel) -> None:
-        frame = self._connection.send(message)
-        request.reply.stats.bytes_up += wire_bytes(frame, is_masked=True)
-        self._outbox.put_nowait(frame)
+    async def _stay_connected(self) -> None:
+        while True:
+            try:
+                self.channel = self.channel or await self._reconnect()
+                for request in self._requests:
+                    self._ask(request)
+                await self.channel.listen(self._handle, lambda: bool(self._requests))
+            except EdgespecError as error:
+                self._fail(error)
+            except Exception as error:  # a reply that never ends would be worse
+                logger.exception("The session failed")
+                self._fail(EdgespecError(f"edgespec has a fault: {error!r}. Please report it."))
+            if self.channel:
+                self.channel.abort()
+                self.channel = None
+            if self._requests:
+                logger.info("The connection to the verifier was lost. Reconnecting.")
+            for request in self._requests:
+                self._detach(request)
+                request.reply.stats.reconnects += 1
 
-    async def _write(self) -> None:
-        with suppress(ConnectionClosed):  # the reader reports it
-            while True:
-                await self._socket.send(await self._outbox.get())
+    async def _reconnect(self) -> Channel:
+        """Try only while a reply is waiting, and ever more slowly."""
+        while True:
+            while not self._requests:
+                self._has_requests.clear()
+                await self._has_requests.wait()
+            waiting, started = list(self._requests), self._loop.time()
+            await asyncio.sleep(self._backoff_s(min(request.lost_s for request in waiting)))
+            try:
+                channel = await Channel.open(self._address, _tokenizer(self._drafting))
+            except UnreachableError as error:
+                self._count_lost(waiting, self._loop.time() - started, str(error))
+                continue
+            if channel.target.fingerprint != self.target.fingerprint:
+                channel.abort()
+                raise LinkError(
+                    f"The verifier at {self._address.url} now serves another model: "
+                    f"{channel.target.model}, whose weights or precision are not those of the "
+                    f"{self.target.model} that it served before. Connect anew to use it."
+                )
+            cause = "The connection keeps dropping. Check the network and the verifier's log."
+            self._count_lost(waiting, self._loop.time() - started, cause)
+            return channel
 
-    async def _read(self) -> None:
-        try:
-            while True:
-                frame = await self._socket.recv()
-                message = self._connection.receive(frame)
-                if isinstance(message, Fatal):
-                    raise errors.from_wire(message.code, message.message)
-                assert isinstance(message, ReplyMessage)
-                if request := self._requests.get(message.request_id):
-                    request.reply.stats.bytes_down += wire_bytes(frame, is_masked=False)
-                    self._handle(request, message)
-        except EdgespecError as error:
-            self._fail(error)
-        except ConnectionClosed:
-            pass
-        finally:
-            self._fail(LinkError("The connection to the verifier was lost. Connect again."))
-        await self._socket.close()
+    def _backoff_s(self, lost_s: float) -> float:
+        """The jitter keeps the clients of a restarted daemon from all coming back at once."""
+        return min(max(lost_s, _MIN_BACKOFF_S), _MAX_BACKOFF_S) * self._random.uniform(0.5, 1)
 
-    def _handle(self, request: Request, message: ReplyMessage) -> None:
+    def _count_lost(self, requests: Sequence[Request], seconds: float, cause: str) -> None:
+        for request in requests:
+            request.lost_s += seconds
+            if request.lost_s > PATIENCE_S and request in self._requests:
+                self._end(request, LinkError(f"Gave up after {PATIENCE_S} s. {cause}"))
+
+    def _ask(self, request: Request) -> None:
+        if self.channel and request.request_id is None and request in self._requests:
+            request.request_id = next(self._request_ids)
+            self._send(request, request.to_message(request.request_id))
+
+    def _send(self, request: Request, message: Generate | Draft | Cancel) -> int:
+        assert self.channel is not None
+        num_bytes = self.channel.send(message)
+        request.reply.stats.bytes_up += num_bytes
+        return num_bytes
+
+    def _handle(self, message: ReplyMessage, num_bytes: int) -> None:
+        request = next((r for r in self._requests if r.request_id == message.request_id), None)
+        if request is None:
+            return
+        assert self.channel is not None
         reply = request.reply
-        reply.stats.rtt_ms = 1000 * self._socket.latency
+        reply.stats.bytes_down += num_bytes
+        note_link(reply.stats, self.channel.link)
         match message:
             case Started():
-                reply.stats.prompt_tokens = len(message.prompt_ids)
-                reply.stats.cached_tokens = message.num_cached
-                self._begin_drafting(request, message)
+                if not request.prompt_ids:
+                    request.prompt_ids = message.prompt_ids
+                    reply.stats.prompt_tokens = len(message.prompt_ids)
+                    reply.stats.cached_tokens = message.num_cached
+                self._begin_drafting(request, message.request_id, self.channel)
             case Commit():
-                if self._drafts and request.job:
-                    self._drafts.commit(request.job, message.tokens)
-                count_commit(reply.stats, message, time.perf_counter() - request.sent_at)
+                request.lost_s = 0
+                count_commit(reply.stats, message, self._loop.time() - request.asked_at)
+                if self._drafting and request.job:
+                    self._drafting.commit(request.job, message)
                 chunk = Chunk(message.text, message.tokens, message.num_accepted, message.logprobs)
                 self._deliver(request, chunk)
             case Finished():
@@ -176,6 +230,12 @@ class Session:
                     self._deliver(request, Chunk(message.text, (), 0, ()))
                 reply.finish_reason = message.reason
                 self._end(request, None)
+            case Refused() if message.code == BusyError.code and request.prompt_ids:
+                # It had its place before the link failed, so it waits for another.
+                self._detach(request)
+                delay_s = self._backoff_s(request.lost_s)
+                self._count_lost([request], delay_s, message.message)
+                self._loop.call_later(delay_s, self._ask, request)
             case Refused():
                 self._end(request, errors.from_wire(message.code, message.message))
 
@@ -185,34 +245,34 @@ class Session:
         request.reply.logprobs += chunk.logprobs
         request.listener(chunk)
 
-    def _begin_drafting(self, request: Request, started: Started) -> None:
-        if self._drafts:
-            target = self.target
+    def _begin_drafting(self, request: Request, request_id: int, channel: Channel) -> None:
+        if self._drafting:
+            target, reply = channel.target, request.reply
+            task = Task(request.prompt_ids, request.options, target.vocab_size, target.end_tokens)
+            send = partial(self._send_block, request, request_id)
             request.job = Job(
-                Task(started.prompt_ids, request.options, target.vocab_size, target.end_tokens),
-                on_block=partial(self._from_drafter, self._send_block, request),
-                on_problem=partial(self._from_drafter, self._note_problem, request),
+                task, list(reply.token_ids), reply.stats, channel.link, channel.pace, send
             )
-            self._drafts.begin(request.job)
+            self._drafting.begin(request.job)
 
-    def _from_drafter(self, callback: Callable[..., None], *args: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed, and the reply with it
-            self._loop.call_soon_threadsafe(callback, *args)
+    def _send_block(self, request: Request, request_id: int, block: Block) -> int:
+        return self._send(request, Draft(request_id, block.pack()))
 
-    def _send_block(self, request: Request, block: Block) -> None:
-        if request.request_id in self._requests:
-            self._send(request, Draft(request.request_id, block.pack()))
-
-    def _note_problem(self, request: Request, problem: str) -> None:
-        request.reply.stats.draft_problem = problem
+    def _detach(self, request: Request) -> None:
+        """The verifier no longer has it, nor any of its drafts."""
+        if self._drafting and request.job:
+            self._drafting.end(request.job)
+        request.request_id = request.job = None
 
     def _end(self, request: Request, error: EdgespecError | None) -> None:
-        del self._requests[request.request_id]
-        if self._drafts and request.job:
-            self._drafts.end(request.job)
+        self._requests.remove(request)
+        self._detach(request)
         request.listener(error)
 
     def _fail(self, error: EdgespecError) -> None:
-        self._failure = self._failure or error
-        for request in list(self._requests.values()):
-            self._end(request, self._failure)
+        for request in list(self._requests):
+            self._end(request, error)
+
+
+def _tokenizer(drafting: Drafting | None) -> Tokenizer | None:
+    return drafting.drafter.engine.tokenizer if drafting else None

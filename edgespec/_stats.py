@@ -1,7 +1,10 @@
 """What a reply cost, and what drafting did for it."""
 
+import math
 from dataclasses import dataclass, field
 
+from edgespec._fallback import Reason, State
+from edgespec._link import Link
 from edgespec_protocols.messages import Commit
 
 
@@ -30,6 +33,18 @@ class Stats:
     """WebSocket frames with their headers; TCP and TLS are not counted."""
     bytes_down: int = 0
     rtt_ms: float = 0.0
+    jitter_ms: float = 0.0
+    """The standard deviation of the RTT."""
+    uplink_kbit_s: float | None = None
+    """None unless the uplink has been slow enough to notice."""
+    reconnects: int = 0
+    """How often the reply lost its connection."""
+    state: State = "resting"
+    """What the draft model does for this reply, or did at its end."""
+    reason: Reason | None = "no draft model"
+    """Why it is not simply drafting."""
+    draft_s: float = 0.0
+    """The time that the draft model has worked."""
     draft_problem: str | None = None
     """Why the draft model sat out some or all of the reply, if it did."""
 
@@ -55,3 +70,9 @@ def count_commit(stats: Stats, commit: Commit, elapsed_s: float) -> None:
             stats.accepted_by_depth.append(0)
         stats.offered_by_depth[depth] += 1
         stats.accepted_by_depth[depth] += depth < commit.num_accepted
+
+
+def note_link(stats: Stats, link: Link) -> None:
+    rate = link.uplink_bytes_per_s
+    stats.rtt_ms, stats.jitter_ms = 1000 * link.rtt_s, 1000 * link.jitter_s
+    stats.uplink_kbit_s = rate / 125 if math.isfinite(rate) else None

@@ -6,6 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from edgespec._drafter import Drafter, Task
+from edgespec._pace import Outlook
 from edgespec_engines.cost import StepCost
 from edgespec_engines.interface import Feed
 from edgespec_protocols.block import Block, BlockNode
@@ -67,7 +68,7 @@ class Scripted:
     def commit(self, tokens):
         self._reply += tokens
 
-    def step(self):
+    def step(self, _):
         return self._draft(self._reply)
 
 
@@ -158,7 +159,7 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
             else:
                 drafter.commit(message.tokens)
         num_seen = len(transcript.messages)
-        uplink.append([drafter.step() for _ in range(steps_per_pass)])
+        uplink.append([drafter.step(Outlook()) for _ in range(steps_per_pass)])
         for block in filter(None, uplink.popleft()):
             request.receive(Block.unpack(block.pack()))
     return transcript

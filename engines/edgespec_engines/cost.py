@@ -30,6 +30,15 @@ class StepCost:
     def seconds(self, size: int) -> float:
         return float(self._seconds[size - 1])
 
+    def table(self, max_size: int) -> tuple[float, ...]:
+        """Return the seconds of each size from 1 on."""
+        return tuple(self._seconds[:max_size].tolist())
+
+    def marginal_seconds(self, size: int) -> float:
+        """Return the least that further tokens cost each, for any number of them."""
+        extra = self._seconds[size:] - self._seconds[size - 1]
+        return max(float((extra / self._sizes[: len(extra)]).min(initial=math.inf)), 0)
+
     def size_within(self, seconds: float) -> int:
         """Return the largest size that takes no longer, or 0."""
         return int(self._sizes[self._seconds <= seconds].max(initial=0))

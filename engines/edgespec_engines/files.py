@@ -30,6 +30,7 @@ class Model:
     name: str
     dtype: Dtype | None = None
     """None for a GGUF file of the user's, which has its own."""
+    fingerprint: str = ""
 
 
 def no_progress(_label: str, _done: int, _total: int) -> None:

@@ -11,6 +11,7 @@ from typing import get_args
 
 from edgespec_engines.catalog import Dtype, EngineName
 from edgespec_engines.files import Model, Progress, locate, no_progress
+from edgespec_engines.fingerprint import fingerprint
 from edgespec_engines.folder import check_folder
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.llama import UnconvertibleError
@@ -35,10 +36,15 @@ def prepare(
     source, name = locate(model, progress), Path(model).resolve().name
     if not source.is_dir():
         _check_gguf(source, dtype)
-        return Model("llama", source, name)
+        return Model("llama", source, name, fingerprint=fingerprint(source, ""))
+
+    def run_on(engine: EngineName, path: Path, dtype: Dtype) -> Model:
+        # The engines agree on float weights, but each quantises in its own way.
+        precision = dtype if dtype in ("f32", "bf16") else f"{dtype} on {engine}"
+        return Model(engine, path, name, dtype, fingerprint(source, precision))
 
     check_folder(source)
-    on_torch = Model("torch", source, name, dtype or "bf16")
+    on_torch = run_on("torch", source, dtype or "bf16")
     may_choose = engine is None and obstacle is None
     # A draft model is small, so torch's Python would be most of its step, and torch of its memory.
     if engine == "torch" or (may_choose and not is_draft and _is_torch_faster(dtype)):
@@ -48,7 +54,7 @@ def prepare(
 
     dtype = dtype or ("q8" if is_draft else "bf16")
     try:
-        return Model("llama", cached_gguf(source, name, dtype, progress), name, dtype)
+        return run_on("llama", cached_gguf(source, name, dtype, progress), dtype)
     except UnconvertibleError:
         if may_choose:
             return on_torch

@@ -1,20 +1,25 @@
 """Running one trial on the real client, drafter and verifier."""
 
 import asyncio
+import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
-from edgespec import Chunk, Reply
+from edgespec import Chunk
 from edgespec._confidence import Confidence
-from edgespec._draft_worker import DraftWorker
 from edgespec._drafter import Drafter, Task
+from edgespec._drafting import Drafting
+from edgespec._pace import Outlook
 from edgespec._policy import TreePolicy
-from edgespec._session import Event, Session
+from edgespec._session import Event
 from edgespec_engines.files import Model
 from edgespec_lab.local import draft_alone, library_loop
 from edgespec_lab.plan import DRAFTING_MODES, baseline_of, is_cold
 from edgespec_lab.records import Results, Run, Trial
-from edgespec_lab.relay import relay
-from edgespec_lab.stop_and_wait import ChainPolicy, agreement, best_length
+from edgespec_lab.relay import connect_over
+from edgespec_lab.shape import parse_shape
+from edgespec_lab.sim.traces import trace
+from edgespec_lab.stop_and_wait import ChainPolicy, NeverResting, best_chain
 from edgespec_lab.target import Target
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage
@@ -28,6 +33,7 @@ class Bench:
         self._model = model
         self._drafter = drafter
         self._target = Target(model, self._settings.threads)
+        self._hits: dict[tuple[int, float], list[bool]] = {}
 
     def run(self, trial: Trial) -> Run:
         settings = self._settings
@@ -35,17 +41,18 @@ class Bench:
         options = Options(
             seed=trial.prompt, temperature=trial.temperature, max_tokens=settings.max_tokens
         )
-        length = None
         if trial.mode == "draft-alone":
             reply = draft_alone(self._drafter, chat, options)
         elif trial.mode == "llama-cpp-python":
             reply = library_loop(self._model.path, settings.threads, chat, options)
         else:
             length = self._set_up(trial, chat, options)
-            reply = asyncio.run(self._over_link(trial, chat, options))
-        if reply.stats.draft_problem:
-            raise ModelError(reply.stats.draft_problem)
-        return Run(trial, reply.token_ids, reply.stats, length)
+            with ThreadPoolExecutor(1) as thread:
+                drafting = Drafting(self._drafter, thread) if trial.mode in DRAFTING_MODES else None
+                if drafting and length:
+                    drafting.fallback = NeverResting()
+                return asyncio.run(self._over_link(trial, chat, options, drafting, length))
+        return Run(trial, reply.token_ids, reply.stats)
 
     def close(self) -> None:
         self._target.close()
@@ -59,39 +66,56 @@ class Bench:
         task = Task(
             tokenizer.encode_chat(chat), options, len(tokenizer.pieces), tokenizer.end_tokens
         )
-        if waits:
-            hits = agreement(drafter, task, self._baseline_tokens(trial))
-            length = best_length(hits, cost, drafter.cost.seconds(1), trial.rtt_ms / 1000)
-            drafter.policy = ChainPolicy(length)
-            return length
+        hits = self._guessed(trial, task) if waits else []
         if cold:
             drafter.forget()
-        elif trial.mode == "edgespec":  # the verifier has the prompt, so the drafter gets it too
+        elif (
+            trial.mode in DRAFTING_MODES
+        ):  # the verifier has the prompt, so the drafter gets it too
             drafter.policy = ChainPolicy(1)
             drafter.begin(task)
-            while drafter.step():
+            while drafter.step(Outlook()):
                 pass
+        if waits:
+            rtt_s = parse_shape(trial.link).rtt / 1000
+            length = best_chain(hits, cost, drafter.cost.seconds(1), rtt_s).length
+            drafter.policy = ChainPolicy(length)
+            return length
         drafter.policy = TreePolicy(drafter.cost)
         drafter.confidence = Confidence()  # an earlier trial has shown it this very reply
         return None
 
-    def _baseline_tokens(self, trial: Trial) -> Sequence[int]:
-        baseline = baseline_of(trial, self._settings)
-        return next(run.token_ids for run in self._results.runs if run.trial == baseline)
+    def _guessed(self, trial: Trial, task: Task) -> Sequence[bool]:
+        """Return which tokens of AR's reply, after the first, are the draft model's best guess."""
+        key = (trial.prompt, trial.temperature)
+        if key not in self._hits:
+            baseline = baseline_of(trial, self._settings)
+            reply = next(run.token_ids for run in self._results.runs if run.trial == baseline)
+            positions = trace(self._drafter, task.options, task.prompt_ids, reply)
+            self._hits[key] = [position.rank == 0 for position in positions[1:]]
+        return self._hits[key]
 
-    async def _over_link(self, trial: Trial, chat: list[ChatMessage], options: Options) -> Reply:
-        drafts = DraftWorker(self._drafter) if trial.mode in DRAFTING_MODES else None
+    async def _over_link(
+        self,
+        trial: Trial,
+        chat: list[ChatMessage],
+        options: Options,
+        drafting: Drafting | None,
+        chain_length: int | None,
+    ) -> Run:
         events: asyncio.Queue[Event] = asyncio.Queue()
-        try:
-            async with relay(self._target.port, trial.rtt_ms / 1000) as port:
-                session = await Session.open(f"ws://127.0.0.1:{port}", None, drafts)
-                request = session.start(chat, options, events.put_nowait)
-                while isinstance(event := await events.get(), Chunk):
-                    pass
-                await session.close()
-        finally:
-            if drafts:
-                drafts.stop()
+        shape, rests = parse_shape(trial.link), list[tuple[float, float]]()
+        async with connect_over(self._target.port, shape, trial.prompt, drafting) as session:
+            reply = session.start(chat, options, events.put_nowait).reply
+            while isinstance(event := await events.get(), Chunk):
+                rests.append((time.perf_counter(), time.process_time()))
+                if drafting is None or reply.stats.state == "drafting":
+                    rests.clear()
         if event is not None:
             raise event
-        return request.reply
+        if reply.stats.draft_problem:
+            raise ModelError(reply.stats.draft_problem)
+        rest_s = (
+            [last - first for first, last in zip(rests[0], rests[-1], strict=True)] if rests else []
+        )
+        return Run(trial, reply.token_ids, reply.stats, chain_length, *rest_s)

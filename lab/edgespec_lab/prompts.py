@@ -8,7 +8,9 @@ from pathlib import Path
 
 import msgspec
 
+from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.messages import ChatMessage
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 MAX_PROMPT_TOKENS = 500
@@ -44,6 +46,11 @@ def read_prompts(path: Path) -> list[Prompt]:
     if not prompts:
         raise RequestError(f"{path} holds no prompts.")
     return prompts
+
+
+def counter(tokenizer: Tokenizer) -> Callable[[str], int]:
+    """Return what counts the tokens of a prompt."""
+    return lambda text: len(tokenizer.encode_chat([ChatMessage("user", text)]))
 
 
 def draw(prompts: list[Prompt], count: int, num_tokens: Callable[[str], int]) -> list[Prompt]:

@@ -22,7 +22,7 @@ class Settings(msgspec.Struct, frozen=True):
     threads: int
     draft_threads: int
     max_tokens: int
-    rtts_ms: tuple[int, ...]
+    links: tuple[str, ...]
     temperatures: tuple[float, ...]
     prompts: tuple[Prompt, ...]
 
@@ -31,7 +31,7 @@ class Trial(msgspec.Struct, frozen=True):
     prompt: int
     """An index into the settings' prompts, and also the seed."""
     mode: Mode
-    rtt_ms: int
+    link: str
     temperature: float
 
 
@@ -40,6 +40,10 @@ class Run(msgspec.Struct, frozen=True):
     token_ids: list[int]
     stats: Stats
     chain_length: int | None = None
+    rest_s: float = 0.0
+    """The time from the drafter's first rest on, its probes included, unless it came back."""
+    rest_cpu_s: float = 0.0
+    """What the device's process used of that, with the link emulator."""
 
 
 class Record(msgspec.Struct, tag_field="kind"):
@@ -61,7 +65,7 @@ def open_results(path: Path, settings: Settings, kind: type[Kind]) -> Kind:
         results = msgspec.json.decode(path.read_bytes(), type=kind)
     except FileNotFoundError:
         results = kind(FORMAT_VERSION, settings)
-        save_results(path, results)  # fail now rather than after the first run
+        save(path, results)  # fail now rather than after the first run
     except (OSError, ValueError) as error:
         raise RequestError(f"Cannot resume from {path}: {error}. {remedy}") from None
     if results.format_version != FORMAT_VERSION:
@@ -72,12 +76,12 @@ def open_results(path: Path, settings: Settings, kind: type[Kind]) -> Kind:
     return results
 
 
-def save_results(path: Path, results: Record) -> None:
+def save(path: Path, results: msgspec.Struct, flag: str = "--output") -> None:
     partial = path.with_name(path.name + ".partial")
     try:
         partial.write_bytes(msgspec.json.encode(results))
         partial.replace(path)
     except OSError as error:
         raise RequestError(
-            f"Cannot write {path}: {error.strerror}. Choose another --output."
+            f"Cannot write {path}: {error.strerror}. Choose another {flag}."
         ) from None

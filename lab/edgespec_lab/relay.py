@@ -1,24 +1,57 @@
-"""A loopback relay that makes a near server look far away."""
+"""The link emulator: a loopback relay that gives a near server the shape of a far one.
+
+It tells time by its event loop alone, so it serves the benchmark and the simulator alike.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator
+import math
+import random
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, closing, suppress
+
+from edgespec._dial import Address, UnreachableError
+from edgespec._drafting import Drafting
+from edgespec._link import PACKET_OVERHEAD_BYTES
+from edgespec._session import Session
+from edgespec_lab.shape import Shape
+
+_PACKET_BYTES = 1400
+_STALL_S = (0.3, 1.7)
+_NUM_ATTEMPTS = 20
 
 
 @asynccontextmanager
-async def relay(port: int, rtt_s: float) -> AsyncIterator[int]:
-    """Yield a local port that leads to `port`, with half of `rtt_s` added each way."""
-    connections: set[asyncio.Task[object]] = set()
+async def connect_over(
+    port: int, shape: Shape, seed: int, drafting: Drafting | None
+) -> AsyncIterator[Session]:
+    """Yield a session with the daemon at `port`, over a link whose faults may hit the handshake."""
+    async with relay(port, shape, seed) as near_port:
+        for _ in range(_NUM_ATTEMPTS):
+            with suppress(UnreachableError):
+                session = await Session.open(Address(f"ws://127.0.0.1:{near_port}"), drafting)
+                break
+        else:
+            raise UnreachableError("No connection over this link outlasts its handshake. Ease it.")
+        try:
+            yield session
+        finally:
+            await session.close()
 
-    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+
+@asynccontextmanager
+async def relay(port: int, shape: Shape, seed: int = 0) -> AsyncIterator[int]:
+    """Yield a local port that leads to `port` over a link of that shape."""
+    connections: list[asyncio.Task[None]] = []
+
+    async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, number: int) -> None:
         with closing(writer), suppress(OSError):
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
-            await asyncio.gather(
-                _forward(reader, far_writer, rtt_s / 2), _forward(far_reader, writer, rtt_s / 2)
-            )
+            with closing(far_writer):
+                path = _Path(shape, random.Random(f"{seed} {number}"))
+                await path.carry((reader, far_writer, shape.up), (far_reader, writer, shape.down))
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connections.add(asyncio.create_task(join(reader, writer)))
+        connections.append(asyncio.create_task(join(reader, writer, len(connections))))
 
     with closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as server:
         try:
@@ -29,26 +62,85 @@ async def relay(port: int, rtt_s: float) -> AsyncIterator[int]:
             await asyncio.gather(*connections, return_exceptions=True)
 
 
-async def _forward(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, delay_s: float
-) -> None:
-    """Delay each piece from when it was read, so that pieces in flight delay no others."""
-    loop = asyncio.get_running_loop()
-    in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
+Direction = tuple[asyncio.StreamReader, asyncio.StreamWriter, float]
+"""From where, to where, and at how many kbit/s."""
 
-    async def receive() -> None:
-        with suppress(OSError):
-            while data := await reader.read(2**16):
-                in_flight.put_nowait((loop.time() + delay_s, data))
-        in_flight.put_nowait((loop.time() + delay_s, b""))
 
-    async def deliver() -> None:
-        while True:
-            due, data = await in_flight.get()
-            await asyncio.sleep(due - loop.time())
-            if not data:
-                return
-            writer.write(data)
+class _Path:
+    """One connection's way over the link."""
 
-    with closing(writer):
+    def __init__(self, shape: Shape, rng: random.Random) -> None:
+        self._shape = shape
+        self._rng = rng
+        self._loop = asyncio.get_running_loop()
+        self._active_at = now = self._loop.time()
+        self._cut_at = now + _interval(rng, shape.cut)
+        self._frozen_at = now + _interval(rng, shape.freeze)
+        self._stall_seed = rng.random()
+
+    async def carry(self, *directions: Direction) -> None:
+        """Return once both ends have closed, or the connection is cut."""
+        carrying = asyncio.gather(*(self._forward(*direction) for direction in directions))
+        try:
+            while not carrying.done() and (left_s := self._end_at() - self._loop.time()) > 1e-6:
+                await asyncio.wait([carrying], timeout=left_s if left_s < math.inf else None)
+        finally:
+            carrying.cancel()
+            with suppress(asyncio.CancelledError):
+                await carrying
+
+    def _end_at(self) -> float:
+        end_at = min(self._cut_at, self._active_at + (self._shape.idle or math.inf))
+        return end_at if end_at < self._frozen_at else math.inf
+
+    async def _forward(
+        self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, kbit_s: float
+    ) -> None:
+        """Time each packet from when it was read, so that only the bandwidth makes them queue."""
+        in_flight: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
+
+        async def receive() -> None:
+            free_at = 0.0
+            with suppress(OSError):
+                while data := await reader.read(_PACKET_BYTES):
+                    self._active_at = self._loop.time()
+                    num_kbits = (len(data) + PACKET_OVERHEAD_BYTES) / 125
+                    free_at = max(free_at, self._active_at) + num_kbits / (kbit_s or math.inf)
+                    in_flight.put_nowait((free_at + self._delay_s(), data))
+            in_flight.put_nowait((self._loop.time() + self._delay_s(), b""))
+
+        async def deliver() -> None:
+            stalls = self._stalls()
+            start, end = next(stalls)
+            while True:
+                due, data = await in_flight.get()
+                while end < due:
+                    start, end = next(stalls)
+                due = end if start <= due else due
+                await asyncio.sleep(due - self._loop.time())
+                if due >= self._frozen_at:
+                    return None
+                if not data or writer.is_closing():
+                    return writer.close()
+                writer.write(data)
+
         await asyncio.gather(receive(), deliver())
+
+    def _delay_s(self) -> float:
+        """One way has half of the RTT's mean and variance, and a long tail as real delays do."""
+        mean, variance = self._shape.rtt / 2, self._shape.jitter**2 / 2
+        return (
+            self._rng.gammavariate(mean**2 / variance, variance / mean) if variance else mean
+        ) / 1000
+
+    def _stalls(self) -> Iterator[tuple[float, float]]:
+        """Yield the start and end of each, the same for both directions."""
+        rng, end = random.Random(self._stall_seed), self._loop.time()
+        while True:
+            start = end + _interval(rng, self._shape.stall)
+            end = start + rng.uniform(*_STALL_S)
+            yield start, end
+
+
+def _interval(rng: random.Random, mean_s: float) -> float:
+    return rng.expovariate(1 / mean_s) if mean_s else math.inf

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Callable, Sequence
-from itertools import pairwise
+from typing import NamedTuple
 
-from edgespec._drafter import Drafter, Task
+from edgespec._fallback import Conditions, Fallback
+from edgespec._pace import Outlook
 from edgespec_engines.cost import StepCost
 from edgespec_protocols.tree import DraftTree, Node
 from edgespec_server.request import Request
+from edgespec_server.scheduler import Admitted
 from edgespec_server.verifier import Verifier
 
 _MAX_LENGTH = 24
@@ -22,18 +24,34 @@ class ChainPolicy:
 
     def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
         self._tree, self._can_expand = tree, can_expand
-        self._tip: list[Node] = []
+        self._sent_below = None if tree.committed else tree.root  # the first token gets no drafts
 
-    def to_expand(self) -> list[Node]:
-        return self._tip
+    def to_expand(self, _: Outlook) -> list[Node]:
+        chain = self._chain()
+        return chain[-1:] if chain and not self._is_whole(chain) else []
 
-    def to_send(self, children: list[Node]) -> list[Node]:
-        if not children or not self._tree.committed:  # the first token goes without drafts
+    def to_send(self, _: Outlook) -> list[Node]:
+        chain = self._chain()
+        if not chain or not self._is_whole(chain):
             return []
-        best = children[0]
-        is_whole = len(best.path()) == self._length or not self._can_expand(best)
-        self._tip = [] if is_whole else [best]
-        return [best] if is_whole else []
+        self._sent_below = self._tree.root
+        return chain
+
+    def _chain(self) -> list[Node]:
+        chain = [self._tree.root]
+        while (
+            chain[0] is not self._sent_below and chain[-1].children and len(chain) <= self._length
+        ):
+            chain.append(next(iter(chain[-1].children.values())))
+        return chain[1:]
+
+    def _is_whole(self, chain: Sequence[Node]) -> bool:
+        return len(chain) == self._length or not self._can_expand(chain[-1])
+
+
+class NeverResting(Fallback):
+    def update(self, now: float, conditions: Conditions) -> None:
+        """The verifier would wait in vain."""
 
 
 class SwitchableVerifier(Verifier):
@@ -41,35 +59,32 @@ class SwitchableVerifier(Verifier):
 
     waits = False
 
-    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[list[Node]]:
+    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         if not self.waits:
             return super().choose(decoding, num_tokens)
-        return [self._await_chain(one) if one.max_draft_depth else [] for one in decoding]
+        return [self._await_chain(one) if one.max_draft_depth else {} for one in decoding]
 
-    def _await_chain(self, request: Request) -> list[Node]:
+    def _await_chain(self, request: Request) -> Admitted:
         deadline = time.monotonic() + _PATIENCE_S
         while not request.tree.num_nodes and not request.finish_reason:
             if time.monotonic() > deadline:
                 raise TimeoutError("no chain arrived")
             time.sleep(0.0005)
             request.merge_drafts()
-        return request.tree.root.descendants()[: request.max_draft_depth]
+        return dict.fromkeys(request.tree.root.descendants()[: request.max_draft_depth], 1.0)
 
 
-def agreement(drafter: Drafter, task: Task, reply: Sequence[int]) -> list[bool]:
-    """Return whether the draft model would have guessed each token of `reply` after the first."""
-    drafter.policy = ChainPolicy(1)
-    drafter.begin(task)
-    hits = []
-    for token, following in pairwise(reply):
-        drafter.commit([token])
-        guesses = [node.token for block in iter(drafter.step, None) for node in block.nodes]
-        hits.append(guesses == [following])
-    return hits
+class Chain(NamedTuple):
+    seconds: float
+    """For the whole reply."""
+    length: int
 
 
-def best_length(hits: Sequence[bool], verify: StepCost, draft_s: float, rtt_s: float) -> int:
-    """Return, with hindsight, the chain length that would finish this very reply soonest."""
+def best_chain(hits: Sequence[bool], verify: StepCost, draft_s: float, rtt_s: float) -> Chain:
+    """Return, with hindsight, the length that would finish this very reply soonest.
+
+    `hits` says of each token after the first whether it was the draft model's best guess.
+    """
 
     def seconds(length: int) -> float:
         done = rounds = 0
@@ -78,4 +93,4 @@ def best_length(hits: Sequence[bool], verify: StepCost, draft_s: float, rtt_s: f
             rounds += 1
         return rounds * (length * draft_s + rtt_s + verify.seconds(length + 1))
 
-    return min(range(1, min(verify.max_size, _MAX_LENGTH + 1)), key=seconds)
+    return min(Chain(seconds(n), n) for n in range(1, min(verify.max_size, _MAX_LENGTH + 1)))

@@ -1,6 +1,6 @@
 """From runs to figures. Speeds are total tokens over total decoding time."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -23,7 +23,7 @@ class Row:
     """One mode under one condition. docs/performance.md defines the figures."""
 
     mode: Mode
-    rtt_ms: int
+    link: str
     temperature: float
     num_prompts: int
     num_equal_to_ar: int
@@ -37,6 +37,10 @@ class Row:
     acceptance_by_depth: list[float]
     bytes_up_per_pass: float
     bytes_down_per_pass: float
+    reconnects: int
+    rest_reasons: dict[str, int]
+    """In how many replies the drafter was resting or probing at the end, by the reason."""
+    rest_cpu_share: float | None
 
 
 def summarize(results: Results) -> list[Row]:
@@ -46,7 +50,7 @@ def summarize(results: Results) -> list[Row]:
     pairs = defaultdict(list)
     for trial, run in by_trial.items():
         if baseline := by_trial.get(baseline_of(trial, settings)):
-            pairs[trial.mode, trial.rtt_ms, trial.temperature].append((run, baseline))
+            pairs[trial.mode, trial.link, trial.temperature].append((run, baseline))
     return [_row(group, settings) for group in pairs.values()]
 
 
@@ -62,9 +66,10 @@ def _row(pairs: list[Pair], settings: Settings) -> Row:
     ttft_s = sum(one.ttft_s for one in stats)
     offered = map(sum, zip_longest(*(one.offered_by_depth for one in stats), fillvalue=0))
     accepted = map(sum, zip_longest(*(one.accepted_by_depth for one in stats), fillvalue=0))
+    rest_s = sum(run.rest_s for run, _ in pairs)
     return Row(
         mode=trial.mode,
-        rtt_ms=trial.rtt_ms,
+        link=trial.link,
         temperature=trial.temperature,
         num_prompts=len(pairs),
         num_equal_to_ar=sum(run.token_ids == baseline.token_ids for run, baseline in pairs),
@@ -78,6 +83,11 @@ def _row(pairs: list[Pair], settings: Settings) -> Row:
         acceptance_by_depth=[hits / tries for hits, tries in zip(accepted, offered, strict=True)],
         bytes_up_per_pass=sum(one.bytes_up for one in stats) / (num_passes + len(stats)),
         bytes_down_per_pass=sum(one.bytes_down for one in stats) / (num_passes + len(stats)),
+        reconnects=sum(one.reconnects for one in stats),
+        rest_reasons=dict(
+            Counter(one.reason for one in stats if one.reason and trial.mode == "edgespec")
+        ),
+        rest_cpu_share=sum(run.rest_cpu_s for run, _ in pairs) / rest_s if rest_s else None,
     )
 
 

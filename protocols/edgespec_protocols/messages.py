@@ -11,6 +11,7 @@ from msgspec import Meta, Struct
 VERSION = 1
 
 Count = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+Seconds = Annotated[float, Meta(ge=0, le=2**32)]
 FinishReason = Literal["stop", "length", "cancelled"]
 
 
@@ -26,6 +27,19 @@ class Logprobs(Struct, frozen=True, array_like=True):
     """That of the token itself."""
     top: tuple[tuple[Count, float], ...]
     """The likeliest token ids with theirs, best first."""
+
+
+class Step(Struct, frozen=True, array_like=True):
+    """One pass as one request saw it. A drafter aims by this, and judges whether it is of use."""
+
+    seconds: Seconds = 0.0
+    plain_seconds: Seconds = 0.0
+    """What it would have taken without this request's draft nodes."""
+    expected_accepted: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
+    """The sum of those nodes' survivals."""
+    price: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """The survival that further nodes would have needed to be worth their place."""
+    num_requests: Count = 1
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=str.lower):
@@ -44,6 +58,10 @@ class Welcome(_Message, frozen=True):
     context_length: Count
     vocab_size: Count
     end_tokens: tuple[Count, ...]
+    fingerprint: str
+    """The same on all verifiers that would give the same replies, up to rounding."""
+    step_seconds: Annotated[tuple[Seconds, ...], Meta(min_length=1)]
+    """The time of a pass of one token, two tokens, and so on."""
     pieces: tuple[bytes, ...] | None = None
     """The target's vocabulary, sent only when the client's digest differs."""
 
@@ -53,6 +71,10 @@ class Generate(_Message, frozen=True):
     messages: tuple[ChatMessage, ...]
     options: dict[str, Any]
     """Left unchecked here, so that a bad option fails its request and not the connection."""
+    prompt_ids: tuple[Count, ...] = ()
+    """To resume a reply: those of its `Started`, which then stand in for `messages`."""
+    reply_ids: tuple[Count, ...] = ()
+    """To resume a reply: the tokens that it has."""
 
 
 class Started(_Message, frozen=True):
@@ -78,6 +100,7 @@ class Commit(_Message, frozen=True):
     """How many draft nodes the pass scored."""
     draft_depth: Annotated[int, Meta(ge=0, le=255)]
     """The depth of the deepest of those nodes."""
+    step: Step = Step()
     logprobs: tuple[Logprobs, ...] = ()
 
 

@@ -1,9 +1,8 @@
 """The listening socket: WebSocket connections and `GET /health`, on one port."""
 
-import asyncio
 import hmac
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 from http import HTTPStatus
@@ -15,15 +14,19 @@ from edgespec_protocols.codec import MAX_FRAME_BYTES
 from edgespec_protocols.errors import VerifierError
 from edgespec_server.peer import Peer
 from edgespec_server.verifier import Verifier
-from edgespec_server.worker import Worker
+from edgespec_server.worker import ThreadWorker, Worker
 
 
 @asynccontextmanager
 async def listen(
-    verifier: Verifier, host: str, port: int, api_key: str | None = None
+    verifier: Verifier,
+    host: str,
+    port: int,
+    api_key: str | None = None,
+    start_worker: Callable[[Verifier], Worker] = ThreadWorker,
 ) -> AsyncIterator[int]:
     """Serve while the context lasts. Yields the port, which the system picks if `port` is 0."""
-    worker = Worker(verifier)
+    worker = start_worker(verifier)
     try:
         try:
             server = await serve(
@@ -44,7 +47,7 @@ async def listen(
         async with server:
             yield server.sockets[0].getsockname()[1]
     finally:
-        await asyncio.to_thread(worker.stop)
+        await worker.stop()
 
 
 def _route(
@@ -52,9 +55,11 @@ def _route(
 ) -> Response | None:
     """Answer plain HTTP, or return None to let the WebSocket handshake go on."""
     if request.path.partition("?")[0] == "/health":
-        if worker.is_alive:
+        if worker.is_healthy:
             return socket.respond(HTTPStatus.OK, "ok\n")
-        return socket.respond(HTTPStatus.SERVICE_UNAVAILABLE, "The verifier has stopped.\n")
+        return socket.respond(
+            HTTPStatus.SERVICE_UNAVAILABLE, "The verifier has stopped or is stuck.\n"
+        )
     offered = ",".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
     if api_key and not hmac.compare_digest(offered, f"Bearer {api_key}".encode()):
         return socket.respond(HTTPStatus.UNAUTHORIZED, "A valid API key is required.\n")

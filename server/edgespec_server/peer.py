@@ -30,6 +30,8 @@ from edgespec_server.worker import Worker
 
 logger = logging.getLogger(__name__)
 
+_NUM_TOLD_SIZES = 33
+
 
 class Peer:
     def __init__(self, socket: ServerConnection, worker: Worker) -> None:
@@ -78,7 +80,7 @@ class Peer:
                 f"The verifier speaks protocol version {VERSION}, and the client "
                 f"{list(hello.versions[:8])}. Upgrade the older of the two."
             )
-        tokenizer = self._engine.tokenizer
+        verifier, tokenizer = self._worker.verifier, self._engine.tokenizer
         differs = hello.vocabulary_digest not in (None, tokenizer.digest)
         return Welcome(
             VERSION,
@@ -86,6 +88,8 @@ class Peer:
             context_length=self._engine.capacity.context_length,
             vocab_size=len(tokenizer.pieces),
             end_tokens=tuple(sorted(tokenizer.end_tokens)),
+            fingerprint=verifier.fingerprint,
+            step_seconds=verifier.cost.table(_NUM_TOLD_SIZES),
             pieces=tuple(tokenizer.pieces) if differs else None,
         )
 

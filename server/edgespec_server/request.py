@@ -1,7 +1,7 @@
 """One reply in the making."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from edgespec_engines.interface import Feed, Output, Tokenizer
 from edgespec_protocols.block import Block
@@ -15,6 +15,7 @@ from edgespec_protocols.messages import (
     Refused,
     ReplyMessage,
     Started,
+    Step,
 )
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Logits, Sampler, best_tokens, log_softmax
@@ -54,6 +55,7 @@ class Request:
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree()
         self.finish_reason: FinishReason | None = None
+        self._resume(message.reply_ids)
 
     @property
     def token_ids(self) -> list[int]:
@@ -89,24 +91,18 @@ class Request:
             self._has_started = True
             self._send(Started(self.request_id, tuple(self.prompt_ids), num_cached))
 
-    def commit(self, feed: Feed, output: Output) -> list[int]:
+    def commit(self, feed: Feed, output: Output, step: Step) -> list[int]:
         """Take a pass's output for the root and some nodes. Send and return what it settles."""
-        rows = {node: row for row, node in enumerate([self.tree.root, *feed.nodes])}
+        root = self.tree.root
+        rows = {node: row for row, node in enumerate([root, *feed.nodes])}
         draft_depth = max(len(node.path()) for node in rows)
         tokens, text, logprobs, num_accepted = [], "", [], 0
-        for row, token in walk(self.tree.root, rows, output.pick):
+        for row, token in walk(root, rows, output.pick):
             tokens.append(token)
-            self._calibration.observe(self.tree.root, len(tokens), token)
-            self.tree.commit(token)
+            text += self._append(token)
             num_accepted += self.tree.root in rows
             if self._options.logprobs is not None:
                 logprobs.append(_logprobs(output.logits[row], token, self._options.logprobs))
-            is_end = token in self._tokenizer.end_tokens
-            text += "" if is_end else self._text.add(self._tokenizer.reply_bytes(token))
-            if is_end or self._text.has_stopped:
-                self.finish_reason = "stop"
-            elif len(self.tree.committed) == self._max_tokens:
-                self.finish_reason = "length"
             if self.finish_reason:
                 break
         commit = Commit(
@@ -116,9 +112,11 @@ class Request:
             num_accepted=num_accepted,
             num_drafted=len(feed.nodes),
             draft_depth=draft_depth,
+            step=step,
             logprobs=tuple(logprobs),
         )
         self._send(commit)
+        self._calibration.observe(root, 1, *tokens)
         return tokens
 
     def refuse(self) -> None:
@@ -129,12 +127,37 @@ class Request:
         assert self.finish_reason is not None
         self._send(Finished(self.request_id, self.finish_reason, self._text.flush()))
 
+    def _append(self, token: int) -> str:
+        """Add a token to the reply, and return the text that it releases."""
+        self.tree.commit(token)
+        is_end = token in self._tokenizer.end_tokens
+        text = "" if is_end else self._text.add(self._tokenizer.reply_bytes(token))
+        if is_end or self._text.has_stopped:
+            self.finish_reason = "stop"
+        elif len(self.tree.committed) == self._max_tokens:
+            self.finish_reason = "length"
+        return text
+
+    def _resume(self, reply_ids: Sequence[int]) -> None:
+        """The client has all the text that these tokens release, and none of what they hold."""
+        for token in reply_ids:
+            if self.finish_reason:
+                raise RequestError(
+                    f"The reply cannot resume from {len(reply_ids)} tokens, since on this verifier "
+                    f"it ends after {len(self.tree.committed)}. Start it again."
+                )
+            self._append(token)
+
 
 def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> list[int]:
     num_chars = sum(len(turn.content) for turn in message.messages)
     if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
         raise _too_long(f"{num_chars} characters", context_length)
-    prompt_ids = tokenizer.encode_chat(message.messages) if message.messages else []
+    if (highest := max(message.prompt_ids + message.reply_ids, default=0)) >= len(tokenizer.pieces):
+        raise RequestError(f"The model has no token {highest}. Resume with the ids that it gave.")
+    prompt_ids = list(message.prompt_ids)
+    if message.messages and not prompt_ids:
+        prompt_ids = tokenizer.encode_chat(message.messages)
     if not prompt_ids:
         raise RequestError("The chat is empty. Send at least one message.")
     if len(prompt_ids) >= context_length:

@@ -15,6 +15,8 @@ from edgespec_protocols.tree import Node
 
 Offer = Iterable[tuple[float, Node]]
 """One request's nodes with their survivals, likeliest first and parents before children."""
+Admitted = dict[Node, float]
+"""The part of an offer that joins a pass."""
 
 # A cancel takes effect between steps, so even with no reply to stall a step should be short. Below
 # the minimum, it would spend too much of its time on reading the weights.
@@ -51,7 +53,7 @@ class Scheduler:
             spare -= shares[-1] - 1
         return shares
 
-    def admit(self, offers: Sequence[Offer], num_tokens: int) -> list[list[Node]]:
+    def admit(self, offers: Sequence[Offer], num_tokens: int) -> list[Admitted]:
         """Return the nodes of each offer that join a pass of `num_tokens` other tokens.
 
         A scored node commits one more token if the reply runs through it. So the best nodes for any
@@ -69,10 +71,19 @@ class Scheduler:
             seconds = self.cost.seconds(num_tokens + count)
             if total / seconds > best_rate and self._keeps_latency(seconds, plain_s, expected):
                 best_rate, best_count = total / seconds, count
-        admitted: list[list[Node]] = [[] for _ in offers]
-        for _, index, node in ranked[:best_count]:
-            admitted[index].append(node)
+        admitted: list[Admitted] = [{} for _ in offers]
+        for survival, index, node in ranked[:best_count]:
+            admitted[index][node] = survival
         return admitted
+
+    def price(self, admitted: Iterable[Admitted], num_tokens: int) -> float:
+        """Return the survival that further nodes would have needed to join that pass."""
+        survivals = [survival for nodes in admitted for survival in nodes.values()]
+        size = num_tokens + len(survivals)
+        if len(survivals) >= self.max_nodes or size >= self.cost.max_size:
+            return min(survivals, default=1)
+        rate = (num_tokens + sum(survivals)) / self.cost.seconds(size)
+        return min(rate * self.cost.marginal_seconds(size), 1)
 
     def _keeps_latency(self, seconds: float, plain_s: float, expected: Sequence[float]) -> bool:
         # If even a plain pass is too slow, drafts are still welcome as long as they slow nobody.

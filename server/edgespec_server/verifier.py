@@ -6,7 +6,7 @@ separate path to fall back to.
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
@@ -15,26 +15,33 @@ from edgespec_engines.files import Model
 from edgespec_engines.interface import Capacity, Engine, Feed, Output
 from edgespec_engines.loading import load
 from edgespec_engines.profiling import profile
-from edgespec_protocols.tree import Node
+from edgespec_protocols.messages import Step
 from edgespec_server.batch import Batch
 from edgespec_server.calibration import Calibration
 from edgespec_server.request import Request
-from edgespec_server.scheduler import Scheduler
+from edgespec_server.scheduler import Admitted, Scheduler
 
 logger = logging.getLogger(__name__)
 
-_MAX_SEQUENCES = 64
+MAX_SEQUENCES = 64
 MAX_NODES = 128
-_MAX_BATCH = 512
+MAX_BATCH = 512
 _PROFILE_BUDGET_S = 2.0
 
 
 class Verifier:
     def __init__(
-        self, engine: Engine, cost: StepCost, token_latency_s: float | None = None
+        self,
+        engine: Engine,
+        cost: StepCost,
+        token_latency_s: float | None = None,
+        fingerprint: str = "",
+        clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.engine = engine
         self.cost = cost
+        self.fingerprint = fingerprint
+        self._clock = clock
         self.calibration = Calibration()
         """What each connection forks its own from."""
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, token_latency_s)
@@ -53,13 +60,13 @@ class Verifier:
         capacity = Capacity(
             context_length=context_length,
             cache_tokens=cache_tokens or 0,
-            max_sequences=_MAX_SEQUENCES,
+            max_sequences=MAX_SEQUENCES,
             max_nodes=MAX_NODES,
-            max_batch=_MAX_BATCH,
+            max_batch=MAX_BATCH,
         )
         engine = load(model, capacity, threads)
         seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
-        return cls(engine, StepCost(seconds, _MAX_BATCH), token_latency_s)
+        return cls(engine, StepCost(seconds, MAX_BATCH), token_latency_s, model.fingerprint)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""
@@ -72,30 +79,31 @@ class Verifier:
         if not requests:
             return False
         try:
-            feeds = self._plan(requests)
-            started = time.perf_counter()
+            feeds, admitted = self._plan(requests)
+            started = self._clock()
             outputs = self.engine.forward(feeds)
         except Exception:
             self._recover(requests)
             return True
-        for request, feed, output in zip(requests, feeds, outputs, strict=True):
+        steps = self._describe(feeds, admitted, self._clock() - started)
+        for request, feed, output, step in zip(requests, feeds, outputs, steps, strict=True):
             try:
-                self._settle(request, feed, output)
+                self._settle(request, feed, output, step)
             except Exception:
                 self._fail(request)
         if all(len(feed.tokens) == 1 for feed in feeds):  # prefill rows skip the output layer
-            self.cost.observe(sum(feed.size for feed in feeds), time.perf_counter() - started)
+            self.cost.observe(sum(feed.size for feed in feeds), self._clock() - started)
         return True
 
     def forget(self) -> None:
         """Drop the tokens of past requests, so that the next prompt is computed from its start."""
         self._batch.cache.shrink_idle(0)
 
-    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[list[Node]]:
+    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
         return self._scheduler.admit([request.offer() for request in decoding], num_tokens)
 
-    def _plan(self, requests: Sequence[Request]) -> list[Feed]:
+    def _plan(self, requests: Sequence[Request]) -> tuple[list[Feed], list[Admitted]]:
         trunks = self._batch.running
         pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
         for request in requests:
@@ -104,24 +112,42 @@ class Verifier:
         decoding = [one for one in requests if one.tree.committed and len(pending[one]) == 1]
         shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
-        return [
+        feeds = [
             Feed(
                 trunks[request].sequence,
                 ids[:share],
-                nodes.get(request, ()),
+                list(nodes.get(request, ())),
                 needs_logits=share == len(ids),
                 sampler=request.sampler,
                 reply=request.tree.committed,
             )
             for (request, ids), share in zip(pending.items(), shares, strict=True)
         ]
+        return feeds, [nodes.get(request, {}) for request in requests]
 
-    def _settle(self, request: Request, feed: Feed, output: Output) -> None:
+    def _describe(
+        self, feeds: Sequence[Feed], admitted: Sequence[Admitted], seconds: float
+    ) -> list[Step]:
+        size = sum(feed.size for feed in feeds)
+        price = self._scheduler.price(admitted, sum(len(feed.tokens) for feed in feeds))
+        scale = seconds / self.cost.seconds(size)
+        return [
+            Step(
+                seconds,
+                plain_seconds=scale * self.cost.seconds(size - len(nodes)),
+                expected_accepted=sum(nodes.values()),
+                price=price,
+                num_requests=len(feeds),
+            )
+            for nodes in admitted
+        ]
+
+    def _settle(self, request: Request, feed: Feed, output: Output, step: Step) -> None:
         trunk, root = self._batch.running[request], request.tree.root
         trunk.ids += feed.tokens
         if feed.needs_logits:
             # The last token stays out of the cache: it is the next pass's input.
-            *accepted, _ = request.commit(feed, output)
+            *accepted, _ = request.commit(feed, output, step)
             self.engine.keep(trunk.sequence, root.follow(accepted))
             trunk.ids += accepted
             self._batch.cache.cut(trunk, len(trunk.ids))

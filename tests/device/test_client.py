@@ -150,27 +150,23 @@ def test_loopback_ignores_proxy_variables(url, monkeypatch):
             assert client.model == "tiny"
 
 
-@pytest.mark.parametrize(
-    ("last_frame", "error"), [(None, LinkError), (b"junk", ProtocolError)], ids=["lost", "garbled"]
-)
-def test_a_failing_server_raises_and_the_verified_text_stays(last_frame, error):
+def test_a_garbled_frame_raises_and_the_verified_text_stays():
     def fake_verifier(connection):
         connection.recv()
-        connection.send(encode(Welcome(1, "fake", 16, 16, ())))
+        connection.send(encode(Welcome(1, "fake", 16, 16, (), "f", (0.1,))))
         connection.recv()
         connection.send(encode(Started(0, (1,), 0)))
         connection.send(encode(Commit(0, (5,), "so far", 0, 0, 0)))
-        if last_frame:
-            connection.send(last_frame)
+        connection.send(b"junk")
 
     with serve(fake_verifier, "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         with Client(f"ws://127.0.0.1:{server.socket.getsockname()[1]}", draft=None) as client:
             stream = client.stream("hi")
-            with pytest.raises(error):
+            with pytest.raises(ProtocolError):
                 list(stream)
             assert stream.reply.text == "so far"
-            with pytest.raises(error):
+            with pytest.raises(ProtocolError):
                 client.chat("again")
 
 

@@ -3,12 +3,11 @@ import pytest
 
 from edgespec._confidence import Candidates, Confidence
 from edgespec._drafter import Task
-from edgespec._link import wire_bytes
+from edgespec._pace import Outlook
 from edgespec._policy import TreePolicy
 from edgespec_engines.cost import StepCost
-from edgespec_protocols.codec import encode
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.messages import ChatMessage, Commit, Draft
+from edgespec_protocols.messages import ChatMessage, Commit
 from edgespec_protocols.options import Options
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
@@ -36,10 +35,10 @@ def test_a_commit_keeps_the_surviving_subtree_and_its_cache(open_engine, target_
     begin(drafter, temperature=0)
     feeds = spy_on(drafter.engine)
     for _ in range(8):
-        drafter.step()
+        drafter.step(Outlook())
     num_passes = len(feeds)
     drafter.commit(truth)
-    blocks = [drafter.step() for _ in range(3)]
+    blocks = [drafter.step(Outlook()) for _ in range(3)]
     assert {block.position for block in blocks} == {2}
     assert not any(feed.tokens for feed in feeds[num_passes:])
     nodes = [node for feed in feeds for node in feed.nodes]
@@ -50,19 +49,19 @@ def test_the_next_turn_reuses_the_cache(open_engine, draft_path):
     drafter = make_drafter(open_engine(draft_path))
     first = begin(drafter)
     for _ in range(4):
-        drafter.step()
+        drafter.step(Outlook())
     feeds = spy_on(drafter.engine)
     second = begin(drafter, [*CHAT, ChatMessage("assistant", "Noon."), *CHAT])
-    drafter.step()
+    drafter.step(Outlook())
     assert feeds[0].tokens == second[len(first) :]
 
 
 def test_the_drafter_rests_when_nothing_is_worth_drafting(open_engine, draft_path):
     drafter = make_drafter(open_engine(draft_path))
     begin(drafter)
-    assert None in [drafter.step() for _ in range(60)]
+    assert None in [drafter.step(Outlook()) for _ in range(60)]
     drafter.commit([200, 201, 202])
-    assert drafter.step().position == 3
+    assert drafter.step(Outlook()).position == 3
 
 
 def test_a_chat_beyond_the_drafter_s_context_is_reported_without_a_pass(open_engine, draft_path):
@@ -70,7 +69,7 @@ def test_a_chat_beyond_the_drafter_s_context_is_reported_without_a_pass(open_eng
     feeds = spy_on(drafter.engine)
     begin(drafter)
     with pytest.raises(ModelError, match="outgrown the draft model's 20 tokens"):
-        drafter.step()
+        drafter.step(Outlook())
     assert feeds == []
 
 
@@ -80,7 +79,7 @@ def test_the_width_of_a_pass_follows_its_cost(seconds_for_four, expected):
     for token, confidence in [(2, 0.3), (1, 0.5), (3, 0.1), (4, 0.001)]:
         tree.add(tree.root, token, confidence)
     policy.begin(tree, lambda _: True)
-    assert [node.token for node in policy.to_expand()] == expected
+    assert [node.token for node in policy.to_expand(Outlook())] == expected
 
 
 @pytest.mark.parametrize("scatter", [0.2, 1.0, 2.5])
@@ -96,13 +95,29 @@ def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
     assert np.mean(claimed[300:]) == pytest.approx(np.mean(hits[300:]), abs=0.04)
 
 
-def test_a_fast_drafter_sends_at_most_2_kb_between_commits(open_engine, draft_path):
-    drafter = make_drafter(open_engine(draft_path, max_nodes=96), width=1)
-    begin(drafter, temperature=1.5)
-    sizes = []
-    for token in range(40, 50):
-        blocks = [block for block in iter(drafter.step, None) if block.nodes]
-        frames = [encode(Draft(1000, block.pack())) for block in blocks]
-        sizes.append(sum(wire_bytes(frame, is_masked=True) for frame in frames))
-        drafter.commit([token])
-    assert 1500 < max(sizes) <= 2000
+def policy_over(confidences):
+    """Return a policy, and the chain below its one committed token."""
+    tree, policy = DraftTree(), TreePolicy(StepCost({1: 0.01}))
+    tree.commit(0)
+    chain = [tree.root]
+    for confidence in confidences:
+        chain.append(tree.add(chain[-1], 1, confidence))
+    policy.begin(tree, lambda node: not node.children)
+    return policy, chain[1:]
+
+
+def test_nodes_that_the_verifier_will_have_passed_are_not_sent_alone():
+    policy, _ = policy_over([0.9] * 3)
+    far = Outlook(committed_at=0, step_s=1, delay_s=2.5)
+    assert policy.to_send(far) == []
+    policy, chain = policy_over([0.9] * 4)
+    assert policy.to_send(far) == chain
+    assert policy.to_send(far) == []
+
+
+def test_what_found_no_room_is_sent_later_if_it_is_still_of_use():
+    policy, chain = policy_over([0.9] * 3)
+    assert policy.to_send(Outlook(room_bytes=0)) == []
+    assert policy.to_send(Outlook(room_bytes=40)) == chain[:2]
+    assert policy.to_send(Outlook(now=5, committed_at=0)) == []
+    assert policy.to_send(Outlook()) == chain

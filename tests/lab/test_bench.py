@@ -2,6 +2,7 @@ import asyncio
 import json
 import time
 
+import msgspec
 import pytest
 
 from edgespec import RequestError, Stats
@@ -11,11 +12,12 @@ from edgespec_lab.plan import plan
 from edgespec_lab.prompts import BUILT_IN, Prompt, draw, read_prompts
 from edgespec_lab.records import Results, Run, Settings, Trial
 from edgespec_lab.relay import relay
-from edgespec_lab.stop_and_wait import best_length
+from edgespec_lab.shape import Shape
+from edgespec_lab.stop_and_wait import best_chain
 from edgespec_lab.summary import summarize
 from edgespec_tui.cli import main
 
-SETTINGS = Settings("t", "d", 1, 1, 64, (50, 200), (0.0,), (Prompt("a", "1"), Prompt("b", "2")))
+SETTINGS = Settings("t", "d", 1, 1, 64, ("50", "200"), (0.0,), (Prompt("a", "1"), Prompt("b", "2")))
 
 
 def test_prompt_files_are_read_as_windows_saves_them(tmp_path):
@@ -44,15 +46,21 @@ def test_prompts_are_drawn_evenly_and_short_ones_first():
 
 
 def test_modes_are_interleaved_and_take_turns_going_first():
-    trials = [(trial.prompt, trial.mode, trial.rtt_ms) for trial in plan(SETTINGS, ["edgespec"])]
+    trials = [(trial.prompt, trial.mode, int(trial.link)) for trial in plan(SETTINGS, ["edgespec"])]
     assert trials[:3] == [(0, "ar", 50), (0, "edgespec", 50), (0, "edgespec", 200)]
     assert trials[3:] == [(1, "edgespec", 50), (1, "ar", 50), (1, "edgespec", 200)]
+
+
+def test_a_link_with_faults_gets_a_baseline_of_its_own():
+    settings = msgspec.structs.replace(SETTINGS, links=("50", "lte", "lte,cut=9"))
+    trials = [trial for trial in plan(settings, ["edgespec"]) if trial.prompt == 0]
+    assert [trial.link for trial in trials if trial.mode == "ar"] == ["50", "lte,cut=9"]
 
 
 def test_a_ratio_is_of_total_tokens_over_total_time():
     def run(prompt, mode, tokens, decode_s):
         stats = Stats(reply_tokens=len(tokens), ttft_s=2, decode_s=decode_s, verify_passes=3)
-        return Run(Trial(prompt, mode, 50, 0.0), tokens, stats)
+        return Run(Trial(prompt, mode, "50", 0.0), tokens, stats)
 
     runs = [run(0, "ar", [1] * 11, 10), run(1, "ar", [1] * 31, 30)]
     runs += [run(0, "edgespec", [1] * 11, 10), run(1, "edgespec", [2] * 31, 10)]
@@ -64,8 +72,8 @@ def test_a_ratio_is_of_total_tokens_over_total_time():
 
 def test_stop_and_wait_gets_the_length_that_suits_the_reply():
     cost = StepCost({1: 1.0, 9: 1.8})
-    assert best_length([False] * 20, cost, draft_s=0.1, rtt_s=0) == 1
-    assert best_length([True, True, True, False] * 5, cost, draft_s=0.1, rtt_s=0) == 3
+    assert best_chain([False] * 20, cost, draft_s=0.1, rtt_s=0).length == 1
+    assert best_chain([True, True, True, False] * 5, cost, draft_s=0.1, rtt_s=0).length == 3
 
 
 async def test_the_relay_delivers_in_order_and_never_early():
@@ -75,7 +83,7 @@ async def test_the_relay_delivers_in_order_and_never_early():
 
     data = bytes(range(250)) * 400
     server = await asyncio.start_server(echo, "127.0.0.1", 0)
-    async with server, relay(server.sockets[0].getsockname()[1], rtt_s=0.2) as port:
+    async with server, relay(server.sockets[0].getsockname()[1], Shape(rtt=200)) as port:
         reader, writer = await asyncio.open_connection("127.0.0.1", port)
         started = time.monotonic()
         writer.write(data)
@@ -89,7 +97,17 @@ def test_an_interrupted_benchmark_resumes_and_reports(
 ):
     output = tmp_path / "results.json"
     command = f"bench --model {target_path} --draft {draft_path} --output {output}".split()
-    command += ["--num-prompts", "2", "--max-tokens", "16", "--rtt", "2", "--temperature", "0", "1"]
+    command += [
+        "--num-prompts",
+        "2",
+        "--max-tokens",
+        "16",
+        "--link",
+        "2",
+        "--temperature",
+        "0",
+        "1",
+    ]
     trials, run = [], Bench.run
 
     def interrupted_once(bench, trial):
@@ -114,7 +132,7 @@ def test_an_interrupted_benchmark_resumes_and_reports(
     assert [run["stats"]["cached_tokens"] for run in runs[:2]] == [0, 0]
 
     assert main(command) == 0
-    assert "RTT 2 ms, temperature 1" in capsys.readouterr().out
+    assert "Link 2 ms, temperature 1" in capsys.readouterr().out
     saved = output.read_bytes()
     assert main([*command, "--max-tokens", "8"]) == 1
     assert "differs in max_tokens" in capsys.readouterr().err
@@ -123,7 +141,7 @@ def test_an_interrupted_benchmark_resumes_and_reports(
 
 def test_our_plain_decoding_gives_the_library_loop_s_tokens(target_path, tmp_path, capsys):
     flags = f"--model {target_path} --draft {target_path} --output {tmp_path / 'results.json'}"
-    flags += " --num-prompts 1 --max-tokens 8 --rtt 0 --modes llama-cpp-python --json"
+    flags += " --num-prompts 1 --max-tokens 8 --link 0 --modes llama-cpp-python --json"
     assert main(["bench", *flags.split()]) == 0
     _, row = json.loads(capsys.readouterr().out)
     assert (row["mode"], row["num_equal_to_ar"]) == ("llama-cpp-python", 1)

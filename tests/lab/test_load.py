@@ -15,13 +15,12 @@ from edgespec_lab.load.target import FixedLengthVerifier, Target
 from edgespec_lab.prompts import Prompt
 from edgespec_lab.records import Settings
 from edgespec_protocols.messages import Commit
-from edgespec_server import verifier
 from edgespec_tui import bench_load
 from edgespec_tui.cli import main
 from tests.harness import chain, make_drafter
 
 PROMPTS = tuple(Prompt("a", f"Question {number}") for number in range(4))
-SETTINGS = Settings("t", "d", 1, 1, 64, (50,), (0.8,), PROMPTS)
+SETTINGS = Settings("t", "d", 1, 1, 64, ("50",), (0.8,), PROMPTS)
 CURVES = {
     "cpu": StepCost({1: 0.2, 6: 0.27, 7: 0.33, 12: 0.46, 64: 2.3}, 256),
     "gpu": StepCost({1: 0.1, 64: 0.13}, 256),
@@ -29,7 +28,7 @@ CURVES = {
 
 
 @pytest.fixture
-def simulate(open_engine, target_path, draft_path, monkeypatch):
+def simulate(open_engine, target_path, make_gguf):
     """Runs trials on real passes of a tiny model, which take the time that a curve says."""
 
     def start(curve):
@@ -43,10 +42,9 @@ def simulate(open_engine, target_path, draft_path, monkeypatch):
             return forward(feeds)
 
         engine.forward = timed
-        monkeypatch.setattr(verifier, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
         cost = StepCost({size: curve.seconds(size) for size in range(1, 257)})
-        target = Target(SETTINGS, FixedLengthVerifier(engine, cost))
-        drafter = make_drafter(open_engine(draft_path), width=1)
+        target = Target(SETTINGS, FixedLengthVerifier(engine, cost, clock=lambda: clock[0]))
+        drafter = make_drafter(open_engine(make_gguf(noise=0.04)), width=1)
         recordings = [
             Recording(
                 one.prompt,
@@ -126,7 +124,7 @@ def test_an_interrupted_benchmark_resumes_reports_and_plots(
     target_path, draft_path, tmp_path, monkeypatch, capsys
 ):
     command = f"bench --model {target_path} --draft {draft_path} --output {tmp_path / 'r.json'}"
-    command = f"{command} --num-prompts 2 --max-tokens 20 --rtt 0 --clients 1 3 --rounds 1".split()
+    command = f"{command} --num-prompts 2 --max-tokens 20 --link 0 --clients 1 3 --rounds 1".split()
     trials = []
 
     def interrupted_once(target, trial, recordings):

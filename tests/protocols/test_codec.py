@@ -22,16 +22,17 @@ from edgespec_protocols.messages import (
     Logprobs,
     Refused,
     Started,
+    Step,
     Welcome,
 )
 
 MESSAGES = [
     Hello((1,), b"d" * 32),
-    Welcome(1, "model", 8192, 2, (1,), (b"a", b"\xff")),
+    Welcome(1, "model", 8192, 2, (1,), "f", (0.1, 0.2), (b"a", b"\xff")),
     Generate(1, (ChatMessage("user", "héllo " * 100),), {"seed": 2**64 - 1}),
     Started(1, (1, 2, 3), 2),
     Draft(1, b"block"),
-    Commit(1, (5, 6), "ab", 1, 3, 2, (Logprobs(-0.5, ((5, -0.5),)),)),
+    Commit(1, (5, 6), "ab", 1, 3, 2, Step(0.2, 0.1, 1.5, 0.3, 2), (Logprobs(-0.5, ((5, -0.5),)),)),
     Cancel(1),
     Finished(1, "stop", ""),
     Refused(1, "busy", "Later."),
@@ -65,6 +66,7 @@ def test_only_frames_that_shrink_are_compressed():
     "frame",
     [
         "text",
+        encode(Commit(1, (5,), "", 0, 0, 0, Step(seconds=float("nan")))),
         b"",
         b"\x02abc",
         b"\x00",

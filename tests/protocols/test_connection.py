@@ -12,7 +12,7 @@ from edgespec_protocols.connection import (
 from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.messages import Cancel, Draft, Finished, Generate, Hello, Started, Welcome
 
-WELCOME = Welcome(1, "model", 16, 16, ())
+WELCOME = Welcome(1, "model", 16, 16, (), "f", (0.1,))
 
 
 @pytest.fixture

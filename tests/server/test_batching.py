@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from edgespec._pace import Outlook
 from edgespec_protocols.messages import ChatMessage, Commit, Finished, Refused, Started
 from edgespec_server.batch import Batch
 from tests.harness import (
@@ -30,7 +31,7 @@ class User:
     def draft(self):
         self._drafter.begin(None)
         self._drafter.commit(self.transcript.tokens)
-        self.request.receive(self._drafter.step())
+        self.request.receive(self._drafter.step(Outlook()))
 
 
 def drain(verifier, users=()):

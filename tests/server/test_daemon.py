@@ -10,6 +10,7 @@ from websockets.sync.client import connect
 from edgespec import Client
 from edgespec_protocols.codec import decode, encode
 from edgespec_protocols.messages import Draft, Fatal, Finished, Generate, Hello, Refused, Welcome
+from edgespec_server import worker
 from tests.harness import CHAT, plain_reply, spy_on, wait_until
 
 GENERATE = Generate(0, CHAT, {"seed": 0, "max_tokens": 200})
@@ -101,6 +102,18 @@ def test_health_turns_red_when_the_verifier_has_died(start_daemon, verifier):
     verifier.step = lambda: 1 / 0
     url = start_daemon(verifier)
     wait_until(lambda: health(url) == 503)
+
+
+def test_health_turns_red_while_a_pass_is_stuck(start_daemon, verifier, monkeypatch):
+    release, forward = threading.Event(), verifier.engine.forward
+    verifier.engine.forward = lambda feeds: (release.wait(30), forward(feeds))[-1]
+    monkeypatch.setattr(worker, "_STUCK_AFTER_S", 0.2)
+    url = start_daemon(verifier)
+    with Client(url, draft=None) as client:
+        client.stream("hi", max_tokens=1)
+        wait_until(lambda: health(url) == 503)
+        release.set()
+        wait_until(lambda: health(url) == 200)
 
 
 def test_web_pages_are_turned_away(url):

@@ -51,7 +51,16 @@ def test_the_choice_equals_brute_force(seed):
 def test_a_linear_cost_admits_no_drafts():
     tree = DraftTree()
     tree.add(tree.root, 1, 0.99)
-    assert Scheduler(StepCost({1: 1.0, 4: 4.0}), 8).admit([tree.by_survival()], 1) == [[]]
+    assert Scheduler(StepCost({1: 1.0, 4: 4.0}), 8).admit([tree.by_survival()], 1) == [{}]
+
+
+@pytest.mark.parametrize(("margin", "joins"), [(0.9, False), (1.1, True)])
+def test_the_price_is_the_survival_that_a_further_node_needs(margin, joins):
+    scheduler, tree = Scheduler(GENTLE, 64), DraftTree()
+    tree.add(tree.root, 1, 0.5)
+    price = scheduler.price(scheduler.admit([tree.by_survival()], 1), 1)
+    node = tree.add(tree.root, 2, margin * price)
+    assert (node in scheduler.admit([tree.by_survival()], 1)[0]) == joins
 
 
 def test_one_user_s_drafts_do_not_push_another_past_the_token_latency():

@@ -42,6 +42,8 @@ def build_parser() -> argparse.ArgumentParser:
         ("run", "answer one prompt", _add_run),
         ("serve", "serve a model to devices", _add_serve),
         ("bench", "measure the speed-up over plain streaming", _add_bench),
+        ("simulate", "predict the speed-up on other hardware and links", _add_simulate),
+        ("doctor", "check this set-up, and say what speed-up to expect", _add_connection),
     ):
         # An abbreviation that works today would break with the next flag.
         add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
@@ -91,10 +93,21 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
     _add_client(parser)
 
 
-def _add_client(parser: argparse.ArgumentParser) -> None:
+def _add_connection(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--server", metavar="ws://HOST:PORT", help="(default: start one here)")
     parser.add_argument("--api-key", metavar="KEY", help="the server's key")
     _add_pair(parser)
+
+
+def _add_client(parser: argparse.ArgumentParser) -> None:
+    _add_connection(parser)
+    parser.add_argument(
+        "--draft-duty",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="the share of the time that the draft model may work; less saves battery (default: 1)",
+    )
     group = parser.add_argument_group("sampling")
     for name, (kind, summary) in SAMPLING_FLAGS.items():
         metavar = "N" if kind is int else "X"
@@ -104,19 +117,15 @@ def _add_client(parser: argparse.ArgumentParser) -> None:
 
 def _add_bench(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--prompts", type=Path, metavar="FILE", help="JSON lines (default: a built-in set)")
-    add("--num-prompts", type=_between(1, 10**6), default=12, metavar="N", help="(default: 12)")
-    add("--max-tokens", type=_between(2, 10**6), default=64, metavar="N", help="(default: 64)")
-    add(
-        "--rtt", type=_between(0, 5000), nargs="+", default=[50], metavar="MS", help="(default: 50)"
-    )
+    _add_prompts(parser)
+    _add_links(parser, ["50"])
     add(
         "--temperature",
         type=float,
         nargs="+",
         default=[0.0],
         metavar="X",
-        help="(default: 0); each further RTT or temperature runs with the first of the other",
+        help="(default: 0); each further link or temperature runs with the first of the other",
     )
     add(
         "--modes",
@@ -148,6 +157,56 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print the summary as JSON instead of a table")
     _add_pair(parser)
+
+
+def _add_simulate(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--traces", type=Path, metavar="FILE", help="(default: the default pair's)")
+    source.add_argument(
+        "--record",
+        type=Path,
+        metavar="FILE",
+        help="record traces into FILE instead, with the flags for prompts and models",
+    )
+    _add_links(parser, ["20", "50", "100", "200", "500"])
+    add(
+        "--step",
+        type=_between(1, 10**5),
+        nargs="+",
+        metavar="MS",
+        help="assume verifiers with nearly flat costs (default: the recorded one, 40 and 20)",
+    )
+    add(
+        "--draft-step",
+        type=_between(1, 10**5),
+        default=5,
+        metavar="MS",
+        help="the time in which their drafter expands four leaves (default: 5)",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw the figures as SVG or PNG")
+    add("--json", action="store_true", help="print the figures as JSON instead of a table")
+    _add_prompts(parser)
+    add("--temperature", type=float, default=0.0, metavar="X", help="(default: 0)")
+    _add_connection(parser)
+
+
+def _add_prompts(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--prompts", type=Path, metavar="FILE", help="JSON lines (default: a built-in set)")
+    add("--num-prompts", type=_between(1, 10**6), default=12, metavar="N", help="(default: 12)")
+    add("--max-tokens", type=_between(2, 10**6), default=64, metavar="N", help="(default: 64)")
+
+
+def _add_links(parser: argparse.ArgumentParser, default: list[str]) -> None:
+    parser.add_argument(
+        "--link",
+        nargs="+",
+        default=default,
+        metavar="LINK",
+        help="an RTT in ms, or lan, wifi, lte or intercontinental; then any changes, as in "
+        f"lte,up=16,cut=30 (default: {' '.join(default)})",
+    )
 
 
 def _add_pair(parser: argparse.ArgumentParser) -> None:

@@ -7,10 +7,10 @@ from edgespec_engines.catalog import DEFAULT_TARGET
 from edgespec_engines.cores import default_draft_threads, spare_cores
 from edgespec_engines.files import Model
 from edgespec_engines.loading import prepare
-from edgespec_lab.prompts import BUILT_IN, draw, read_prompts
+from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_lab.records import Settings
+from edgespec_lab.shape import Shape, parse_shape
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.options import Options
 from edgespec_tui import bench_load, bench_single
 from edgespec_tui.arguments import BENCH_MODES, LOAD_MODES
@@ -28,16 +28,14 @@ def main(args: Namespace) -> None:
         draft = prepare(args.draft, None, progress, engine=args.draft_engine, is_draft=True)
         drafter = Drafter.load(draft, draft_threads)
 
-    def num_tokens(text: str) -> int:
-        return len(drafter.engine.tokenizer.encode_chat([ChatMessage("user", text)]))
-
+    num_tokens = counter(drafter.engine.tokenizer)
     settings = Settings(
         target=_describe(target),
         draft=_describe(draft),
         threads=args.threads or spare_cores(draft_threads),
         draft_threads=draft_threads,
         max_tokens=args.max_tokens,
-        rtts_ms=tuple(dict.fromkeys(args.rtt)),
+        links=tuple(dict.fromkeys(args.link)),
         temperatures=tuple(dict.fromkeys(args.temperature)),
         prompts=tuple(draw(prompts, args.num_prompts, num_tokens)),
     )
@@ -60,8 +58,9 @@ def _check(args: Namespace) -> None:
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
     if "llama-cpp-python" in args.modes and args.engine == "torch":
         raise RequestError("The llama-cpp-python mode needs the llama engine. Leave --engine out.")
-    if args.clients and len(args.rtt) > 1:
-        raise RequestError("Under load the benchmark runs one RTT at a time. Give just one.")
+    shapes = [parse_shape(link) for link in args.link]
+    if args.clients and shapes != [Shape(rtt=shapes[0].rtt)]:
+        raise RequestError("Under load the benchmark knows only an RTT. Give --link one number.")
     for temperature in args.temperature:
         Options(seed=0, temperature=temperature)
 

@@ -17,7 +17,7 @@ from edgespec_lab.load.records import Results, plan
 from edgespec_lab.load.run import run
 from edgespec_lab.load.summary import Comparison, Row, summarize
 from edgespec_lab.load.target import FixedLengthVerifier, Target
-from edgespec_lab.records import Settings, open_results, save_results
+from edgespec_lab.records import Settings, open_results, save
 from edgespec_protocols.errors import RequestError
 from edgespec_server.verifier import MAX_NODES
 from edgespec_tui.progress import show_progress
@@ -60,14 +60,14 @@ def _complete(
             progress("Recording replies and drafts", len(results.recordings), len(wanted))
             for recording in record(target, drafter, missing):
                 results.recordings.append(recording)
-                save_results(args.output, results)
+                save(args.output, results)
                 progress("Recording replies and drafts", len(results.recordings), len(wanted))
         target.warm_up()
         for number, trial in enumerate(trials):
             label = f"Run {number + 1} of {len(trials)}: {trial.label}, {trial.num_clients} clients"
             progress(label, number, len(trials))
             results.runs.append(run(target, trial, results.recordings[: len(settings.prompts)]))
-            save_results(args.output, results)
+            save(args.output, results)
 
 
 def _print_report(rows: list[Row], comparisons: list[Comparison], errors: dict[str, float]) -> None:

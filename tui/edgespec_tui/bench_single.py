@@ -1,4 +1,4 @@
-"""`edgespec bench` for one client: the speed-up over plain streaming, through a delayed link."""
+"""`edgespec bench` for one client: the speed-up over plain streaming, over an emulated link."""
 
 import dataclasses
 import json
@@ -13,7 +13,8 @@ from edgespec._drafter import Drafter
 from edgespec_engines.files import Model
 from edgespec_lab.bench import Bench
 from edgespec_lab.plan import plan
-from edgespec_lab.records import Results, Settings, open_results, save_results
+from edgespec_lab.records import Results, Settings, open_results, save
+from edgespec_lab.shape import label
 from edgespec_lab.summary import Row, summarize
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import say
@@ -32,10 +33,10 @@ def main(args: Namespace, settings: Settings, target: Model, drafter: Drafter) -
             closing(Bench(results, target, drafter)) as bench,
         ):
             for number, trial in enumerate(remaining, len(trials) - len(remaining)):
-                label = f"{trial.mode}, {trial.rtt_ms} ms, temperature {trial.temperature:g}"
-                progress(f"Run {number + 1} of {len(trials)}: {label}", number, len(trials))
+                name = f"{trial.mode}, {label(trial.link)}, temperature {trial.temperature:g}"
+                progress(f"Run {number + 1} of {len(trials)}: {name}", number, len(trials))
                 results.runs.append(bench.run(trial))
-                save_results(args.output, results)
+                save(args.output, results)
 
     rows = summarize(results)
     if args.json:
@@ -46,13 +47,13 @@ def main(args: Namespace, settings: Settings, target: Model, drafter: Drafter) -
 
 def _print_tables(rows: list[Row]) -> None:
     """One table per condition, with modes across, so that it fits 80 columns."""
-    for rtt_ms, temperature in dict.fromkeys((row.rtt_ms, row.temperature) for row in rows):
-        shown = [row for row in rows if (row.rtt_ms, row.temperature) == (rtt_ms, temperature)]
-        title = f"RTT {rtt_ms} ms, temperature {temperature:g}"
+    for link, temperature in dict.fromkeys((row.link, row.temperature) for row in rows):
+        shown = [row for row in rows if (row.link, row.temperature) == (link, temperature)]
+        title = f"Link {label(link)}, temperature {temperature:g}"
         headers = (Column(name, overflow="fold") for name in ("", *(row.mode for row in shown)))
         table = Table(*headers, title=title, box=box.SIMPLE_HEAD)
         columns = [_cells(row) for row in shown]
-        for name in columns[0]:
+        for name in dict.fromkeys(name for column in columns for name in column if column[name]):
             table.add_row(name, *(column.get(name, "") for column in columns))
         Console(markup=False).print(table)
 
@@ -68,5 +69,8 @@ def _cells(row: Row) -> dict[str, str]:
         "accepted by depth": " ".join(f"{share:.0%}" for share in row.acceptance_by_depth[:8]),
         "bytes up/pass": f"{row.bytes_up_per_pass:.0f}",
         "bytes down/pass": f"{row.bytes_down_per_pass:.0f}",
+        "reconnects": str(row.reconnects or ""),
+        "ended resting": ", ".join(f"{count}: {why}" for why, count in row.rest_reasons.items()),
+        "CPU at rest": "" if row.rest_cpu_share is None else f"{row.rest_cpu_share:.1%}",
         "equal to AR": f"{row.num_equal_to_ar} of {row.num_prompts}",
     }

@@ -25,6 +25,7 @@ def connect(args: Namespace) -> Client:
             draft=None if args.draft == "none" else args.draft,
             draft_engine=args.draft_engine,
             draft_threads=args.draft_threads,
+            draft_duty=args.draft_duty,
             api_key=args.api_key,
             model=args.model,
             engine=args.engine,

@@ -1,5 +1,6 @@
 """Writing to a terminal: results on standard output, everything else on standard error."""
 
+import logging
 import re
 import sys
 
@@ -15,3 +16,10 @@ def write_reply(text: str) -> None:
     """Stream a model's text. A pipe gets it unchanged; a terminal must not obey it."""
     sys.stdout.write(_CONTROLS.sub("", text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
+
+
+class Notices(logging.Handler):
+    """Shows what the client logs, on a new line, since a reply may be half way through one."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(f"\nedgespec: {self.format(record)}")

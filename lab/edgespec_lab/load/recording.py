@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from edgespec._drafter import Drafter, Task
+from edgespec._pace import Outlook
 from edgespec_lab.load.records import Recording
 from edgespec_lab.load.target import Target
 from edgespec_server.calibration import Calibration
@@ -43,7 +44,7 @@ def record(
 def _draft(drafter: Drafter) -> Iterator[tuple[float, bytes]]:
     started = time.perf_counter()
     for _ in range(_STEPS_PER_TOKEN):
-        if (block := drafter.step()) is None:
+        if (block := drafter.step(Outlook())) is None:
             return
         if block.nodes:
             yield round(time.perf_counter() - started, 4), block.pack()

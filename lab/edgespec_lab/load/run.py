@@ -7,6 +7,7 @@ from itertools import count
 from edgespec_lab.load.device import Device, Drafts, honest, lying, silent
 from edgespec_lab.load.records import Recording, Run, Trial
 from edgespec_lab.load.target import Target
+from edgespec_lab.shape import parse_shape
 from edgespec_protocols.messages import Commit
 from edgespec_server.calibration import Calibration
 
@@ -71,7 +72,7 @@ class _Client:
         self._recordings = recordings
         self._calibration = calibration
         self._drafts: Drafts = honest
-        self._rtt_s = target.settings.rtts_ms[0] / 1000
+        self._rtt_s = parse_shape(target.settings.links[0]).rtt / 1000
         if trial.mode == "ar" or (trial.mode, number) == ("no-liar", 0):
             self._drafts = silent
         elif (trial.mode, number) == ("liar", 0):

@@ -8,11 +8,11 @@ from itertools import islice
 from edgespec_engines.interface import Feed, Output
 from edgespec_lab.records import Settings
 from edgespec_protocols.errors import VerifierError
-from edgespec_protocols.messages import ChatMessage, Commit, Generate, Refused, ReplyMessage
+from edgespec_protocols.messages import ChatMessage, Commit, Generate, Refused, ReplyMessage, Step
 from edgespec_protocols.sampling import Logits
-from edgespec_protocols.tree import Node
 from edgespec_server.calibration import Calibration
 from edgespec_server.request import Request
+from edgespec_server.scheduler import Admitted
 from edgespec_server.verifier import Verifier
 
 
@@ -36,9 +36,9 @@ class _HeldOutput:
 class _HeldRequest(Request):
     held_to: Sequence[int] = ()
 
-    def commit(self, feed: Feed, output: Output) -> list[int]:
+    def commit(self, feed: Feed, output: Output, step: Step) -> list[int]:
         return super().commit(
-            feed, _HeldOutput(output, feed, self.held_to) if self.held_to else output
+            feed, _HeldOutput(output, feed, self.held_to) if self.held_to else output, step
         )
 
 
@@ -47,10 +47,13 @@ class FixedLengthVerifier(Verifier):
 
     length = 0
 
-    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[list[Node]]:
+    def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         if not self.length:
             return super().choose(decoding, num_tokens)
-        return [[node for _, node in islice(one.offer(), self.length)] for one in decoding]
+        return [
+            {node: survival for survival, node in islice(one.offer(), self.length)}
+            for one in decoding
+        ]
 
 
 class Target:

@@ -1,0 +1,135 @@
+"""One WebSocket to a verifier, from its handshake until it closes or falls silent."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import ConnectionClosed
+
+from edgespec._dial import OPEN_TIMEOUT_S, Address, UnreachableError, dial
+from edgespec._link import Link
+from edgespec._pace import Pace
+from edgespec_engines.interface import Tokenizer
+from edgespec_protocols import errors
+from edgespec_protocols.connection import Connection, Role
+from edgespec_protocols.errors import ProtocolError
+from edgespec_protocols.messages import VERSION, ClientMessage, Fatal, Hello, ReplyMessage, Welcome
+from edgespec_protocols.vocabulary import check_pair
+
+# A quiet link is pinged, to keep proxies from cutting it and to find out if it has died.
+_BUSY_KEEPALIVE_S = 2.0
+_IDLE_KEEPALIVE_S = 10.0  # lets a phone's radio sleep between turns
+
+
+class Channel:
+    target: Welcome
+    pace: Pace
+
+    def __init__(self, socket: ClientConnection) -> None:
+        self.link = Link()
+        self._socket = socket
+        self._connection = Connection(Role.CLIENT)
+        self._loop = asyncio.get_running_loop()
+        self._heard_at = self._loop.time()
+        self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        """Frames, and None for a ping."""
+        self._writer = asyncio.create_task(self._write())
+
+    @classmethod
+    async def open(cls, address: Address, tokenizer: Tokenizer | None) -> Self:
+        """Connect and shake hands. Raises `LinkError`, `ProtocolError` or `PairError`."""
+        channel = cls(await dial(address))
+        try:
+            async with asyncio.timeout(OPEN_TIMEOUT_S):
+                await channel._greet(tokenizer)
+        except BaseException as error:
+            channel.abort()
+            if isinstance(error, TimeoutError | ConnectionClosed):
+                raise UnreachableError(
+                    f"The server at {address.url} did not answer as a verifier."
+                ) from None
+            raise
+        return channel
+
+    def send(self, message: ClientMessage) -> int:
+        """Return the bytes that the message takes, or raise `RequestError` if it cannot be sent."""
+        frame, now = self._connection.send(message), self._loop.time()
+        num_bytes = wire_bytes(frame, is_masked=True)
+        self.link.count_sent(now, num_bytes)
+        self._outbox.put_nowait(frame)
+        if self.link.wants_ping(now):
+            self.ping()
+        return num_bytes
+
+    def ping(self) -> None:
+        self.link.count_ping(self._loop.time())
+        self._outbox.put_nowait(None)
+
+    async def listen(
+        self, on_message: Callable[[ReplyMessage, int], None], is_busy: Callable[[], bool]
+    ) -> None:
+        """Pass on each message with its size, until the link is lost. Raises what is fatal."""
+        watchdog = asyncio.create_task(self._watch(is_busy))
+        try:
+            with suppress(ConnectionClosed):
+                while True:
+                    frame = await self._socket.recv()
+                    self._heard_at = self._loop.time()
+                    message = self._decode(frame)
+                    assert isinstance(message, ReplyMessage)
+                    on_message(message, wire_bytes(frame, is_masked=False))
+        finally:
+            watchdog.cancel()
+
+    async def close(self) -> None:
+        await self._socket.close()
+        self.abort()
+
+    def abort(self) -> None:
+        self._writer.cancel()
+        self._socket.transport.abort()
+
+    async def _greet(self, tokenizer: Tokenizer | None) -> None:
+        self.ping()
+        self.send(Hello((VERSION,), tokenizer.digest if tokenizer else None))
+        answer = self._decode(await self._socket.recv())
+        if not isinstance(answer, Welcome) or answer.version != VERSION:
+            raise ProtocolError("The verifier chose a protocol version that we did not offer.")
+        if tokenizer and answer.pieces is not None:
+            check_pair(tokenizer.pieces, answer.pieces)
+        self.target, self.pace = answer, Pace(answer.step_seconds[0])
+
+    def _decode(self, frame: bytes | str) -> object:
+        message = self._connection.receive(frame)
+        if isinstance(message, Fatal):
+            raise errors.from_wire(message.code, message.message)
+        return message
+
+    async def _write(self) -> None:
+        with suppress(ConnectionClosed):  # the listener finds out
+            while True:
+                if (frame := await self._outbox.get()) is not None:
+                    await self._socket.send(frame)
+                else:
+                    pong = asyncio.ensure_future(await self._socket.ping())
+                    pong.add_done_callback(self._on_pong)
+
+    def _on_pong(self, pong: asyncio.Future[float]) -> None:
+        if not pong.cancelled() and not pong.exception():
+            self._heard_at = self._loop.time()
+            self.link.count_pong(self._heard_at)
+
+    async def _watch(self, is_busy: Callable[[], bool]) -> None:
+        while (now := self._loop.time()) < self.link.dead_at(self._heard_at):
+            if now - self._heard_at >= (_BUSY_KEEPALIVE_S if is_busy() else _IDLE_KEEPALIVE_S):
+                self.ping()
+            await asyncio.sleep(_BUSY_KEEPALIVE_S / 2)
+        self.abort()
+
+
+def wire_bytes(frame: bytes | str, *, is_masked: bool) -> int:
+    """Return a frame's size with its WebSocket header. Clients mask their frames."""
+    length_bytes = 0 if len(frame) < 126 else 2 if len(frame) < 2**16 else 8
+    return len(frame) + 2 + length_bytes + 4 * is_masked

@@ -1,0 +1,167 @@
+"""Running the drafter beside a session: for which reply, how hard, and whether at all.
+
+Decisions are made on the event loop. The drafter itself is touched only in `_step`, off the loop.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
+
+from edgespec._drafter import Drafter, Task
+from edgespec._fallback import Conditions, Fallback
+from edgespec._link import Link
+from edgespec._pace import Outlook, Pace
+from edgespec._stats import Stats
+from edgespec_protocols.block import Block
+from edgespec_protocols.errors import EdgespecError
+from edgespec_protocols.messages import Commit
+
+logger = logging.getLogger("edgespec")
+
+# The best nodes go first, so a slow verifier or a fast device would only add ever less likely ones.
+_MAX_BYTES_PER_PASS = 1900
+_MAX_BACKLOG_PASSES = 0.5
+_MIN_BACKLOG_S = 0.06  # in which the slowest useful uplink carries one small block
+_JITTER_MARGIN = 0.5  # standard deviations
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    """One reply on one channel."""
+
+    task: Task
+    token_ids: list[int]
+    stats: Stats
+    link: Link
+    pace: Pace
+    send: Callable[[Block], int]
+    """Returns the bytes that the block took."""
+    committed_at: float = math.inf
+    num_bytes_since_commit: int = 0
+    caught_up_at: float = math.inf
+    """When the drafter got to the end of the committed tokens, after its start or its last rest."""
+
+
+class Drafting:
+    """Drafts for the oldest job, while the others go plainly.
+
+    A failure ends that job's drafts, and nothing else.
+    """
+
+    def __init__(self, drafter: Drafter, executor: Executor | None = None, duty: float = 1) -> None:
+        """`duty` is the largest share of the time that the draft model may work."""
+        self.drafter = drafter
+        self.fallback = Fallback()
+        self._executor = executor
+        self._duty = duty
+        # The profile's figure, since no step would correct a later one once the drafter rests.
+        self._draft_s = drafter.cost.seconds(1) / duty
+        self._jobs: list[Job] = []
+        self._begun: Job | None = None
+        self._news = asyncio.Event()
+
+    def begin(self, job: Job) -> None:
+        self._jobs.append(job)
+        self._update()
+
+    def commit(self, job: Job, commit: Commit) -> None:
+        now, is_prefill = _now(), job.committed_at == math.inf
+        job.token_ids += commit.tokens
+        job.committed_at, job.num_bytes_since_commit = now, 0
+        if self._jobs and job is self._jobs[0] and not is_prefill:
+            job.pace.observe(commit.step)
+            if now - commit.step.seconds - job.link.rtt_s >= job.caught_up_at:
+                self.fallback.count_pass(commit.step)
+        self._update()
+
+    def end(self, job: Job) -> None:
+        if job in self._jobs:
+            self._jobs.remove(job)
+            self._update()
+
+    async def run(self) -> None:
+        while True:
+            await self._news.wait()
+            self._news.clear()
+            if self._jobs and self.fallback.state != "resting":
+                await self._work(self._jobs[0])
+
+    def _update(self) -> None:
+        if not self._jobs:
+            return
+        first, *others = self._jobs
+        pace, link = first.pace, first.link
+        conditions = Conditions(
+            draft_s=self._draft_s,
+            hit_rate=self.drafter.confidence.hit_rate,
+            step_s=pace.step_s,
+            price=pace.price,
+            is_shared=pace.is_shared,
+            rtt_s=link.rtt_s,
+            uplink_bytes_per_s=link.uplink_bytes_per_s,
+        )
+        self.fallback.update(_now(), conditions)
+        if self.fallback.state == "resting":
+            first.caught_up_at = math.inf
+        first.stats.state, first.stats.reason = self.fallback.state, self.fallback.reason
+        for job in others:
+            job.stats.state, job.stats.reason = "resting", "another reply"
+        self._news.set()
+
+    async def _work(self, job: Job) -> None:
+        started, loop = _now(), asyncio.get_running_loop()
+        try:
+            block = await loop.run_in_executor(
+                self._executor, self._step, job, tuple(job.token_ids), self._outlook(job)
+            )
+        except Exception as error:
+            self._give_up(job, error)
+            return
+        seconds = _now() - started
+        job.stats.draft_s += seconds
+        self.fallback.count_work(seconds)
+        if self.drafter.is_caught_up and self.fallback.state != "resting":
+            job.caught_up_at = min(job.caught_up_at, _now())
+        if block is not None:
+            if block.nodes and job in self._jobs:
+                job.num_bytes_since_commit += job.send(block)
+            self._news.set()
+        elif backlog_s := job.link.backlog_s(_now()):
+            loop.call_later(backlog_s, self._news.set)  # nodes may be waiting for room
+        if self._duty < 1:
+            await asyncio.sleep(seconds * (1 / self._duty - 1))
+
+    def _outlook(self, job: Job) -> Outlook:
+        now, link, step_s = _now(), job.link, job.pace.step_s
+        room_bytes = link.room_bytes(now, max(_MAX_BACKLOG_PASSES * step_s, _MIN_BACKLOG_S))
+        return Outlook(
+            now,
+            job.committed_at,
+            step_s,
+            delay_s=link.rtt_s + _JITTER_MARGIN * link.jitter_s + link.backlog_s(now),
+            price=job.pace.price,
+            room_bytes=min(room_bytes, _MAX_BYTES_PER_PASS - job.num_bytes_since_commit),
+        )
+
+    def _step(self, job: Job, token_ids: Sequence[int], outlook: Outlook) -> Block | None:
+        if job is not self._begun:
+            self._begun = job
+            self.drafter.begin(job.task, token_ids)
+        elif news := token_ids[self.drafter.num_committed :]:
+            self.drafter.commit(news)
+        return self.drafter.step(outlook)
+
+    def _give_up(self, job: Job, error: Exception) -> None:
+        is_expected = isinstance(error, EdgespecError)
+        logger.debug("The drafter stopped", exc_info=not is_expected)
+        problem = str(error) if is_expected else f"The draft model failed: {error!r}."
+        job.stats.draft_problem = problem
+        job.stats.state, job.stats.reason = "resting", "no draft model"
+        self.end(job)
+
+
+def _now() -> float:
+    return asyncio.get_running_loop().time()

@@ -1,0 +1,140 @@
+"""An engine that replays a trace.
+
+A token's id is its rank among the draft model's candidates, so the draft model's tokens look the
+same on the true path and off it. Off it, their scores come from other positions of the same trace.
+The drafter thus sees nothing that would tell it, as no real model would, where the reply will go.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from edgespec_engines.cost import StepCost
+from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
+from edgespec_lab.sim.traces import MISS, Trace
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.sampling import Logits
+from edgespec_protocols.tree import Node
+from edgespec_protocols.vocabulary import vocabulary_digest
+
+_END = MISS + 1
+_VOCAB_SIZE = _END + 1
+_DIGITS = 8
+_PROMPT_LENGTH = 8
+
+
+class TraceTokenizer:
+    """A chat is the number of a trace."""
+
+    # The likeliest pieces are halves of one character, so that some text is always held back.
+    pieces: Sequence[bytes] = [b"\xc3", b"\xa9", *(bytes([97 + i]) for i in range(_VOCAB_SIZE - 2))]
+    digest = vocabulary_digest(pieces)
+    end_tokens = frozenset([_END])
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        number = int(messages[0].content)
+        return [number // _DIGITS**place % _DIGITS for place in range(_PROMPT_LENGTH)]
+
+    def reply_bytes(self, token: int) -> bytes:
+        return self.pieces[token]
+
+
+class _Place(NamedTuple):
+    """Where some tokens lead."""
+
+    number: int = 0
+    """That of the trace."""
+    position: int = -_PROMPT_LENGTH
+    detour: int | None = None
+    """Off the true path, a hash of the way taken."""
+
+
+class TraceEngine:
+    name = "trace"
+    backend = "simulated"
+
+    def __init__(
+        self,
+        replies: Sequence[Trace],
+        capacity: Capacity,
+        cost: StepCost,
+        spend: Callable[[float], None],
+        *,
+        is_draft: bool,
+    ) -> None:
+        self.tokenizer: Tokenizer = TraceTokenizer()
+        self.capacity = capacity
+        self.trunks: dict[int, list[_Place]] = {}
+        self.nodes: dict[int, dict[Node, _Place]] = {}
+        self._replies = replies
+        self._cost = cost
+        self._spend = spend
+        self._row = self._draft_row if is_draft else self._target_row
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
+        self._spend(self._cost.seconds(sum(feed.size for feed in feeds)))
+        places = []
+        for feed in feeds:
+            trunk = self.trunks.setdefault(feed.sequence, [_Place()])
+            nodes = self.nodes.setdefault(feed.sequence, {})
+            assert not (feed.tokens and nodes)
+            for token in feed.tokens:
+                trunk.append(self._follow(trunk[-1], token))
+            if feed.tokens and feed.needs_logits:
+                places.append(trunk[-1])
+            for node in feed.nodes:
+                assert node.parent is not None
+                above = trunk[-1] if node.parent.parent is None else nodes[node.parent]
+                nodes[node] = self._follow(above, node.token)
+                places.append(nodes[node])
+        return split_logits(feeds, np.array([self._row(place) for place in places]))
+
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            nodes = self.nodes[sequence]
+            self.trunks[sequence] += [nodes[node] for node in path]
+            self.nodes[sequence] = {n: nodes[n] for n in path[-1].descendants() if n in nodes}
+
+    def rewind(self, sequence: int, length: int) -> int:
+        self.nodes.pop(sequence, None)
+        trunk = self.trunks.pop(sequence, [])
+        if length:
+            self.trunks[sequence] = trunk[: length + 1]
+        return length
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        if length:
+            self.trunks[target] = self.trunks[source][: length + 1]
+        return length
+
+    def close(self) -> None:
+        pass
+
+    def _follow(self, place: _Place, token: int) -> _Place:
+        number, position, detour = place
+        if position < 0:
+            return _Place(number + token * _DIGITS ** (position + _PROMPT_LENGTH), position + 1)
+        if detour is None and token == self._pick(place) != _END:
+            return _Place(number, position + 1)
+        return _Place(number, position + 1, hash((detour or 0, position, token)))
+
+    def _pick(self, place: _Place) -> int:
+        if place.detour is not None:
+            return place.detour % _END
+        positions = self._replies[place.number].positions
+        # The drafter is not told how long the reply will be, so it has to end by itself.
+        return _END if place.position == len(positions) - 1 else positions[place.position].rank
+
+    def _target_row(self, place: _Place) -> Logits:
+        row = np.zeros(_VOCAB_SIZE, np.float32)
+        row[self._pick(place)] = 1
+        return row
+
+    def _draft_row(self, place: _Place) -> Logits:
+        positions = self._replies[place.number].positions
+        index = place.position if place.detour is None else place.detour % len(positions)
+        gaps = (0, *positions[index].gaps)
+        row = np.full(_VOCAB_SIZE, -np.inf, np.float32)
+        row[: len(gaps)] = np.negative(gaps)
+        return row

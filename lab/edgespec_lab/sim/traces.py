@@ -1,0 +1,87 @@
+"""Traces: what a draft model made of each token of some real replies. They hold no text."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta
+
+from edgespec._confidence import NUM_CANDIDATES, Candidates
+from edgespec._drafter import Drafter
+from edgespec_engines.interface import Feed
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Sampler
+
+BUILT_IN = Path(__file__).with_name("traces.json")
+FORMAT_VERSION = 1
+MISS = NUM_CANDIDATES
+"""The rank of a token that was not among the draft model's candidates."""
+
+Table = Annotated[tuple[Annotated[float, Meta(ge=1e-6, le=3600)], ...], Meta(min_length=1)]
+"""The seconds of a pass of one token, two tokens, and so on."""
+Gaps = Annotated[tuple[Annotated[float, Meta(ge=0, le=1e6)], ...], Meta(max_length=MISS - 1)]
+
+
+class Position(msgspec.Struct, frozen=True, array_like=True):
+    rank: Annotated[int, Meta(ge=0, le=MISS)]
+    """Where the target's token stood among the draft model's candidates."""
+    gaps: Gaps
+    """How far the score of each further candidate lay below the best one's."""
+
+
+class Trace(msgspec.Struct, frozen=True):
+    group: str
+    positions: Annotated[tuple[Position, ...], Meta(min_length=2)]
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    format_version: int
+
+
+class Traces(_Versioned, frozen=True):
+    target: str
+    draft: str
+    temperature: float
+    max_tokens: Annotated[int, Meta(ge=2, le=2**24)]
+    verify_seconds: Table
+    draft_seconds: Table
+    replies: Annotated[tuple[Trace, ...], Meta(min_length=1)]
+
+
+def trace(
+    drafter: Drafter, options: Options, prompt_ids: Sequence[int], reply: Sequence[int]
+) -> tuple[Position, ...]:
+    """Run the draft model along a reply, as far as its context goes."""
+    engine, sampler, positions = drafter.engine, Sampler(options, prompt_ids), []
+    size, vocab_size = engine.capacity.max_batch, len(engine.tokenizer.pieces)
+    room = max(engine.capacity.context_length - len(prompt_ids), 0)
+    drafter.forget()
+    try:
+        pending = prompt_ids
+        for count, token in enumerate(reply[:room]):
+            known = [one if one < vocab_size else 0 for one in pending]
+            for start in range(0, len(known), size):
+                (output,) = engine.forward([Feed(0, known[start : start + size])])
+            tokens, scores = Candidates.best_of(sampler.perturb(output.logits[0], reply[:count]))
+            gaps = tuple(round(float(scores[0] - score), 2) for score in scores[1:])
+            positions.append(Position(tokens.index(token) if token in tokens else MISS, gaps))
+            pending = [token]
+    finally:
+        drafter.forget()
+    return tuple(positions)
+
+
+def read_traces(path: Path) -> Traces:
+    try:
+        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        if msgspec.json.decode(data, type=_Versioned).format_version > FORMAT_VERSION:
+            raise RequestError(f"{path} is from a later release of edgespec. Upgrade to read it.")
+        return msgspec.json.decode(data, type=Traces)
+    except OSError as error:
+        raise RequestError(f"Cannot read the traces in {path}: {error.strerror}.") from None
+    except ValueError as error:
+        raise RequestError(
+            f"{path} does not hold traces: {error}. Make some with `edgespec simulate --record`."
+        ) from None

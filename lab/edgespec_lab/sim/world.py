@@ -1,0 +1,107 @@
+"""A device, a link and a daemon on one virtual loop."""
+
+import asyncio
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from dataclasses import dataclass, replace
+
+from edgespec._drafter import CAPACITY, Drafter
+from edgespec._drafting import Drafting
+from edgespec._session import Session
+from edgespec_engines.cost import StepCost
+from edgespec_engines.interface import Capacity
+from edgespec_lab.relay import connect_over
+from edgespec_lab.shape import Shape
+from edgespec_lab.sim.engine import TraceEngine
+from edgespec_lab.sim.loop import VirtualLoop
+from edgespec_lab.sim.traces import Table, Traces
+from edgespec_server.daemon import listen
+from edgespec_server.request import Request
+from edgespec_server.verifier import MAX_BATCH, MAX_SEQUENCES, Verifier
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    """The hardware. A pass takes no more draft nodes, or leaves, than its table covers."""
+
+    verify_seconds: Table
+    draft_seconds: Table
+    link: Shape
+    draft_duty: float = 1.0
+
+
+def to_cost(table: Table, max_size: int | None = None) -> StepCost:
+    return StepCost(dict(enumerate(table, 1)), max_size)
+
+
+class World:
+    def __init__(self, loop: VirtualLoop, traces: Traces, setup: Setup) -> None:
+        self._loop = loop
+        self._traces = traces
+        self._setup = setup
+        self._context_length = traces.max_tokens + 16
+        self._daemon = AsyncExitStack()
+        self._port = 0
+
+    async def start_daemon(self, fingerprint: str = "") -> None:
+        """Start one that knows nothing of any before it, at the same address."""
+        table, length = self._setup.verify_seconds, self._context_length
+        capacity = Capacity(
+            length, MAX_SEQUENCES * length, MAX_SEQUENCES, len(table) - 1, MAX_BATCH
+        )
+        engine = self._engine(capacity, table, is_draft=False)
+        self.verifier = Verifier(
+            engine, to_cost(table, MAX_BATCH), None, fingerprint, self._loop.time
+        )
+        daemon = listen(self.verifier, "127.0.0.1", self._port, start_worker=_LoopWorker)
+        self._port = await self._daemon.enter_async_context(daemon)
+
+    async def stop_daemon(self) -> None:
+        await self._daemon.aclose()
+
+    async def kill_daemon(self) -> None:
+        self._loop.kill(self._port)
+        await self.stop_daemon()
+
+    def connect(
+        self, seed: int = 0, *, drafts: bool = True
+    ) -> AbstractAsyncContextManager[Session]:
+        """Open the session of a new device, which has a link of its own."""
+        table = self._setup.draft_seconds
+        capacity = replace(CAPACITY, context_length=self._context_length)
+        drafter = Drafter(
+            self._engine(capacity, table, is_draft=True), to_cost(table), self._loop.time
+        )
+        drafting = Drafting(drafter, duty=self._setup.draft_duty) if drafts else None
+        return connect_over(self._port, self._setup.link, seed, drafting)
+
+    def _engine(self, capacity: Capacity, table: Table, *, is_draft: bool) -> TraceEngine:
+        cost = to_cost(table, capacity.max_batch)
+        return TraceEngine(
+            self._traces.replies, capacity, cost, self._loop.spend, is_draft=is_draft
+        )
+
+
+class _LoopWorker:
+    """Steps the verifier as the daemon's thread does, in a way that the virtual loop can time."""
+
+    is_healthy = True
+
+    def __init__(self, verifier: Verifier) -> None:
+        self.verifier = verifier
+        self._has_work = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    def submit(self, request: Request) -> None:
+        self.verifier.submit(request)
+        self._has_work.set()
+
+    async def stop(self) -> None:
+        self._task.cancel()
+        with suppress(asyncio.CancelledError):
+            await self._task
+
+    async def _run(self) -> None:
+        while True:
+            if not await asyncio.to_thread(self.verifier.step):
+                await self._has_work.wait()
+                self._has_work.clear()

@@ -1,0 +1,75 @@
+"""Replies that outlive a real daemon."""
+
+import re
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import psutil
+import pytest
+
+from edgespec import Client, LinkError, VerifierError
+from tests.harness import CHAT, plain_reply
+
+OPTIONS = {"temperature": 0.8, "seed": 3, "max_tokens": 200, "frequency_penalty": 0.3}
+# The tiny model would have finished before anything could kill it.
+SLOW_DAEMON = """
+import sys, time
+from edgespec_server.verifier import Verifier
+from edgespec_tui.cli import main
+step = Verifier.step
+Verifier.step = lambda self: (time.sleep(0.01), step(self))[1]
+main(sys.argv[1:])
+"""
+
+
+@pytest.fixture
+def serve():
+    with ExitStack() as stack:
+
+        def start(model: Path, port=0):
+            command = [sys.executable, "-c", SLOW_DAEMON, "serve", model, "--port", str(port)]
+            daemon = subprocess.Popen(
+                [*command, "--threads", "1"], stderr=subprocess.PIPE, text=True
+            )
+            stack.enter_context(daemon)
+            stack.callback(daemon.kill)
+            return daemon, int(re.search(r"ws://\S+:(\d+)", daemon.stderr.readline())[1])
+
+        yield start
+
+
+def test_a_reply_outlives_kill_9_but_not_a_change_of_model(
+    serve, verifier, target_path, draft_path
+):
+    daemon, port = serve(target_path)
+    with Client(f"ws://127.0.0.1:{port}", draft=str(draft_path)) as client:
+        calm = client.chat(CHAT[0].content, **OPTIONS)
+        assert calm.token_ids == plain_reply(verifier.engine, **OPTIONS)
+
+        def kill_and_restart(model):
+            stream = client.stream(CHAT[0].content, **OPTIONS)
+            chunks = iter(stream)
+            text = "".join(next(chunks).text for _ in range(5))
+            daemon.kill()
+            daemon.wait()
+            return serve(model, port)[0], stream.reply, text, chunks
+
+        daemon, reply, text, chunks = kill_and_restart(target_path)
+        assert text + "".join(chunk.text for chunk in chunks) == calm.text
+        assert (reply.token_ids, reply.stats.reconnects) == (calm.token_ids, 1)
+
+        daemon, reply, _, chunks = kill_and_restart(draft_path)
+        with pytest.raises(LinkError, match="now serves another model"):
+            list(chunks)
+        assert calm.text.startswith(reply.text)
+
+
+def test_a_dead_embedded_verifier_is_not_waited_for(target_path):
+    before = set(psutil.Process().children())
+    with Client(model=str(target_path), draft=None) as client:
+        (child,) = set(psutil.Process().children()) - before
+        child.kill()
+        with pytest.raises(VerifierError, match="exited with status -9"):
+            client.chat("hi")

@@ -1,0 +1,67 @@
+"""Recording traces from a real verifier and a real draft model."""
+
+import asyncio
+from collections.abc import Sequence
+
+from edgespec._drafter import Drafter
+from edgespec._session import Request, Session
+from edgespec_engines.files import Progress
+from edgespec_lab.prompts import Prompt
+from edgespec_lab.sim.traces import FORMAT_VERSION, Trace, Traces, trace
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.messages import ChatMessage, Welcome
+from edgespec_protocols.options import Options
+
+_BATCH_SIZE = 12
+
+
+async def fetch_replies(
+    session: Session,
+    prompts: Sequence[Prompt],
+    temperature: float,
+    max_tokens: int,
+    progress: Progress,
+) -> list[Request]:
+    """Ask for many at once, since a verifier gives a batch far sooner than its replies in turn."""
+    requests: list[Request] = []
+    while batch := prompts[len(requests) : len(requests) + _BATCH_SIZE]:
+        progress("Recording the target's replies", len(requests), len(prompts))
+        requests += await asyncio.gather(
+            *(
+                session.chat(
+                    [ChatMessage("user", prompt.text)],
+                    Options(seed=seed, temperature=temperature, max_tokens=max_tokens),
+                )
+                for seed, prompt in enumerate(batch, len(requests))
+            )
+        )
+    return requests
+
+
+def to_traces(
+    target: Welcome,
+    drafter: Drafter,
+    prompts: Sequence[Prompt],
+    requests: Sequence[Request],
+    progress: Progress,
+) -> Traces:
+    replies = []
+    for number, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
+        progress("Tracing the draft model", number, len(prompts))
+        positions = trace(drafter, request.options, request.prompt_ids, request.reply.token_ids)
+        if len(positions) > 1:  # a reply of one token has no speed
+            replies.append(Trace(prompt.group, positions))
+    if not replies:
+        raise RequestError("No reply was longer than one token. Use other prompts or models.")
+    options = requests[0].options
+    assert options.max_tokens is not None
+    return Traces(
+        FORMAT_VERSION,
+        target=target.model,
+        draft=drafter.engine.name,
+        temperature=options.temperature,
+        max_tokens=options.max_tokens,
+        verify_seconds=tuple(round(seconds, 6) for seconds in target.step_seconds),
+        draft_seconds=tuple(round(s, 6) for s in drafter.cost.table(drafter.cost.max_size)),
+        replies=tuple(replies),
+    )

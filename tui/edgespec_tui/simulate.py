@@ -1,0 +1,144 @@
+"""`edgespec simulate`: the speed-up on hardware and links that are not at hand."""
+
+import asyncio
+import dataclasses
+import json
+from argparse import Namespace
+from contextlib import closing
+from importlib.util import find_spec
+from pathlib import Path
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+
+from edgespec._dial import Address
+from edgespec._drafter import Drafter
+from edgespec._drafting import Drafting
+from edgespec._session import Request, Session
+from edgespec_engines.files import Progress
+from edgespec_lab import prompts as prompt_files
+from edgespec_lab.prompts import Prompt
+from edgespec_lab.records import save
+from edgespec_lab.shape import label, parse_shape
+from edgespec_lab.sim.recording import fetch_replies, to_traces
+from edgespec_lab.sim.speed import Speedups, assumed_drafter, assumed_verifier, speedups
+from edgespec_lab.sim.traces import BUILT_IN, Traces, read_traces
+from edgespec_lab.sim.world import Setup
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.messages import Welcome
+from edgespec_protocols.options import Options
+from edgespec_tui.pair import find_verifier, load_drafter
+from edgespec_tui.progress import show_progress
+from edgespec_tui.terminal import say
+
+_DEFAULT_STEPS_MS = (40, 20)
+
+
+def main(args: Namespace) -> None:
+    if args.record:
+        return _record(args)
+    if args.plot and not find_spec("matplotlib"):
+        raise RequestError("A plot needs matplotlib. Install edgespec's `plot` extra.")
+    if args.plot and args.plot.suffix not in (".svg", ".png"):
+        raise RequestError(f"{args.plot} must end in .svg or .png.")
+    traces = read_traces(args.traces or BUILT_IN)
+    panels = _sweep(args, traces)
+    if args.json:
+        rows = [
+            {"verifier": verifier, "link": link, **dataclasses.asdict(result)}
+            for verifier, results in panels.items()
+            for link, result in zip(args.link, results, strict=True)
+        ]
+        print(json.dumps(rows, indent=2))
+    else:
+        _print_table(args.link, panels, traces)
+    if args.plot:
+        _plot(args.link, panels, args.plot)
+    return None
+
+
+def _sweep(args: Namespace, traces: Traces) -> dict[str, list[Speedups]]:
+    shapes, hardware = [parse_shape(link) for link in args.link], {}
+    if not args.step:
+        name = f"{1000 * traces.verify_seconds[0]:.0f} ms, recorded"
+        hardware[name] = (traces.verify_seconds, traces.draft_seconds)
+    for step_ms in args.step or _DEFAULT_STEPS_MS:
+        hardware[f"{step_ms} ms, assumed"] = (
+            assumed_verifier(step_ms),
+            assumed_drafter(args.draft_step),
+        )
+    panels: dict[str, list[Speedups]] = {name: [] for name in hardware}
+    with show_progress("Simulating") as progress:
+        for name, tables in hardware.items():
+            for shape in shapes:
+                progress(f"A verifier of {name}", len(panels[name]), len(shapes))
+                panels[name].append(speedups(traces, Setup(*tables, shape)))
+    return panels
+
+
+def _print_table(links: list[str], panels: dict[str, list[Speedups]], traces: Traces) -> None:
+    names = ("edgespec", "stop-and-wait", "server-side")
+    table = Table(
+        "verifier step",
+        Column("link", overflow="fold"),
+        *(Column(name, justify="right") for name in names),
+        "rests",
+        title="Simulated speed over plain streaming",
+        box=box.SIMPLE_HEAD,
+        padding=(0, 1, 0, 0),
+    )
+    for verifier, results in panels.items():
+        for link, one in zip(links, results, strict=True):
+            ratios = (f"{x:.2f}x" for x in (one.edgespec, one.stop_and_wait, one.server_side))
+            table.add_row(verifier, label(link), *ratios, one.rest_reason)
+            verifier = ""
+    Console(markup=False).print(table)
+    say(
+        f"From {len(traces.replies)} replies of {traces.target} at temperature "
+        f"{traces.temperature:g}, drafted by {traces.draft}."
+    )
+
+
+def _plot(links: list[str], panels: dict[str, list[Speedups]], path: Path) -> None:
+    from edgespec_lab.sim.plot import plot
+
+    try:
+        plot(links, {f"verifier step {name}": results for name, results in panels.items()}, path)
+    except OSError as error:
+        raise RequestError(
+            f"Cannot write {path}: {error.strerror}. Choose another --plot."
+        ) from None
+
+
+def _record(args: Namespace) -> None:
+    if args.record.exists() or not args.record.parent.is_dir():
+        raise RequestError(
+            f"{args.record} must be a new file in a folder that exists. Choose another."
+        )
+    Options(seed=0, temperature=args.temperature)
+    prompts = prompt_files.read_prompts(args.prompts or prompt_files.BUILT_IN)
+    with show_progress("Recording") as progress:
+        drafter = load_drafter(args, progress)
+        with closing(drafter.engine):
+            prompts = prompt_files.draw(
+                prompts, args.num_prompts, prompt_files.counter(drafter.engine.tokenizer)
+            )
+            with find_verifier(args, progress) as address:
+                target, requests = asyncio.run(_fetch(args, address, drafter, prompts, progress))
+            save(args.record, to_traces(target, drafter, prompts, requests, progress), "--record")
+    say(f"Recorded. Replay the traces with: edgespec simulate --traces {args.record}")
+
+
+async def _fetch(
+    args: Namespace, address: Address, drafter: Drafter, prompts: list[Prompt], progress: Progress
+) -> tuple[Welcome, list[Request]]:
+    await (await Session.open(address, Drafting(drafter))).close()  # checks the pair
+    session = await Session.open(address, None)
+    try:
+        requests = await fetch_replies(
+            session, prompts, args.temperature, args.max_tokens, progress
+        )
+    finally:
+        await session.close()
+    return session.target, requests

@@ -28,8 +28,8 @@ from edgespec_tui.pair import find_verifier, load_drafter
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import write_reply
 
-_NUM_PROMPTS = 3
-_OPTIONS = Options(seed=0, temperature=0, max_tokens=40)
+_NUM_PROMPTS = 5  # one of each kind
+_OPTIONS = Options(seed=0, temperature=0, max_tokens=24)
 _WORTH_DRAFTING = 1.05
 
 

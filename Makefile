@@ -7,7 +7,8 @@ chat: install
 	@$(BIN)/edgespec chat $(ARGS)
 
 test: lint
-	$(BIN)/pytest --cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
+	$(BIN)/pytest tests/protocols --cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
+	$(BIN)/pytest --ignore=tests/protocols --numprocesses=2 --dist=worksteal
 
 gpu: .venv/dev-installed
 	$(BIN)/pytest tests/engines/test_fused.py tests/engines/test_picking.py tests/engines/test_torch.py

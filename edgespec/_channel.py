@@ -18,8 +18,9 @@ from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.messages import VERSION, ClientMessage, Fatal, Hello, ReplyMessage, Welcome
 from edgespec_protocols.vocabulary import check_pair
 
-# A quiet link is pinged, to keep proxies from cutting it and to find out if it has died.
-_BUSY_KEEPALIVE_S = 2.0
+# Pings keep proxies from cutting a quiet link, find out if it has died, and tell a resting drafter
+# when it has got better.
+_BUSY_KEEPALIVE_S = 1.0
 _IDLE_KEEPALIVE_S = 10.0  # lets a phone's radio sleep between turns
 
 
@@ -38,12 +39,12 @@ class Channel:
         self._writer = asyncio.create_task(self._write())
 
     @classmethod
-    async def open(cls, address: Address, tokenizer: Tokenizer | None) -> Self:
+    async def open(cls, address: Address, tokenizer: Tokenizer | None, session_id: bytes) -> Self:
         """Connect and shake hands. Raises `LinkError`, `ProtocolError` or `PairError`."""
         channel = cls(await dial(address))
         try:
             async with asyncio.timeout(OPEN_TIMEOUT_S):
-                await channel._greet(tokenizer)
+                await channel._greet(tokenizer, session_id)
         except BaseException as error:
             channel.abort()
             if isinstance(error, TimeoutError | ConnectionClosed):
@@ -91,9 +92,9 @@ class Channel:
         self._writer.cancel()
         self._socket.transport.abort()
 
-    async def _greet(self, tokenizer: Tokenizer | None) -> None:
+    async def _greet(self, tokenizer: Tokenizer | None, session_id: bytes) -> None:
         self.ping()
-        self.send(Hello((VERSION,), tokenizer.digest if tokenizer else None))
+        self.send(Hello((VERSION,), tokenizer.digest if tokenizer else None, session_id))
         answer = self._decode(await self._socket.recv())
         if not isinstance(answer, Welcome) or answer.version != VERSION:
             raise ProtocolError("The verifier chose a protocol version that we did not offer.")
@@ -123,9 +124,10 @@ class Channel:
 
     async def _watch(self, is_busy: Callable[[], bool]) -> None:
         while (now := self._loop.time()) < self.link.dead_at(self._heard_at):
-            if now - self._heard_at >= (_BUSY_KEEPALIVE_S if is_busy() else _IDLE_KEEPALIVE_S):
+            is_due = is_busy() or now - self._heard_at >= _IDLE_KEEPALIVE_S
+            if is_due and self.link.wants_ping(now):
                 self.ping()
-            await asyncio.sleep(_BUSY_KEEPALIVE_S / 2)
+            await asyncio.sleep(_BUSY_KEEPALIVE_S)
         self.abort()
 
 

@@ -58,7 +58,7 @@ class Drafting:
         self._executor = executor
         self._duty = duty
         # The profile's figure, since no step would correct a later one once the drafter rests.
-        self._draft_s = drafter.cost.seconds(1) / duty
+        self._draft_s = drafter.cost.seconds(1)
         self._jobs: list[Job] = []
         self._begun: Job | None = None
         self._news = asyncio.Event()
@@ -82,6 +82,9 @@ class Drafting:
             self._jobs.remove(job)
             self._update()
 
+    def report(self, stats: Stats) -> None:
+        stats.state, stats.reason = self.fallback.state, self.fallback.reason
+
     async def run(self) -> None:
         while True:
             await self._news.wait()
@@ -96,6 +99,7 @@ class Drafting:
         pace, link = first.pace, first.link
         conditions = Conditions(
             draft_s=self._draft_s,
+            duty=self._duty,
             hit_rate=self.drafter.confidence.hit_rate,
             step_s=pace.step_s,
             price=pace.price,
@@ -106,7 +110,7 @@ class Drafting:
         self.fallback.update(_now(), conditions)
         if self.fallback.state == "resting":
             first.caught_up_at = math.inf
-        first.stats.state, first.stats.reason = self.fallback.state, self.fallback.reason
+        self.report(first.stats)
         for job in others:
             job.stats.state, job.stats.reason = "resting", "another reply"
         self._news.set()

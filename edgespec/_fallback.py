@@ -16,6 +16,7 @@ Reason = Literal[
     "another reply",
     "poor acceptance",
     "slow device",
+    "low duty",
     "long link",
     "slow uplink",
     "full verifier",
@@ -39,6 +40,7 @@ _MIN_BYTES_PER_PASS = 150
 class Conditions:
     draft_s: float
     """The least that a step of the drafter takes."""
+    duty: float
     hit_rate: float
     """How often its best guess has been right lately."""
     step_s: float
@@ -50,7 +52,7 @@ class Conditions:
     @property
     def is_hopeless(self) -> bool:
         """Whether it takes no drafts to know that they would gain nothing."""
-        return self.draft_s >= self.step_s or self.price >= _HOPELESS_PRICE
+        return self.draft_s >= self.duty * self.step_s or self.price >= _HOPELESS_PRICE
 
     @property
     def obstacle(self) -> Reason:
@@ -59,6 +61,8 @@ class Conditions:
             return "full verifier" if self.is_shared else "costly drafts"
         if self.draft_s >= self.step_s / 2:
             return "slow device"
+        if self.draft_s >= self.duty * self.step_s / 2:
+            return "low duty"
         if self.hit_rate < _POOR_HIT_RATE:
             return "poor acceptance"
         if self.uplink_bytes_per_s * self.step_s < _MIN_BYTES_PER_PASS:

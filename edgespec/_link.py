@@ -19,7 +19,7 @@ _PING_BYTES = 10
 _NUM_PINGS = 16
 # A slower rate must explain the pings clearly better, or it would be fitted to their noise.
 _SIGNIFICANT_FACTOR = 1.2
-_SIGNIFICANT_S = 0.002
+_SIGNIFICANT_S = 0.5
 _PONGS_PER_RISE = 8
 _PING_INTERVAL_S = 0.1
 _PING_SHARE = 0.1  # of a slow uplink
@@ -86,7 +86,8 @@ class Link:
         rtts = np.median(residuals, axis=0)
         deviations = np.abs(residuals - rtts)
         spreads = np.where(rtts >= 0, deviations.mean(axis=0), np.inf)
-        self._choose_rate(spreads <= spreads.min() * _SIGNIFICANT_FACTOR + _SIGNIFICANT_S)
+        margin_s = _SIGNIFICANT_S / len(residuals) ** 2  # some rate fits any two pings exactly
+        self._choose_rate(spreads <= spreads.min() * _SIGNIFICANT_FACTOR + margin_s)
         self.rtt_s = float(rtts[self._index])
         self.jitter_s = 1.48 * float(np.median(deviations[:, self._index]))  # untouched by a stall
 

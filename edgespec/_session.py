@@ -8,6 +8,7 @@ import asyncio
 import itertools
 import logging
 import random
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -74,10 +75,13 @@ class Request:
 class Session:
     """Everything here runs on one event loop."""
 
-    def __init__(self, address: Address, channel: Channel, drafting: Drafting | None) -> None:
+    def __init__(
+        self, address: Address, session_id: bytes, channel: Channel, drafting: Drafting | None
+    ) -> None:
         self.target = channel.target
         self.channel: Channel | None = channel
         self._address = address
+        self._id = session_id
         self._drafting = drafting
         self._loop = asyncio.get_running_loop()
         self._random = random.Random(self._loop.time())
@@ -91,7 +95,9 @@ class Session:
     @classmethod
     async def open(cls, address: Address, drafting: Drafting | None) -> Self:
         """Connect, at the first attempt. Raises `LinkError`, `ProtocolError` or `PairError`."""
-        return cls(address, await Channel.open(address, _tokenizer(drafting)), drafting)
+        session_id = secrets.token_bytes(16)
+        channel = await Channel.open(address, _tokenizer(drafting), session_id)
+        return cls(address, session_id, channel, drafting)
 
     def start(
         self, messages: Sequence[ChatMessage], options: Options, listener: Callable[[Event], None]
@@ -100,6 +106,8 @@ class Session:
         if not self._tasks:
             raise LinkError("The client is closed. Make a new one.")
         reply = Reply(options.seed)
+        if self._drafting:
+            self._drafting.report(reply.stats)
         request = Request(tuple(messages), options, listener, reply, self._loop.time())
         codec.encode(request.to_message(0))  # what cannot be sent is refused now, link or no link
         self._requests.append(request)
@@ -167,7 +175,7 @@ class Session:
             waiting, started = list(self._requests), self._loop.time()
             await asyncio.sleep(self._backoff_s(min(request.lost_s for request in waiting)))
             try:
-                channel = await Channel.open(self._address, _tokenizer(self._drafting))
+                channel = await Channel.open(self._address, _tokenizer(self._drafting), self._id)
             except UnreachableError as error:
                 self._count_lost(waiting, self._loop.time() - started, str(error))
                 continue

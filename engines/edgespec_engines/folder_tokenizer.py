@@ -35,7 +35,8 @@ class FolderTokenizer:
         added = self._tokenizer.get_added_tokens_decoder()
         self._special_tokens = {token for token, entry in added.items() if entry.special}
         to_bytes = _piece_decoder(self._tokenizer)
-        texts = (self._tokenizer.id_to_token(token) or "" for token in range(config["vocab_size"]))
+        size = config.get("vocab_size") or self._tokenizer.get_vocab_size()
+        texts = (self._tokenizer.id_to_token(token) or "" for token in range(size))
         self.pieces: Sequence[bytes] = [
             text.encode() if token in added else to_bytes(text) for token, text in enumerate(texts)
         ]

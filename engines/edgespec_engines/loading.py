@@ -85,11 +85,11 @@ def _why_not_torch(model: str, dtype: Dtype | None) -> str | None:
 
 def _is_torch_faster(dtype: Dtype | None) -> bool:
     """Decide without importing torch, which the device's process has no other use for."""
-    from edgespec_engines.llama.native import has_gpu
+    from edgespec_engines.llama.native import has_cuda, has_gpu
 
     if has_gpu():
-        has_cuda = sys.platform == "linux" and not version("torch").endswith("+cpu")
-        return has_cuda and dtype != "q8"
+        is_cuda_build = sys.platform == "linux" and not version("torch").endswith("+cpu")
+        return has_cuda() and is_cuda_build and dtype != "q8"
     return bool(os.environ.get("CXX") or shutil.which("c++"))  # which builds the CPU kernel
 
 

@@ -4,6 +4,7 @@ import asyncio
 import math
 import random
 from dataclasses import dataclass, replace
+from statistics import fmean
 
 from edgespec._session import Session
 from edgespec_lab.shape import Shape
@@ -23,8 +24,8 @@ _ADVICE = {
     "long link": "the link's round trip. A nearer verifier or a better network would help most",
     "slow uplink": "the uplink, which carries too few drafts. A better network would help most",
     "slow device": "this device's drafting. Try more --draft-threads, or a smaller draft model",
-    "costly drafts": "what the verifier pays for each draft token. A GPU, or bf16 instead of a "
-    "quantised model, checks drafts more cheaply",
+    "costly drafts": "what the verifier pays for each draft token. A GPU pays least, and a "
+    "quantised model on a CPU most",
     "full verifier": "the verifier's other users, who leave no room for drafts",
     "poor acceptance": "how often the draft model guesses right. Try a larger or closer one",
 }
@@ -55,7 +56,8 @@ async def measure_link(session: Session) -> Shape:
     raise LinkError("The connection dropped while it was being measured. Check the network.")
 
 
-def diagnose(traces: Traces, link: Shape) -> Diagnosis:
+def diagnose(traces: Traces, link: Shape, *, is_full: bool = False) -> Diagnosis:
+    """`is_full` says that other users left no room for drafts, which the traces do not show."""
     setup = Setup(traces.verify_seconds, traces.draft_seconds, link)
     faster = tuple(seconds / _DEVICE_SPEEDUP for seconds in setup.draft_seconds)
     lifted = {
@@ -67,9 +69,11 @@ def diagnose(traces: Traces, link: Shape) -> Diagnosis:
         ),
     }
     actual = speedups(traces, setup)
+    hit_rate = fmean(one.rank == 0 for reply in traces.replies for one in reply.positions)
+    if is_full:
+        return Diagnosis(1, hit_rate, _ADVICE["full verifier"], actual.edgespec)
     gains = {name: speedups(traces, one).edgespec for name, one in lifted.items() if one != setup}
     limit = max(gains, key=gains.__getitem__)
     if gains[limit] < _WORTH_NAMING * actual.edgespec:
         limit, gains = actual.rest_reason or "poor acceptance", {}
-    hits = [position.rank == 0 for reply in traces.replies for position in reply.positions]
-    return Diagnosis(actual.edgespec, sum(hits) / len(hits), _ADVICE[limit], gains.get(limit))
+    return Diagnosis(actual.edgespec, hit_rate, _ADVICE[limit], gains.get(limit))

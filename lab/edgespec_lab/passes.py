@@ -28,14 +28,15 @@ from edgespec_engines.torch.weights import load_network
 from edgespec_lab.random_model import LLAMA_8B, write_random_model
 from edgespec_lab.summary import interval
 from edgespec_protocols.block import Block, BlockNode
+from edgespec_protocols.errors import EdgespecError
 from edgespec_protocols.messages import ChatMessage, Generate
 from edgespec_server.request import Request
 from edgespec_server.verifier import Verifier
 
 _CAPACITY = Capacity(1024, cache_tokens=4096, max_sequences=8, max_nodes=128, max_batch=512)
 _CONTEXT_TOKENS = 128
-_SIZES = (1, 2, 4, 6, 8, 16, 32)
-_NUM_ROUNDS = 12
+_SIZES = (1, 4, 8, 16)
+_NUM_ROUNDS = 8
 _NUM_ACCEPTED = 3
 
 
@@ -150,6 +151,13 @@ def main() -> None:
     args = parser.parse_args()
     if not args.model and not torch.cuda.is_available():
         parser.exit(1, "torch sees no CUDA card. Give a MODEL to measure on the CPU.\n")
+    try:
+        _measure(args)
+    except EdgespecError as error:
+        parser.exit(1, f"{error}\n")
+
+
+def _measure(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         if args.model:
             engines = _on_both_engines(args.model, args.dtype, args.threads)

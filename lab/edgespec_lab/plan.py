@@ -12,7 +12,7 @@ def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
     """Run all modes on one prompt before the next, so that a machine's drift hits them alike.
 
     A further link runs at the first temperature, and the other way round. Modes without drafts
-    run once per temperature, since a link without faults cannot change how fast they decode.
+    run once per temperature, since most links cannot change how fast they decode.
     """
     link, temperature = settings.links[0], settings.temperatures[0]
     trials = []
@@ -29,7 +29,7 @@ def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
 
 
 def baseline_of(trial: Trial, settings: Settings) -> Trial:
-    has_own = any(parse_shape(link).has_faults for link in (trial.link, settings.links[0]))
+    has_own = any(parse_shape(link).slows_streaming for link in (trial.link, settings.links[0]))
     return Trial(
         trial.prompt, "ar", trial.link if has_own else settings.links[0], trial.temperature
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass, fields, replace
 
 from edgespec_protocols.errors import RequestError
 
+_AMPLE_KBIT_S = 1000
+
 
 @dataclass(frozen=True, slots=True)
 class Shape:
@@ -27,8 +29,10 @@ class Shape:
     """Seconds of silence after which a connection is cut, as proxies do."""
 
     @property
-    def has_faults(self) -> bool:
-        return any((self.stall, self.cut, self.freeze, self.idle))
+    def slows_streaming(self) -> bool:
+        """Whether even a plain reply would come slower than the verifier makes it."""
+        is_narrow = 0 < self.down < _AMPLE_KBIT_S
+        return is_narrow or any((self.stall, self.cut, self.freeze, self.idle))
 
 
 PRESETS = {

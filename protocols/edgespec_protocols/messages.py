@@ -50,6 +50,8 @@ class Hello(_Message, frozen=True):
     versions: tuple[Count, ...]
     vocabulary_digest: bytes | None = None
     """That of the draft model, if there is one."""
+    session_id: Annotated[bytes, Meta(min_length=16, max_length=64)] | None = None
+    """Random, and the same when a client reconnects. It ends the connection that had it before."""
 
 
 class Welcome(_Message, frozen=True):

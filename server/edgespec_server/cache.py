@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 
 from edgespec_engines.interface import Engine, reusable_length
 
+_MAX_CUT_TOKENS = 32
+
 
 @dataclass(eq=False, slots=True)
 class Trunk:
@@ -36,9 +38,9 @@ class Cache:
         lengths = {trunk: reusable_length(trunk.ids, token_ids) for trunk in self._trunks}
         source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
         length = lengths[source]
-        # A trunk with little in common is another chat's, which only shares a system prompt.
+        # A trunk that would lose much is another chat's, which only shares a system prompt.
         is_ours = source in self._idle and (
-            2 * length >= len(source.ids) or length == len(token_ids) - 1
+            len(source.ids) - length <= min(length, _MAX_CUT_TOKENS) or length == len(token_ids) - 1
         )
         trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
         self._idle.remove(trunk)

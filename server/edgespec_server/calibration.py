@@ -19,6 +19,7 @@ from edgespec_protocols.tree import Node
 _LEVELS = 256  # as on the wire
 _NUM_DEPTHS = 8  # deeper nodes share the last curve
 _MIN_CHANCE = 1e-3
+_MIN_SHARED_CHANCE = 0.05
 
 # Prior weights. Nearly all drafters are roughly right, but the tail is heavy, so that two confident
 # misses in a row are enough to doubt one.
@@ -86,7 +87,14 @@ class Calibration:
             if node.children
         ]
         for offset, (claims, winner) in enumerate(verdicts):
-            self._at(depth + offset).observe(self._own.apply(claims), winner)
+            # Or one client's crowd of hopeless guesses could bend the curve that all share.
+            chances = self._own.apply(claims)
+            kept = [index for index, chance in enumerate(chances) if chance >= _MIN_SHARED_CHANCE]
+            if kept:
+                self._at(depth + offset).observe(
+                    [chances[index] for index in kept],
+                    kept.index(winner) if winner in kept else None,
+                )
         for claims, winner in verdicts:
             self._own.observe(claims, winner)
 

@@ -1,5 +1,6 @@
 """The listening socket: WebSocket connections and `GET /health`, on one port."""
 
+import asyncio
 import hmac
 import os
 from collections.abc import AsyncIterator, Callable
@@ -7,7 +8,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 from http import HTTPStatus
 
-from websockets.asyncio.server import ServerConnection, serve
+from websockets.asyncio.server import Server, ServerConnection, serve
+from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
 from edgespec_protocols.codec import MAX_FRAME_BYTES
@@ -15,6 +17,8 @@ from edgespec_protocols.errors import VerifierError
 from edgespec_server.peer import Peer
 from edgespec_server.verifier import Verifier
 from edgespec_server.worker import ThreadWorker, Worker
+
+_WATCH_INTERVAL_S = 1
 
 
 @asynccontextmanager
@@ -26,11 +30,11 @@ async def listen(
     start_worker: Callable[[Verifier], Worker] = ThreadWorker,
 ) -> AsyncIterator[int]:
     """Serve while the context lasts. Yields the port, which the system picks if `port` is 0."""
-    worker = start_worker(verifier)
+    worker, sessions = start_worker(verifier), dict[bytes, Peer]()
     try:
         try:
             server = await serve(
-                lambda socket: Peer(socket, worker).serve(),
+                lambda socket: Peer(socket, worker, sessions).serve(),
                 host,
                 port,
                 process_request=partial(_route, worker, api_key),
@@ -45,21 +49,35 @@ async def listen(
                 f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
             ) from None
         async with server:
-            yield server.sockets[0].getsockname()[1]
+            watchdog = asyncio.create_task(_release_clients(server, worker))
+            try:
+                yield server.sockets[0].getsockname()[1]
+            finally:
+                watchdog.cancel()
     finally:
         await worker.stop()
+
+
+async def _release_clients(server: Server, worker: Worker) -> None:
+    """Their pings would still be answered, so they would wait forever instead of moving on."""
+    while True:
+        await asyncio.sleep(_WATCH_INTERVAL_S)
+        if not worker.is_healthy:
+            await asyncio.gather(
+                *(one.close(CloseCode.INTERNAL_ERROR) for one in server.connections)
+            )
 
 
 def _route(
     worker: Worker, api_key: str | None, socket: ServerConnection, request: Request
 ) -> Response | None:
     """Answer plain HTTP, or return None to let the WebSocket handshake go on."""
-    if request.path.partition("?")[0] == "/health":
-        if worker.is_healthy:
-            return socket.respond(HTTPStatus.OK, "ok\n")
+    if not worker.is_healthy:
         return socket.respond(
-            HTTPStatus.SERVICE_UNAVAILABLE, "The verifier has stopped or is stuck.\n"
+            HTTPStatus.SERVICE_UNAVAILABLE, "The verifier has failed or is stuck.\n"
         )
+    if request.path.partition("?")[0] == "/health":
+        return socket.respond(HTTPStatus.OK, "ok\n")
     offered = ",".join(request.headers.get_all("Authorization")).encode(errors="surrogateescape")
     if api_key and not hmac.compare_digest(offered, f"Bearer {api_key}".encode()):
         return socket.respond(HTTPStatus.UNAUTHORIZED, "A valid API key is required.\n")

@@ -34,7 +34,12 @@ _NUM_TOLD_SIZES = 33
 
 
 class Peer:
-    def __init__(self, socket: ServerConnection, worker: Worker) -> None:
+    def __init__(
+        self, socket: ServerConnection, worker: Worker, sessions: dict[bytes, "Peer"]
+    ) -> None:
+        """`sessions` is shared by all peers, and holds each client's latest."""
+        self._sessions = sessions
+        self._session_id: bytes | None = None
         self._socket = socket
         self._worker = worker
         self._engine = worker.verifier.engine
@@ -61,10 +66,13 @@ class Peer:
         finally:
             self._cancel_all()
             writer.cancel()
+            if self._session_id and self._sessions.get(self._session_id) is self:
+                del self._sessions[self._session_id]
 
     async def _handle(self, message: Message | None) -> None:
         match message:
             case Hello():
+                self._take_over(message.session_id)
                 # Sent before the next frame is read, so a request may follow its hello at once.
                 await self._socket.send(self._connection.send(self._welcome(message)))
             case Generate():
@@ -73,6 +81,13 @@ class Peer:
                 self._requests[message.request_id].receive(Block.unpack(message.block))
             case Cancel() if message.request_id in self._requests:
                 self._requests[message.request_id].cancel()
+
+    def _take_over(self, session_id: bytes | None) -> None:
+        """The client's last connection may look open here, with replies that nobody will read."""
+        if session_id:
+            if earlier := self._sessions.get(session_id):
+                earlier._socket.transport.abort()
+            self._session_id, self._sessions[session_id] = session_id, self
 
     def _welcome(self, hello: Hello) -> Welcome:
         if VERSION not in hello.versions:

@@ -55,6 +55,7 @@ class Request:
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree()
         self.finish_reason: FinishReason | None = None
+        self.has_met_failure = False
         self._resume(message.reply_ids)
 
     @property
@@ -153,11 +154,12 @@ def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> lis
     num_chars = sum(len(turn.content) for turn in message.messages)
     if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
         raise _too_long(f"{num_chars} characters", context_length)
-    if (highest := max(message.prompt_ids + message.reply_ids, default=0)) >= len(tokenizer.pieces):
-        raise RequestError(f"The model has no token {highest}. Resume with the ids that it gave.")
     prompt_ids = list(message.prompt_ids)
     if message.messages and not prompt_ids:
         prompt_ids = tokenizer.encode_chat(message.messages)
+    # A tokenizer may know special tokens that its model does not, and a GPU would not survive one.
+    if (highest := max((*prompt_ids, *message.reply_ids), default=0)) >= len(tokenizer.pieces):
+        raise RequestError(f"The model has no token {highest}. Take it out of the prompt.")
     if not prompt_ids:
         raise RequestError("The chat is empty. Send at least one message.")
     if len(prompt_ids) >= context_length:

@@ -7,6 +7,7 @@ separate path to fall back to.
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Self
 
 from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
@@ -41,6 +42,8 @@ class Verifier:
         self.engine = engine
         self.cost = cost
         self.fingerprint = fingerprint
+        self.is_broken = False
+        """Whether not even one token can be run. Each step then only tries that again."""
         self._clock = clock
         self.calibration = Calibration()
         """What each connection forks its own from."""
@@ -76,7 +79,9 @@ class Verifier:
         """Run at most one pass, and send what came of it. Returns False if there was no work."""
         self._batch.refresh()
         requests = list(self._batch.running)
-        if not requests:
+        if self.is_broken:
+            self._test_engine()
+        if self.is_broken or not requests:
             return False
         try:
             feeds, admitted = self._plan(requests)
@@ -153,15 +158,34 @@ class Verifier:
             self._batch.cache.cut(trunk, len(trunk.ids))
 
     def _recover(self, requests: Sequence[Request]) -> None:
-        """Start over after a failed pass, with more memory: the idle trunks', or the youngest's."""
-        cache = self._batch.cache
+        """Start over after a failed pass, with more memory.
+
+        The idle trunks give way first, or else the youngest request. If a pass fails again, the
+        longest request is the likelier cause, and would go on failing all others.
+        """
+        cache, longest = self._batch.cache, max(requests, key=lambda request: request.length)
+        had_idle_tokens = cache.num_idle_tokens > 0
+        cache.shrink_idle(0)
         for trunk in self._batch.running.values():
             cache.cut(trunk, 0)
-        if cache.num_idle_tokens:
+        if longest.has_met_failure:
+            self._fail(longest)
+        elif had_idle_tokens:
             logger.exception("A pass failed, and is tried again with an empty cache")
-            cache.shrink_idle(0)
         else:
             self._fail(requests[-1])
+        for request in requests:
+            request.has_met_failure = True
+        self._test_engine()
+
+    def _test_engine(self) -> None:
+        """The cache must be empty."""
+        has_run = False
+        with suppress(Exception):
+            self.engine.forward([Feed(0, [0])])
+            has_run = True
+        self.engine.rewind(0, 0)
+        self.is_broken = not has_run
 
     def _fail(self, request: Request) -> None:
         logger.exception("A request failed")

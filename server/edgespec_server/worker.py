@@ -10,6 +10,7 @@ from edgespec_server.verifier import Verifier
 
 # Steps are cut to about a second, but a first one may compile kernels.
 _STUCK_AFTER_S = 120
+_RETRY_BROKEN_S = 1
 
 
 class Worker(Protocol):
@@ -39,7 +40,7 @@ class ThreadWorker:
     def is_healthy(self) -> bool:
         started_at = self._step_started_at
         is_stuck = started_at is not None and time.monotonic() - started_at > _STUCK_AFTER_S
-        return self._thread.is_alive() and not is_stuck
+        return self._thread.is_alive() and not is_stuck and not self.verifier.is_broken
 
     def submit(self, request: Request) -> None:
         self.verifier.submit(request)
@@ -55,5 +56,5 @@ class ThreadWorker:
             self._step_started_at = time.monotonic()
             if not self.verifier.step():
                 self._step_started_at = None
-                self._has_work.wait()
+                self._has_work.wait(_RETRY_BROKEN_S if self.verifier.is_broken else None)
                 self._has_work.clear()

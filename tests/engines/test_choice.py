@@ -11,12 +11,15 @@ from tests import tiny
 
 @pytest.fixture
 def machine(monkeypatch):
-    def pretend(torch="2.13.0+cpu", llama_has_gpu=False, platform="linux", compiler="c++"):
+    def pretend(
+        torch="2.13.0+cpu", llama_has_gpu=False, platform="linux", compiler="c++", card="nvidia"
+    ):
         monkeypatch.setattr(loading, "find_spec", lambda _: torch)
         monkeypatch.setattr(loading, "version", lambda _: torch)
         monkeypatch.setattr(loading, "sys", type("sys", (), {"platform": platform}))
         monkeypatch.setattr(loading.shutil, "which", lambda _: compiler)
         monkeypatch.setattr(native, "has_gpu", lambda: llama_has_gpu)
+        monkeypatch.setattr(native, "has_cuda", lambda: card == "nvidia")
         monkeypatch.delenv("CXX", raising=False)
 
     return pretend
@@ -34,6 +37,7 @@ def machine(monkeypatch):
         ({"llama_has_gpu": True}, {}, "llama"),
         ({"llama_has_gpu": True, "torch": "2.13.0", "platform": "darwin"}, {}, "llama"),
         ({"llama_has_gpu": True, "torch": "2.13.0"}, {}, "torch"),
+        ({"llama_has_gpu": True, "torch": "2.13.0", "card": "amd"}, {}, "llama"),
         ({"llama_has_gpu": True, "torch": "2.13.0"}, {"dtype": "q8"}, "llama"),
     ],
 )

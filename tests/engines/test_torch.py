@@ -185,3 +185,14 @@ def test_sentencepiece_vocabularies_give_their_bytes(tmp_path):
     ours = FolderTokenizer(tmp_path)
     assert [ours.reply_bytes(token) for token in range(4)] == [b"\xe2", " é".encode(), b"", b""]
     assert ours.end_tokens == {2}
+
+
+def test_a_fused_path_that_does_not_start_leaves_the_plain_one(
+    open_engine, target_folder, monkeypatch, caplog
+):
+    (expected,) = open_engine(on_torch(target_folder)).forward([Feed(0, [5, 6])])
+    monkeypatch.setattr("edgespec_engines.torch.engine._can_fuse", lambda _: True)
+    monkeypatch.setattr("edgespec_engines.torch.fused.FusedRunner.__init__", lambda *_: 1 / 0)
+    (output,) = open_engine(on_torch(target_folder)).forward([Feed(0, [5, 6])])
+    np.testing.assert_allclose(output.logits, expected.logits, atol=2e-4)
+    assert "did not start" in caplog.text

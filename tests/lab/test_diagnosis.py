@@ -27,6 +27,12 @@ def test_the_limit_is_named(kind, step_ms, draft_ms, link, limit):
     assert limit in diagnose(traces, parse_shape(link)).limit
 
 
+def test_a_full_verifier_is_named_with_what_an_idle_one_would_give():
+    diagnosis = diagnose(make_traces((good, 30)), parse_shape("2"), is_full=True)
+    assert "other users" in diagnosis.limit
+    assert diagnosis.speedup == 1 < diagnosis.speedup_without_limit
+
+
 @pytest.mark.parametrize(("link", "up"), [("80,up=200", 200), ("80", 0)])
 def test_the_link_is_measured(link, up):
     async def scene(world):

@@ -128,3 +128,29 @@ def test_idle_trunks_give_way_before_a_request_fails(open_engine, target_model):
     engine.forward = short_of_memory
     drain(verifier, [user.join(verifier)])
     assert user.transcript.tokens == user.truth
+
+
+def test_a_request_that_keeps_exhausting_memory_is_the_one_to_fail(open_engine, target_path):
+    engine = open_engine(target_path, cache_tokens=2000)
+    verifier, forward, user = make_verifier(engine), engine.forward, User(engine, 0, max_tokens=150)
+    converse(verifier, None, [ChatMessage("system", "idle")], max_tokens=2)
+    glutton, transcript = submit(verifier, [ChatMessage("user", "x" * 200)])
+
+    def short_of_memory(feeds):
+        if any(feed.sampler is glutton.sampler and feed.needs_logits for feed in feeds):
+            raise MemoryError
+        return forward(feeds)
+
+    engine.forward = short_of_memory
+    drain(verifier, [user.join(verifier)])
+    assert transcript.of(Refused)
+    assert user.transcript.tokens == user.truth
+
+
+def test_chats_with_a_long_system_prompt_do_not_evict_each_other(open_engine, target_path):
+    verifier = make_verifier(open_engine(target_path, cache_tokens=2000))
+    chats = [[ChatMessage("system", "s" * 120), ChatMessage("user", c * 60)] for c in "ab"]
+    *_, (started,), _ = (
+        converse(verifier, None, chat, max_tokens=2).of(Started) for chat in chats * 2
+    )
+    assert started.num_cached == len(started.prompt_ids) - 1

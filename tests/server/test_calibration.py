@@ -60,3 +60,11 @@ def test_each_depth_learns_its_own_bias_for_all_requests():
         request.observe(guess(0.8), 2, 0 if rng.random() < 0.88 else 9)
     shallow, deep = (shared.fork().chances(guess(0.8), depth)[0] for depth in (1, 2))
     assert shallow < 0.72 < 0.76 < deep
+
+
+def test_a_crowd_of_wrong_guesses_does_not_bend_the_shared_curve():
+    shared = Calibration()
+    liar, before = shared.fork(), shared.fork().chances(guess(0.3), 1)
+    for _ in range(50):
+        liar.observe(guess(*[1.0] * 255), 1, 999)
+    assert shared.fork().chances(guess(0.3), 1) == before

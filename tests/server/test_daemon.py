@@ -7,7 +7,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 from websockets.sync.client import connect
 
-from edgespec import Client
+from edgespec import Client, LinkError
 from edgespec_protocols.codec import decode, encode
 from edgespec_protocols.messages import Draft, Fatal, Finished, Generate, Hello, Refused, Welcome
 from edgespec_server import worker
@@ -114,6 +114,33 @@ def test_health_turns_red_while_a_pass_is_stuck(start_daemon, verifier, monkeypa
         wait_until(lambda: health(url) == 503)
         release.set()
         wait_until(lambda: health(url) == 200)
+
+
+def test_a_dead_engine_turns_health_red_and_lets_its_clients_go(start_daemon, verifier):
+    forward, verifier.engine.forward = verifier.engine.forward, lambda _: 1 / 0
+    url = start_daemon(verifier)
+    with connect(url, proxy=None) as socket:
+        socket.send(encode(Hello((1,))))
+        socket.send(encode(GENERATE))
+        receive(socket, Refused)
+        with pytest.raises(ConnectionClosed):
+            socket.recv(timeout=30)
+    assert health(url) == 503
+    with pytest.raises(LinkError, match="HTTP 503"):
+        Client(url, draft=None)
+    verifier.engine.forward = forward
+    wait_until(lambda: health(url) == 200)
+
+
+def test_a_client_that_comes_back_ends_its_earlier_connection(url):
+    with connect(url, proxy=None) as earlier, connect(url, proxy=None) as later:
+        for socket in (earlier, later):
+            socket.send(encode(Hello((1,), None, b"s" * 16)))
+            receive(socket, Welcome)
+        with pytest.raises(ConnectionClosed):
+            earlier.recv(timeout=30)
+        later.send(encode(Generate(0, CHAT, {"seed": 0, "max_tokens": 2})))
+        assert receive(later, Finished).reason == "length"
 
 
 def test_web_pages_are_turned_away(url):

@@ -157,3 +157,9 @@ def test_the_next_turn_reuses_the_accepted_drafts_of_the_last_reply(verifier, tr
     cold = plain_reply(verifier.engine, **OPTIONS)
     warm = converse(verifier, **OPTIONS)
     assert (warm.tokens, warm.of(Started)[0].num_cached) == (cold, len(first) + len(truth) - 1)
+
+
+def test_a_token_that_only_the_tokenizer_knows_is_refused(verifier):
+    verifier.engine.tokenizer.encode_chat = lambda _: [5, tiny.VOCAB_SIZE]
+    with pytest.raises(RequestError, match=f"no token {tiny.VOCAB_SIZE}"):
+        submit(verifier)

@@ -6,6 +6,7 @@ from itertools import groupby, pairwise
 import pytest
 
 from edgespec._channel import Channel
+from edgespec_lab import relay
 from edgespec_lab.sim.speed import replay, speedups
 from edgespec_protocols.block import Block
 from edgespec_protocols.messages import Draft
@@ -39,6 +40,7 @@ def test_a_good_drafter_beats_plain_streaming_and_stop_and_wait_and_never_rests(
     [
         (make_traces((useless, 600)), cpu(), "poor acceptance"),
         (GOOD, cpu(draft_seconds=(0.3,)), "slow device"),
+        (GOOD, cpu(draft_duty=0.05), "low duty"),
         (make_traces((good, 1500)), gpu("2000"), "long link"),
         (make_traces((good, 1500)), gpu("20,up=4"), "slow uplink"),
         (GOOD, cpu(verify_seconds=LINEAR), "costly drafts"),
@@ -73,6 +75,13 @@ def test_the_drafter_comes_back_when_the_subject_changes_and_does_not_flap():
     assert states[:2] == ["drafting", "resting"]
     assert states[-2:] == ["probing", "drafting"]
     assert states.count("drafting") == 2
+
+
+def test_a_resting_drafter_notices_that_a_long_link_has_got_short(monkeypatch):
+    monkeypatch.setattr(relay._Path, "_delay_s", lambda _: 1 if now() < 15 else 0.01)
+    listener = follow(make_traces((good, 1200)), gpu())
+    assert "resting" in listener.states
+    assert listener.states[-1] == "drafting"
 
 
 def test_a_lower_duty_saves_work_and_costs_speed():

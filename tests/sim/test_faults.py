@@ -3,6 +3,7 @@
 import asyncio
 import random
 
+import msgspec
 import pytest
 
 from edgespec import LinkError
@@ -15,6 +16,9 @@ from edgespec_server import batch
 from tests.sim.helpers import CPU_VERIFIER, Listener, cpu, good, gpu, make_traces, now, play, truth
 
 SHORT = make_traces((good, 12), num_replies=8)
+# Only the last is ever cancelled. It would outlast every wait here, so a lost cancel shows.
+_ENDLESS = make_traces((good, 1000))
+MIXED = msgspec.structs.replace(_ENDLESS, replies=SHORT.replies + _ENDLESS.replies)
 LONG = make_traces((good, 80), num_replies=2)
 FALSE_START = ("\ufffd\ufffd\ufffd!",)  # keeps text held back when the link fails
 
@@ -47,28 +51,33 @@ def disturbed_run(seed):
     async def scene(world):
         async with world.connect(seed) as session:
             numbers = rng.sample(range(8), rng.choice([1, 1, 2]))
+            if cancels := rng.random() < 0.3:
+                numbers[0] = 8
             listeners = [Listener(session, number, stop=FALSE_START) for number in numbers]
-            if rng.random() < 0.3:
+            if cancels:
                 loop = asyncio.get_running_loop()
                 loop.call_later(rng.uniform(0, 2), session.cancel, listeners[0].request)
             if rng.random() < 0.4:
                 await restart(world)
             for number, listener in zip(numbers, listeners, strict=True):
                 assert await listener.end is None
-                reply, tokens = listener.reply, truth(SHORT, number)
+                reply, tokens = listener.reply, truth(MIXED, number)
                 assert reply.text == "".join(chunk.text for chunk in listener.chunks)
                 if reply.finish_reason == "cancelled":
                     assert reply.token_ids == tokens[: len(reply.token_ids)]
                     assert text_of(tokens).startswith(reply.text)
                 else:
                     assert (reply.token_ids, reply.text) == (tokens, text_of(tokens))
-            await asyncio.sleep(4)
+            for _ in range(30):  # a cancel may die with its link, until the daemon's ping finds out
+                await asyncio.sleep(2)
+                if not world.verifier._batch.running:
+                    break
             assert not session._requests
             assert not session._drafting._jobs
             assert_clean(world.verifier)
         return [listener.reply for listener in listeners]
 
-    return play(SHORT, Setup(CPU_VERIFIER, (0.06,), link), scene)
+    return play(MIXED, Setup(CPU_VERIFIER, (0.06,), link), scene)
 
 
 def test_a_thousand_disturbed_runs_give_the_undisturbed_replies_and_leak_nothing(caplog):

@@ -12,11 +12,11 @@ from edgespec._channel import Channel
 from edgespec_lab.relay import relay
 from edgespec_lab.shape import Shape, parse_shape
 from edgespec_lab.sim.loop import run_virtually
-from edgespec_lab.sim.speed import replay
+from edgespec_lab.sim.speed import assumed_verifier, replay, speedups
 from edgespec_lab.sim.traces import BUILT_IN, Position, read_traces
 from edgespec_protocols.messages import Draft
 from edgespec_tui.cli import main
-from tests.sim.helpers import cpu, good, make_traces, now, truth
+from tests.sim.helpers import cpu, good, gpu, make_traces, now, truth
 
 
 def over(link, talk):
@@ -132,8 +132,13 @@ def test_a_bad_trace_file_is_named(tmp_path, content, complaint):
         read_traces(tmp_path / "t.json")
 
 
-def test_the_built_in_traces_open():
-    assert len(read_traces(BUILT_IN).replies) == 18
+@pytest.mark.parametrize(
+    ("step_ms", "link", "floor"),
+    [(40, "20", 2.4), (40, "100", 1.55), (20, "20", 1.7), (20, "100", 1.15)],
+)
+def test_the_policies_keep_their_speed_on_the_built_in_traces(step_ms, link, floor):
+    setup = gpu(link, verify_seconds=assumed_verifier(step_ms))
+    assert speedups(read_traces(BUILT_IN), setup).edgespec >= floor
 
 
 def test_traces_are_recorded_replayed_and_drawn(url, draft_path, tmp_path, capsys):

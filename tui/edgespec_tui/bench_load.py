@@ -92,15 +92,16 @@ def _print_report(rows: list[Row], comparisons: list[Comparison], errors: dict[s
         )
     Console(markup=False).print(table)
     for one in comparisons:
-        low, high = one.ratio_interval
+        low, high = one.ratio_range
         print(
             f"{one.num_clients:3} clients: {one.mode} is {one.ratio:.2f}x {one.baseline} "
-            f"(95% interval {low:.2f}-{high:.2f})"
+            f"(rounds: {low:.2f}-{high:.2f})"
         )
     print("\nCalibration error of survival:")
     for name, error in errors.items():
         print(f"  {name}: {error:.1%}")
     print("\nPasses are real. The drafts are replayed, and replies held to their recordings.")
+    print("With many clients, a run covers only the opening of each reply.")
 
 
 def _plot(rows: list[Row], settings: Settings, path: Path) -> None:

@@ -2,22 +2,19 @@
 
 import importlib
 import io
-import logging
 import os
 import sys
 from collections.abc import Sequence
 
 from edgespec_protocols.errors import EdgespecError
 from edgespec_tui.arguments import build_parser
-from edgespec_tui.terminal import Notices, say
+from edgespec_tui.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = build_parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
-    logging.getLogger("edgespec").handlers = [Notices()]
-    logging.getLogger("edgespec").setLevel(logging.INFO)
     try:
         # Each command loads only the libraries that it needs.
         importlib.import_module(f"edgespec_tui.{args.command}").main(args)

@@ -1,5 +1,6 @@
 """What `run` and `chat` share: from their flags to a client and its options."""
 
+import logging
 from argparse import Namespace
 from typing import Any
 
@@ -7,7 +8,7 @@ from edgespec import Client, Reply
 from edgespec_protocols.options import Options
 from edgespec_tui.arguments import SAMPLING_FLAGS
 from edgespec_tui.progress import show_progress
-from edgespec_tui.terminal import say
+from edgespec_tui.terminal import Notices, say
 
 
 def read_options(args: Namespace) -> dict[str, Any]:
@@ -19,6 +20,9 @@ def read_options(args: Namespace) -> dict[str, Any]:
 
 
 def connect(args: Namespace) -> Client:
+    logger = logging.getLogger("edgespec")
+    logger.handlers = [Notices()]
+    logger.setLevel(logging.INFO)
     with show_progress("Connecting" if args.server else "Starting the verifier") as progress:
         client = Client(
             args.server,

@@ -45,7 +45,9 @@ def main(args: Namespace) -> None:
                 target, requests, link = asyncio.run(_try_out(address, drafter, prompts, progress))
             traces = to_traces(target, drafter, prompts, requests, progress)
         progress("Simulating", 0, 1)
-        diagnosis = diagnose(traces, link)
+        diagnosis = diagnose(
+            traces, link, is_full=requests[-1].reply.stats.reason == "full verifier"
+        )
     _conclude(diagnosis)
 
 
@@ -118,7 +120,7 @@ def _conclude(diagnosis: Diagnosis) -> None:
         f"{verdict} This is simulated from the figures above and those few replies, in which the "
         f"draft model guessed {diagnosis.hit_rate:.0%} of the tokens. Code gains more than prose.",
         f"The main limit is {diagnosis.limit}."
-        + (f" That could give up to {lifted:.1f}x." if lifted else ""),
+        + (f" Without it, expect up to {lifted:.1f}x." if lifted else ""),
     )
     for paragraph in paragraphs:
         write_reply(f"\n{textwrap.fill(paragraph, 80)}\n")

@@ -1,5 +1,6 @@
 """Progress on standard error: bars on a terminal, and one line per stage in a log."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -21,6 +22,7 @@ def show_progress(activity: str) -> Iterator[Progress]:
         bars.TimeElapsedColumn(),
         console=console,
         transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # a file or a pipe must get its lines
         disable=not console.is_terminal,
         refresh_per_second=2,  # drawing takes time from the models
     )

@@ -1,5 +1,6 @@
 """The `Engine` on torch."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from importlib.util import find_spec
@@ -19,6 +20,8 @@ from edgespec_engines.torch.sequence import KVSequence
 from edgespec_engines.torch.weights import load_network
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.tree import Node
+
+logger = logging.getLogger(__name__)
 
 
 class TorchEngine:
@@ -45,20 +48,27 @@ class TorchEngine:
         self._threads = threads
         self._stages = network.stages
         self._sequences: dict[int, KVSequence] = {}
-        self._is_fused = _can_fuse(network) if fuses is None else fuses
+        self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
-        if self._is_fused:
-            from edgespec_engines.torch.fused import FusedRunner
-
-            self.runner = FusedRunner(network, self.capacity)
+        if fuses:
+            self._fuse(network)
+        elif fuses is None and _can_fuse(network):
+            try:
+                self._fuse(network)
+            except Exception as error:  # Triton needs a C compiler, for one
+                logger.warning(
+                    "The fused CUDA path did not start, so passes will be slower: %s", error
+                )
+                self._is_fused, self.runner = False, PlainRunner(network)
+                self._sequences.clear()
 
     @classmethod
     def load(cls, model: Model, capacity: Capacity, threads: int) -> Self:
         """Raises `ModelError`."""
         torch.set_num_threads(threads)
-        tokenizer = FolderTokenizer(model.path)
         try:
-            return cls(model.name, load_network(model), tokenizer, capacity, threads)
+            network = load_network(model)  # first, since it says best why a model is unfit
+            return cls(model.name, network, FolderTokenizer(model.path), capacity, threads)
         except (MemoryError, torch.OutOfMemoryError):
             raise ModelError(
                 f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
@@ -103,6 +113,13 @@ class TorchEngine:
     def close(self) -> None:
         self._sequences.clear()
         self.runner = None
+
+    def _fuse(self, network: Network) -> None:
+        from edgespec_engines.torch.fused import FusedRunner
+
+        self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
+        self.forward([Feed(0, [0])])  # the kernels are compiled on first use
+        self.rewind(0, 0)
 
     def _extend(self, feed: Feed) -> KVSequence:
         if feed.sequence not in self._sequences:

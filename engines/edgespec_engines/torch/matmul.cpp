@@ -237,14 +237,14 @@ void run_pair(const Matrix& matrix, const std::vector<Tile<Format>>& tiles, int6
 }
 
 template <class Format>
-void multiply(const Matrix& matrix, const float* inputs, int64_t num_rows, float* outputs, void* scratch) {
+void multiply(const Matrix& matrix, const float* inputs, int64_t num_rows, float* outputs, void* scratch, int threads) {
     constexpr int DEPTH = Format::DEPTH;
     const int64_t num_inputs = matrix.num_inputs, num_steps = matrix.num_steps();
     const int64_t num_tiles = (num_rows + TILE_ROWS - 1) / TILE_ROWS;
     auto* staged = static_cast<typename Format::Input*>(scratch);
     std::vector<float> scales(num_rows);
     std::vector<Tile<Format>> tiles(num_tiles);
-#pragma omp parallel
+#pragma omp parallel num_threads(threads)
     {
 #pragma omp for
         for (int64_t i = 0; i < num_tiles; i++) {
@@ -276,9 +276,9 @@ void pack(const void* packed, const uint16_t* source) {
     (matrix.is_int8 ? pack<Int8> : pack<Bf16>)(matrix, source);
 }
 
-// `scratch` has the size of `inputs`.
-void multiply(const void* packed, const float* inputs, int64_t num_rows, float* outputs, void* scratch) {
+// `scratch` has the size of `inputs`. `threads` is passed on, since our OpenMP may not be torch's.
+void multiply(const void* packed, const float* inputs, int64_t num_rows, float* outputs, void* scratch, int threads) {
     const auto& matrix = *static_cast<const Matrix*>(packed);
-    (matrix.is_int8 ? multiply<Int8> : multiply<Bf16>)(matrix, inputs, num_rows, outputs, scratch);
+    (matrix.is_int8 ? multiply<Int8> : multiply<Bf16>)(matrix, inputs, num_rows, outputs, scratch, threads);
 }
 }

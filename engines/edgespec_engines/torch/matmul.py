@@ -66,7 +66,12 @@ class PackedLinear(torch.nn.Module):
         outputs, scratch = inputs.new_empty(*rows, self._width), torch.empty_like(inputs)
         if num_rows := inputs.numel() // num_inputs:
             self._kernel.multiply(
-                self._matrix, inputs.data_ptr(), num_rows, outputs.data_ptr(), scratch.data_ptr()
+                self._matrix,
+                inputs.data_ptr(),
+                num_rows,
+                outputs.data_ptr(),
+                scratch.data_ptr(),
+                torch.get_num_threads(),
             )
         if self._width > self._num_outputs:
             outputs = outputs[..., : self._num_outputs]
@@ -89,7 +94,7 @@ def load_kernel(target: str = "-march=native") -> ctypes.CDLL:
     kernel = ctypes.CDLL(str(path))
     pointer = ctypes.c_void_p
     kernel.pack.argtypes = (pointer, pointer)
-    kernel.multiply.argtypes = (pointer, pointer, ctypes.c_int64, pointer, pointer)
+    kernel.multiply.argtypes = (pointer, pointer, ctypes.c_int64, pointer, pointer, ctypes.c_int)
     return kernel
 
 

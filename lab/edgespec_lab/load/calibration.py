@@ -51,7 +51,7 @@ def _forecast(recording: Recording, calibration: Calibration) -> Iterator[Foreca
         for _, block in honest(recording, position):
             tree.merge(block, vocab_size=2**32)
         rest = recording.token_ids[position:]
-        offer = list(islice(tree.by_survival(calibration.chances), _NUM_NODES))
+        offer = list(islice(tree.by_survival(calibration.chances, len(rest)), _NUM_NODES))
         true_path = tree.root.follow(rest)
         yield from ((survival, node in true_path) for survival, node in offer)
         if depth == 0:

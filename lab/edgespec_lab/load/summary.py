@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from edgespec_lab.load.records import Results, Run
-from edgespec_lab.summary import interval
 
 Rounds = dict[int, Run]
 
@@ -32,7 +31,8 @@ class Comparison:
     mode: str
     baseline: str
     ratio: float
-    ratio_interval: tuple[float, float]
+    ratio_range: tuple[float, float]
+    """The lowest and the highest of single rounds."""
 
 
 def summarize(results: Results) -> tuple[list[Row], list[Comparison]]:
@@ -77,8 +77,9 @@ def _compare(
 
     shared = sorted(rounds.keys() & baseline.keys())
     trial, other = rounds[shared[0]].trial, baseline[shared[0]].trial
+    singles = [ratio([number]) for number in shared]
     return Comparison(
-        trial.num_clients, trial.label, other.label, ratio(shared), interval(shared, ratio)
+        trial.num_clients, trial.label, other.label, ratio(shared), (min(singles), max(singles))
     )
 
 

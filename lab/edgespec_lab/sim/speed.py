@@ -67,7 +67,7 @@ def speedups(traces: Traces, setup: Setup) -> Speedups:
     num_tokens = sum(one.reply_tokens - 1 for one in stats)
     num_passes = sum(one.verify_passes for one in stats)
     plain_s = num_tokens * setup.verify_seconds[0]
-    if setup.link.has_faults:
+    if setup.link.slows_streaming:
         plain_s = sum(reply.stats.decode_s for reply in replay(traces, setup, drafts=False))
 
     def waiting(rtt_s: float) -> float:

@@ -19,7 +19,8 @@ FORMAT_VERSION = 1
 MISS = NUM_CANDIDATES
 """The rank of a token that was not among the draft model's candidates."""
 
-Table = Annotated[tuple[Annotated[float, Meta(ge=1e-6, le=3600)], ...], Meta(min_length=1)]
+Seconds = Annotated[float, Meta(ge=1e-6, le=3600)]
+Table = Annotated[tuple[Seconds, ...], Meta(min_length=1, max_length=64)]
 """The seconds of a pass of one token, two tokens, and so on."""
 Gaps = Annotated[tuple[Annotated[float, Meta(ge=0, le=1e6)], ...], Meta(max_length=MISS - 1)]
 
@@ -45,7 +46,7 @@ class Traces(_Versioned, frozen=True):
     draft: str
     temperature: float
     max_tokens: Annotated[int, Meta(ge=2, le=2**24)]
-    verify_seconds: Table
+    verify_seconds: Annotated[tuple[Seconds, ...], Meta(min_length=2, max_length=256)]
     draft_seconds: Table
     replies: Annotated[tuple[Trace, ...], Meta(min_length=1)]
 

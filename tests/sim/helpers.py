@@ -30,7 +30,7 @@ def make_traces(*stretches, num_replies=1):
     """Each stretch is a kind of position, and how many of them."""
     rng = random.Random(0)
     replies = tuple(
-        Trace("a", tuple(kind(rng) for kind, count in stretches for _ in range(count)))
+        Trace(tuple(kind(rng) for kind, count in stretches for _ in range(count)))
         for _ in range(num_replies)
     )
     length = len(replies[0].positions)

@@ -18,7 +18,7 @@ from edgespec._session import Request, Session
 from edgespec_engines.cores import num_cores
 from edgespec_engines.files import Progress, cache_folder
 from edgespec_lab.diagnosis import Diagnosis, diagnose, measure_link
-from edgespec_lab.prompts import BUILT_IN, Prompt, draw, read_prompts
+from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_lab.shape import Shape
 from edgespec_lab.sim.recording import to_traces
 from edgespec_protocols.errors import ModelError
@@ -29,21 +29,21 @@ from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import write_reply
 
 _NUM_PROMPTS = 5  # one of each kind
-_OPTIONS = Options(seed=0, temperature=0, max_tokens=24)
+_MAX_TOKENS = 24
+_OPTIONS = Options(seed=0, temperature=0, max_tokens=_MAX_TOKENS)
 _WORTH_DRAFTING = 1.05
 
 
 def main(args: Namespace) -> None:
     _check_install()
-    prompts = draw(read_prompts(BUILT_IN), _NUM_PROMPTS, len)
     with show_progress("Checking") as progress:
         drafter = load_drafter(args, progress)
         with closing(drafter.engine):
             step_ms = 1000 * drafter.cost.seconds(1)
             _report("Draft model", f"{drafter.engine.name}, {step_ms:.0f} ms a step")
             with find_verifier(args, progress) as address:
-                target, requests, link = asyncio.run(_try_out(address, drafter, prompts, progress))
-            traces = to_traces(target, drafter, prompts, requests, progress)
+                target, requests, link = asyncio.run(_try_out(address, drafter, progress))
+            traces = to_traces(target, drafter, requests, progress)
         progress("Simulating", 0, 1)
         diagnosis = diagnose(
             traces, link, is_full=requests[-1].reply.stats.reason == "full verifier"
@@ -79,7 +79,7 @@ def _check_install() -> None:
 
 
 async def _try_out(
-    address: Address, drafter: Drafter, prompts: list[Prompt], progress: Progress
+    address: Address, drafter: Drafter, progress: Progress
 ) -> tuple[Welcome, list[Request], Shape]:
     with ThreadPoolExecutor(1) as thread:
         session = await Session.open(address, Drafting(drafter, thread))
@@ -88,6 +88,10 @@ async def _try_out(
             step_ms = 1000 * target.step_seconds[0]
             _report("Verifier", f"{target.model}, {step_ms:.0f} ms a plain step")
             _report("Pair", "the vocabularies match")
+            count, room = counter(drafter.engine.tokenizer), target.context_length - _MAX_TOKENS
+            everything = read_prompts(BUILT_IN)
+            fitting = [prompt for prompt in everything if count(prompt.text) <= room]
+            prompts = draw(fitting or everything, _NUM_PROMPTS, count)
             for prompt in prompts:
                 progress("Trying some replies", len(requests), len(prompts))
                 requests.append(await session.chat([ChatMessage("user", prompt.text)], _OPTIONS))

@@ -126,7 +126,7 @@ def _record(args: Namespace) -> None:
             )
             with find_verifier(args, progress) as address:
                 target, requests = asyncio.run(_fetch(args, address, drafter, prompts, progress))
-            save(args.record, to_traces(target, drafter, prompts, requests, progress), "--record")
+            save(args.record, to_traces(target, drafter, requests, progress), "--record")
     say(f"Recorded. Replay the traces with: edgespec simulate --traces {args.record}")
 
 

@@ -41,16 +41,15 @@ async def fetch_replies(
 def to_traces(
     target: Welcome,
     drafter: Drafter,
-    prompts: Sequence[Prompt],
     requests: Sequence[Request],
     progress: Progress,
 ) -> Traces:
     replies = []
-    for number, (prompt, request) in enumerate(zip(prompts, requests, strict=True)):
-        progress("Tracing the draft model", number, len(prompts))
+    for number, request in enumerate(requests):
+        progress("Tracing the draft model", number, len(requests))
         positions = trace(drafter, request.options, request.prompt_ids, request.reply.token_ids)
         if len(positions) > 1:  # a reply of one token has no speed
-            replies.append(Trace(prompt.group, positions))
+            replies.append(Trace(positions))
     if not replies:
         raise RequestError("No reply was longer than one token. Use other prompts or models.")
     options = requests[0].options

@@ -33,7 +33,6 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Trace(msgspec.Struct, frozen=True):
-    group: str
     positions: Annotated[tuple[Position, ...], Meta(min_length=2)]
 
 

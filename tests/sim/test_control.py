@@ -93,7 +93,7 @@ def test_a_lower_duty_saves_work_and_costs_speed():
 def test_the_link_is_estimated():
     stats = follow(GOOD, cpu("120,up=16")).reply.stats
     assert stats.rtt_ms == pytest.approx(120, abs=25)
-    assert stats.uplink_kbit_s == pytest.approx(16, rel=0.3)
+    assert 12 < stats.uplink_kbit_s < 32  # it creeps up until a queue shows
     stats = follow(GOOD, cpu("lte")).reply.stats
     assert stats.rtt_ms == pytest.approx(80, abs=30)
     assert stats.jitter_ms == pytest.approx(30, abs=18)

@@ -52,9 +52,10 @@ def _answer(client: Client, chat: list[dict[str, str]], options: dict[str, Any])
         return None
     write_reply("\n")
     reply, stats = stream.reply, stream.reply.stats
+    rest = f" ({stats.state}: {stats.reason})" if stats.reason else ""
     say(
         f"[{stats.reply_tokens} tokens, {stats.tokens_per_s:.1f}/s, "
-        f"{stats.accepted_tokens} from drafts, {reply.finish_reason}]"
+        f"{stats.accepted_tokens} from drafts{rest}, {reply.finish_reason}]"
     )
     report_draft_problem(client, reply)
     return reply if reply.token_ids else None

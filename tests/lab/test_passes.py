@@ -12,7 +12,7 @@ def test_the_pass_benchmark_runs_on_a_random_model(tmp_path):
     engine = passes.load(passes.prepare(str(tmp_path), engine="torch"), passes._CAPACITY, 1)
     other = passes.load(passes.prepare(str(tmp_path), "q8", engine="torch"), passes._CAPACITY, 1)
     lines = list(passes.compare({"a": engine, "b": other}, num_rounds=2))
-    assert re.fullmatch(r" 32 tokens: a \S+ ms, b \S+ ms: \S+x \(\S+\)", lines[-1])
+    assert re.fullmatch(r" 16 tokens: a \S+ ms, b \S+ ms: \S+x \(\S+\)", lines[-1])
 
     feeds = spy_on(engine)
     assert list(passes.overheads(engine, num_steps=2))[1].startswith("1 x 32 nodes")

@@ -69,9 +69,8 @@ class Bench:
         hits = self._guessed(trial, task) if waits else []
         if cold:
             drafter.forget()
-        elif (
-            trial.mode in DRAFTING_MODES
-        ):  # the verifier has the prompt, so the drafter gets it too
+        elif trial.mode in DRAFTING_MODES:
+            # The verifier has the prompt, so the drafter gets it too.
             drafter.policy = ChainPolicy(1)
             drafter.begin(task)
             while drafter.step(Outlook()):
@@ -115,7 +114,8 @@ class Bench:
             raise event
         if reply.stats.draft_problem:
             raise ModelError(reply.stats.draft_problem)
-        rest_s = (
-            [last - first for first, last in zip(rests[0], rests[-1], strict=True)] if rests else []
-        )
-        return Run(trial, reply.token_ids, reply.stats, chain_length, *rest_s)
+        rest_s = rest_cpu_s = 0.0
+        if rests:
+            (started, cpu_started), (ended, cpu_ended) = rests[0], rests[-1]
+            rest_s, rest_cpu_s = ended - started, cpu_ended - cpu_started
+        return Run(trial, reply.token_ids, reply.stats, chain_length, rest_s, rest_cpu_s)

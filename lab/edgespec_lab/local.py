@@ -1,7 +1,7 @@
 """Baselines that run in the benchmark's own process, with no link."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -9,10 +9,19 @@ from pathlib import Path
 from edgespec import Reply
 from edgespec._drafter import Drafter
 from edgespec._stats import count_commit
-from edgespec_engines.interface import Feed
+from edgespec_engines.interface import Engine, Feed
 from edgespec_protocols.messages import ChatMessage, Commit
 from edgespec_protocols.options import Options
-from edgespec_protocols.sampling import Sampler
+from edgespec_protocols.sampling import Logits, Sampler
+
+
+def logits_after(engine: Engine, tokens: Sequence[int]) -> Logits:
+    """Extend sequence 0, in as many passes as that takes."""
+    size = engine.capacity.max_batch
+    for start in range(0, len(tokens), size):
+        (output,) = engine.forward([Feed(0, tokens[start : start + size])])
+    logits: Logits = output.logits[0]
+    return logits
 
 
 def draft_alone(drafter: Drafter, chat: list[ChatMessage], options: Options) -> Reply:
@@ -22,11 +31,8 @@ def draft_alone(drafter: Drafter, chat: list[ChatMessage], options: Options) -> 
 
     def decode() -> Iterator[int]:
         sampler, reply, pending = Sampler(options, prompt_ids), list[int](), prompt_ids
-        size = engine.capacity.max_batch
         while len(prompt_ids) + len(reply) < engine.capacity.context_length:
-            for start in range(0, len(pending), size):
-                (output,) = engine.forward([Feed(0, pending[start : start + size])])
-            reply.append(sampler.pick(output.logits[0], reply))
+            reply.append(sampler.pick(logits_after(engine, pending), reply))
             pending = reply[-1:]
             yield reply[-1]
 

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from edgespec._confidence import NUM_CANDIDATES, Candidates
 from edgespec._drafter import Drafter
-from edgespec_engines.interface import Feed
+from edgespec_lab.local import logits_after
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Sampler
@@ -55,16 +55,14 @@ def trace(
 ) -> tuple[Position, ...]:
     """Run the draft model along a reply, as far as its context goes."""
     engine, sampler, positions = drafter.engine, Sampler(options, prompt_ids), []
-    size, vocab_size = engine.capacity.max_batch, len(engine.tokenizer.pieces)
+    vocab_size = len(engine.tokenizer.pieces)
     room = max(engine.capacity.context_length - len(prompt_ids), 0)
     drafter.forget()
     try:
         pending = prompt_ids
         for count, token in enumerate(reply[:room]):
-            known = [one if one < vocab_size else 0 for one in pending]
-            for start in range(0, len(known), size):
-                (output,) = engine.forward([Feed(0, known[start : start + size])])
-            tokens, scores = Candidates.best_of(sampler.perturb(output.logits[0], reply[:count]))
+            logits = logits_after(engine, [one if one < vocab_size else 0 for one in pending])
+            tokens, scores = Candidates.best_of(sampler.perturb(logits, reply[:count]))
             gaps = tuple(round(float(scores[0] - score), 2) for score in scores[1:])
             positions.append(Position(tokens.index(token) if token in tokens else MISS, gaps))
             pending = [token]

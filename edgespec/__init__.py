@@ -3,9 +3,12 @@
 The names here are the whole public Python interface of edgespec.
 """
 
-from edgespec._client import Client, Stream
-from edgespec._reply import Chunk, Reply
+import logging
+
+from edgespec._client import AsyncClient, Client
+from edgespec._reply import Chunk, Reply, Usage
 from edgespec._stats import Stats
+from edgespec._stream import AsyncStream, Stream
 from edgespec_protocols.errors import (
     BusyError,
     EdgespecError,
@@ -13,13 +16,19 @@ from edgespec_protocols.errors import (
     ModelError,
     PairError,
     ProtocolError,
+    ReplyTimeoutError,
     RequestError,
     VerifierError,
 )
-from edgespec_protocols.messages import Logprobs
+from edgespec_protocols.messages import Candidate, Logprobs
+
+logging.getLogger("edgespec").addHandler(logging.NullHandler())  # else Python would print warnings
 
 __all__ = [
+    "AsyncClient",
+    "AsyncStream",
     "BusyError",
+    "Candidate",
     "Chunk",
     "Client",
     "EdgespecError",
@@ -29,8 +38,10 @@ __all__ = [
     "PairError",
     "ProtocolError",
     "Reply",
+    "ReplyTimeoutError",
     "RequestError",
     "Stats",
     "Stream",
+    "Usage",
     "VerifierError",
 ]

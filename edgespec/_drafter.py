@@ -117,6 +117,14 @@ class Drafter:
         nodes = self.policy.to_send(replace(outlook, now=outlook.now + self._clock() - started))
         return self._tree.to_block(nodes) if has_run or nodes else None
 
+    def main_line(self) -> list[int]:
+        """Return the tokens down the likeliest branches."""
+        node, line = self._tree.root, []
+        while node.children:
+            node = max(node.children.values(), key=lambda child: child.confidence)
+            line.append(node.token)
+        return line
+
     def forget(self) -> None:
         """Drop the cached tokens, so that the next prompt is computed from its start."""
         self.engine.rewind(_SEQUENCE, 0)

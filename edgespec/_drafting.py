@@ -43,6 +43,17 @@ class Job:
     num_bytes_since_commit: int = 0
     caught_up_at: float = math.inf
     """When the drafter got to the end of the committed tokens, after its start or its last rest."""
+    guessed: tuple[int, Sequence[tuple[int, bytes]]] = (0, ())
+    """A position, and the likeliest tokens from there on with their text."""
+
+    @property
+    def guess(self) -> str:
+        """What is left of that text, if the reply has kept to it."""
+        position, line = self.guessed
+        since = self.token_ids[position:]
+        if since != [token for token, _ in line[: len(since)]]:
+            return ""
+        return b"".join(piece for _, piece in line[len(since) :]).decode(errors="ignore")
 
 
 class Drafting:
@@ -156,7 +167,10 @@ class Drafting:
             self.drafter.begin(job.task, token_ids)
         elif news := token_ids[self.drafter.num_committed :]:
             self.drafter.commit(news)
-        return self.drafter.step(outlook)
+        block = self.drafter.step(outlook)
+        spell = self.drafter.engine.tokenizer.reply_bytes
+        job.guessed = len(token_ids), [(token, spell(token)) for token in self.drafter.main_line()]
+        return block
 
     def _give_up(self, job: Job, error: Exception) -> None:
         is_expected = isinstance(error, EdgespecError)

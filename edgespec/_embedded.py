@@ -1,9 +1,11 @@
 """Starting the verifier on this machine, as a child process that ends with this one."""
 
 import json
+import logging
 import secrets
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from dataclasses import asdict
 
@@ -13,6 +15,8 @@ from edgespec_engines.cores import spare_cores
 from edgespec_engines.files import Progress
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError, RequestError, VerifierError
+
+logger = logging.getLogger("edgespec")
 
 
 def check_not_embedded(*settings: object) -> None:
@@ -41,8 +45,11 @@ class EmbeddedVerifier:
             [sys.executable, "-P", "-m", "edgespec_server"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C stops a reply, and must not stop the verifier
         )
+        self._logging = threading.Thread(target=self._relay_log, name="verifier log", daemon=True)
+        self._logging.start()
         settings = {"model": asdict(target), "threads": threads, "api_key": self._api_key}
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `wait` reports it
@@ -65,7 +72,16 @@ class EmbeddedVerifier:
 
     def close(self) -> None:
         self._process.kill()
+        self._logging.join(timeout=1)  # a compiler that it started may still hold the pipe
+        self._process.stderr = None
         self._process.communicate()
+
+    def _relay_log(self) -> None:
+        """The library prints nothing, and a full-screen program could not bear it."""
+        assert self._process.stderr is not None
+        with self._process.stderr as lines:
+            for line in lines:
+                logger.warning("verifier: %s", line.decode(errors="replace").rstrip())
 
     def _check(self) -> None:
         if (status := self._process.poll()) is not None:

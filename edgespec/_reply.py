@@ -8,15 +8,26 @@ from edgespec_protocols.messages import FinishReason, Logprobs
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """What one pass of the target added to a reply."""
+    """The next tokens of a reply."""
 
     text: str
     """May lag behind the tokens: half a character or a possible stop string is held back."""
-    token_ids: tuple[int, ...]
-    num_accepted: int
-    """How many of the tokens, from the first, had been drafted."""
-    logprobs: tuple[Logprobs, ...]
+    reasoning: str = ""
+    """A thinking model's thoughts, which come before its text."""
+    token_ids: tuple[int, ...] = ()
+    is_drafted: bool = False
+    """Whether a draft had foreseen these tokens. They are the target's own either way."""
+    logprobs: tuple[Logprobs, ...] = ()
     """One per token, if the `logprobs` option is set."""
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    """Token counts, under OpenAI's names."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
 
 
 @dataclass(slots=True)
@@ -26,9 +37,15 @@ class Reply:
     seed: int
     """Pass it again with the same chat and options to repeat the reply, up to rounding."""
     text: str = ""
+    reasoning: str = ""
     token_ids: list[int] = field(default_factory=list)
     """These include the end token, or the tokens of a stop string; the text does not."""
     logprobs: list[Logprobs] = field(default_factory=list)
     finish_reason: FinishReason | None = None
-    """None until the reply has ended."""
+    """None until the reply has ended, and after an error."""
     stats: Stats = field(default_factory=Stats)
+
+    @property
+    def usage(self) -> Usage:
+        prompt, reply = self.stats.prompt_tokens, self.stats.reply_tokens
+        return Usage(prompt, reply, prompt + reply)

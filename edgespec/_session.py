@@ -10,25 +10,22 @@ import logging
 import random
 import secrets
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Self
-
-import msgspec
 
 from edgespec._channel import Channel
 from edgespec._dial import Address, UnreachableError
 from edgespec._drafter import Task
 from edgespec._drafting import Drafting, Job
 from edgespec._reply import Chunk, Reply
+from edgespec._request import Event, Prompt, Request
 from edgespec._stats import count_commit, note_link
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols import codec, errors
 from edgespec_protocols.block import Block
-from edgespec_protocols.errors import BusyError, EdgespecError, LinkError
+from edgespec_protocols.errors import BusyError, EdgespecError, LinkError, ReplyTimeoutError
 from edgespec_protocols.messages import (
     Cancel,
-    ChatMessage,
     Commit,
     Draft,
     Finished,
@@ -45,31 +42,6 @@ PATIENCE_S = 120
 """Long enough for a daemon to restart and load its model."""
 _MIN_BACKOFF_S = 0.05
 _MAX_BACKOFF_S = 4.0
-
-Event = Chunk | EdgespecError | None
-"""What a request's listener hears: chunks, and then an error, or None for a proper end."""
-
-
-@dataclass(eq=False, slots=True)
-class Request:
-    messages: tuple[ChatMessage, ...]
-    options: Options
-    listener: Callable[[Event], None]
-    reply: Reply
-    asked_at: float
-    prompt_ids: tuple[int, ...] = ()
-    request_id: int | None = None
-    """On the present channel, once it has been sent there."""
-    job: Job | None = None
-    lost_s: float = 0.0
-    """The time spent on getting it going again, since its last token."""
-
-    def to_message(self, request_id: int) -> Generate:
-        # Every option is spelled out, since the drafter must use the same values as the target.
-        values = msgspec.structs.asdict(self.options)
-        if self.prompt_ids:  # rendered again, a template that holds the date might differ
-            return Generate(request_id, (), values, self.prompt_ids, tuple(self.reply.token_ids))
-        return Generate(request_id, self.messages, values)
 
 
 class Session:
@@ -100,7 +72,11 @@ class Session:
         return cls(address, session_id, channel, drafting)
 
     def start(
-        self, messages: Sequence[ChatMessage], options: Options, listener: Callable[[Event], None]
+        self,
+        prompt: Prompt,
+        options: Options,
+        listener: Callable[[Event], None],
+        timeout_s: float | None = None,
     ) -> Request:
         """Ask for a reply, which fills in as the listener hears of each chunk."""
         if not self._tasks:
@@ -108,17 +84,21 @@ class Session:
         reply = Reply(options.seed)
         if self._drafting:
             self._drafting.report(reply.stats)
-        request = Request(tuple(messages), options, listener, reply, self._loop.time())
+        request = Request(prompt, options, listener, reply, self._loop.time())
         codec.encode(request.to_message(0))  # what cannot be sent is refused now, link or no link
+        if timeout_s is not None:
+            error = ReplyTimeoutError(f"The reply took over {timeout_s:g} s. Allow it more time.")
+            request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
+        reply.stats.is_reconnecting = self.channel is None
         self._requests.append(request)
         self._has_requests.set()
         self._ask(request)
         return request
 
-    async def chat(self, messages: Sequence[ChatMessage], options: Options) -> Request:
+    async def chat(self, prompt: Prompt, options: Options) -> Request:
         """Return a request once its reply is whole."""
         events: asyncio.Queue[Event] = asyncio.Queue()
-        request = self.start(messages, options, events.put_nowait)
+        request = self.start(prompt, options, events.put_nowait)
         try:
             while isinstance(event := await events.get(), Chunk):
                 pass
@@ -128,13 +108,13 @@ class Session:
             raise event
         return request
 
-    def cancel(self, request: Request) -> None:
+    def cancel(self, request: Request, error: EdgespecError | None = None) -> None:
         """End a request now. What the verifier still sends for it is dropped."""
         if request in self._requests:
             if request.request_id is not None:
                 self._send(request, Cancel(request.request_id))
             request.reply.finish_reason = "cancelled"
-            self._end(request, None)
+            self._end(request, error)
 
     async def close(self) -> None:
         tasks, self._tasks = self._tasks, []
@@ -165,6 +145,7 @@ class Session:
             for request in self._requests:
                 self._detach(request)
                 request.reply.stats.reconnects += 1
+                request.reply.stats.is_reconnecting = True
 
     async def _reconnect(self) -> Channel:
         """Try only while a reply is waiting, and ever more slowly."""
@@ -221,21 +202,16 @@ class Session:
         note_link(reply.stats, self.channel.link)
         match message:
             case Started():
-                if not request.prompt_ids:
-                    request.prompt_ids = message.prompt_ids
-                    reply.stats.prompt_tokens = len(message.prompt_ids)
-                    reply.stats.cached_tokens = message.num_cached
+                request.start(message)
                 self._begin_drafting(request, message.request_id, self.channel)
             case Commit():
                 request.lost_s = 0
                 count_commit(reply.stats, message, self._loop.time() - request.asked_at)
                 if self._drafting and request.job:
                     self._drafting.commit(request.job, message)
-                chunk = Chunk(message.text, message.tokens, message.num_accepted, message.logprobs)
-                self._deliver(request, chunk)
+                request.commit(message)
             case Finished():
-                if message.text:
-                    self._deliver(request, Chunk(message.text, (), 0, ()))
+                request.add(message.text)
                 reply.finish_reason = message.reason
                 self._end(request, None)
             case Refused() if message.code == BusyError.code and request.prompt_ids:
@@ -246,12 +222,6 @@ class Session:
                 self._loop.call_later(delay_s, self._ask, request)
             case Refused():
                 self._end(request, errors.from_wire(message.code, message.message))
-
-    def _deliver(self, request: Request, chunk: Chunk) -> None:
-        request.reply.text += chunk.text
-        request.reply.token_ids += chunk.token_ids
-        request.reply.logprobs += chunk.logprobs
-        request.listener(chunk)
 
     def _begin_drafting(self, request: Request, request_id: int, channel: Channel) -> None:
         if self._drafting:
@@ -275,7 +245,7 @@ class Session:
     def _end(self, request: Request, error: EdgespecError | None) -> None:
         self._requests.remove(request)
         self._detach(request)
-        request.listener(error)
+        request.end(error)
 
     def _fail(self, error: EdgespecError) -> None:
         for request in list(self._requests):

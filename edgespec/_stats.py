@@ -20,6 +20,10 @@ class Stats:
     """From sending the request to the first token."""
     decode_s: float = 0.0
     """From the first token to the last."""
+    verify_s: float = 0.0
+    """The time of the verifier's passes, after the first token."""
+    plain_s: float = 0.0
+    """What it would have taken for the same tokens without drafts, by its own cost curve."""
     verify_passes: int = 0
     """Passes of the target that committed tokens, the first token's included."""
     drafted_tokens: int = 0
@@ -39,6 +43,7 @@ class Stats:
     """None unless the uplink has been slow enough to notice."""
     reconnects: int = 0
     """How often the reply lost its connection."""
+    is_reconnecting: bool = False
     state: State = "resting"
     """What the draft model does for this reply, or did at its end."""
     reason: Reason | None = "no draft model"
@@ -53,11 +58,19 @@ class Stats:
         """The decoding speed, or 0 before the second pass."""
         return (self.reply_tokens - 1) / self.decode_s if self.decode_s else 0.0
 
+    @property
+    def speedup(self) -> float:
+        """The estimated gain over plain streaming."""
+        return self.plain_s / self.verify_s if self.verify_s else 1.0
+
 
 def count_commit(stats: Stats, commit: Commit, elapsed_s: float) -> None:
     """Add a commit that arrived `elapsed_s` after the request left."""
     if not stats.verify_passes:
         stats.ttft_s = elapsed_s
+    else:
+        stats.verify_s += commit.step.seconds
+        stats.plain_s += commit.step.plain_seconds * len(commit.tokens)
     stats.decode_s = elapsed_s - stats.ttft_s
     stats.verify_passes += 1
     stats.reply_tokens += len(commit.tokens)

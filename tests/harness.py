@@ -183,3 +183,26 @@ def wait_until(condition, timeout_s=30):
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(0.01)
+
+
+def script(verifier, *texts):
+    """Make the target say these texts in turn, and then the last again. Returns its prompts."""
+    engine, forward, replies, prompts = verifier.engine, verifier.engine.forward, {}, []
+    tokenizer, submit = engine.tokenizer, verifier.submit
+
+    def recording(request):
+        text = texts[min(len(prompts), len(texts) - 1)]
+        replies[request.sampler] = [*tokenizer.encode(text), min(tokenizer.end_tokens)]
+        prompts.append(b"".join(tokenizer.pieces[token] for token in request.prompt_ids).decode())
+        submit(request)
+
+    def scripted(feeds):
+        outputs = forward(feeds)
+        for feed, output in zip(feeds, outputs, strict=True):
+            for row, logits in enumerate(output.logits):
+                reply = replies[feed.sampler]
+                logits[reply[min(len(feed.reply_at(row)), len(reply) - 1)]] += 100
+        return outputs
+
+    engine.forward, verifier.submit = scripted, recording
+    return prompts

@@ -46,11 +46,12 @@ class FolderTokenizer:
         self.end_tokens = frozenset(end_tokens(folder, config, self._tokenizer.token_to_id(eos)))
         self._template = ChatTemplate(_template(folder, settings), bos_token=bos, eos_token=eos)
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        # The template spells out the start token if the model wants one, so none is added.
-        text = self._template.render(messages)
+    def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         # Only the batch call releases the GIL.
-        return list(self._tokenizer.encode_batch([text], add_special_tokens=False)[0].ids)
+        return list(self._tokenizer.encode_batch([text], add_special_tokens=with_start)[0].ids)
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        return self.encode(self._template.render(messages))
 
     def reply_bytes(self, token: int) -> bytes:
         return b"" if token in self._special_tokens else self.pieces[token]

@@ -111,6 +111,9 @@ class Tokenizer(Protocol):
     """The `vocabulary_digest` of the pieces."""
     end_tokens: frozenset[int]
 
+    def encode(self, text: str, *, with_start: bool = False) -> list[int]:
+        """Return the ids of raw text. `with_start` adds the start token, if the model has one."""
+
     def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
         """Return the prompt ids under the model's chat template, or raise `RequestError`."""
 

@@ -36,7 +36,7 @@ class ChatTemplate:
             raise ModelError(f"The model's chat template is not valid Jinja: {error}") from None
 
     def render(self, messages: Sequence[ChatMessage]) -> str:
-        """Return the text that prompts the assistant's next turn."""
+        """Return the text that prompts the assistant's next turn, with any start token."""
         if self._template is None:
             raise RequestError("The model has no chat template. Serve an instruction-tuned model.")
         turns = [{"role": message.role, "content": message.content} for message in messages]

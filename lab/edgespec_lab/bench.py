@@ -11,7 +11,7 @@ from edgespec._drafter import Drafter, Task
 from edgespec._drafting import Drafting
 from edgespec._pace import Outlook
 from edgespec._policy import TreePolicy
-from edgespec._session import Event
+from edgespec._request import Event
 from edgespec_engines.files import Model
 from edgespec_lab.local import draft_alone, library_loop
 from edgespec_lab.plan import DRAFTING_MODES, baseline_of, is_cold

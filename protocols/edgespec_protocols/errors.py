@@ -36,6 +36,10 @@ class LinkError(EdgespecError):
     """The verifier could not be reached, turned us away, or the connection was lost."""
 
 
+class ReplyTimeoutError(EdgespecError, TimeoutError):
+    """A reply was not whole within its timeout, and has been cancelled."""
+
+
 class ModelError(EdgespecError):
     """A model could not be found, converted, loaded or run."""
 

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 VERSION = 1
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 
 Count = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=2**32)]
@@ -20,13 +21,20 @@ class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True):
     content: str
 
 
-class Logprobs(Struct, frozen=True, array_like=True):
-    """The target's log-probabilities at one token, before penalties and temperature."""
+class Candidate(Struct, frozen=True, array_like=True):
+    """A token with the target's log-probability of it, before penalties and temperature."""
 
+    token_id: Count
+    piece: bytes
+    """Its bytes, which may be part of a character."""
     logprob: float
-    """That of the token itself."""
-    top: tuple[tuple[Count, float], ...]
-    """The likeliest token ids with theirs, best first."""
+
+
+class Logprobs(Candidate, frozen=True):
+    """A token of the reply, and its rivals."""
+
+    top: tuple[Candidate, ...]
+    """The likeliest tokens at its position, best first."""
 
 
 class Step(Struct, frozen=True, array_like=True):
@@ -77,12 +85,16 @@ class Generate(_Message, frozen=True):
     """To resume a reply: those of its `Started`, which then stand in for `messages`."""
     reply_ids: tuple[Count, ...] = ()
     """To resume a reply: the tokens that it has."""
+    text: str | None = None
+    """Raw text to continue, which then stands in for `messages`."""
 
 
 class Started(_Message, frozen=True):
     request_id: Count
     prompt_ids: Annotated[tuple[Count, ...], Meta(min_length=1)]
     num_cached: Count
+    is_thinking: bool = False
+    """Whether the prompt ends in an open block of reasoning."""
 
 
 class Draft(_Message, frozen=True):
@@ -104,6 +116,8 @@ class Commit(_Message, frozen=True):
     """The depth of the deepest of those nodes."""
     step: Step = Step()
     logprobs: tuple[Logprobs, ...] = ()
+    num_accepted_chars: Count = 0
+    """How much of `text` the drafted tokens released."""
 
 
 class Cancel(_Message, frozen=True):

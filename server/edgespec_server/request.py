@@ -7,6 +7,8 @@ from edgespec_engines.interface import Feed, Output, Tokenizer
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.messages import (
+    THINK_OPEN,
+    Candidate,
     Commit,
     Finished,
     FinishReason,
@@ -90,31 +92,34 @@ class Request:
         """Join the batch. The client does not hear of it again after a preemption."""
         if not self._has_started:
             self._has_started = True
-            self._send(Started(self.request_id, tuple(self.prompt_ids), num_cached))
+            tail = b"".join(self._tokenizer.pieces[token] for token in self.prompt_ids[-16:])
+            is_thinking = tail.rstrip().endswith(THINK_OPEN.encode())
+            self._send(Started(self.request_id, tuple(self.prompt_ids), num_cached, is_thinking))
 
     def commit(self, feed: Feed, output: Output, step: Step) -> list[int]:
         """Take a pass's output for the root and some nodes. Send and return what it settles."""
         root = self.tree.root
         rows = {node: row for row, node in enumerate([root, *feed.nodes])}
         draft_depth = max(len(node.path()) for node in rows)
-        tokens, text, logprobs, num_accepted = [], "", [], 0
+        tokens, texts, logprobs, num_accepted = [], [], [], 0
         for row, token in walk(root, rows, output.pick):
             tokens.append(token)
-            text += self._append(token)
+            texts.append(self._append(token))
             num_accepted += self.tree.root in rows
             if self._options.logprobs is not None:
-                logprobs.append(_logprobs(output.logits[row], token, self._options.logprobs))
+                logprobs.append(self._logprobs(output.logits[row], token, self._options.logprobs))
             if self.finish_reason:
                 break
         commit = Commit(
             self.request_id,
             tuple(tokens),
-            text,
+            "".join(texts),
             num_accepted=num_accepted,
             num_drafted=len(feed.nodes),
             draft_depth=draft_depth,
             step=step,
             logprobs=tuple(logprobs),
+            num_accepted_chars=sum(map(len, texts[:num_accepted])),
         )
         self._send(commit)
         self._calibration.observe(root, 1, *tokens)
@@ -139,6 +144,12 @@ class Request:
             self.finish_reason = "length"
         return text
 
+    def _logprobs(self, logits: Logits, token: int, num_top: int) -> Logprobs:
+        values, pieces = log_softmax(logits), self._tokenizer.pieces
+        best = best_tokens(values, num_top).tolist()
+        top = tuple(Candidate(other, pieces[other], float(values[other])) for other in best)
+        return Logprobs(token, pieces[token], float(values[token]), top)
+
     def _resume(self, reply_ids: Sequence[int]) -> None:
         """The client has all the text that these tokens release, and none of what they hold."""
         for token in reply_ids:
@@ -151,17 +162,19 @@ class Request:
 
 
 def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> list[int]:
-    num_chars = sum(len(turn.content) for turn in message.messages)
+    num_chars = sum(len(turn.content) for turn in message.messages) + len(message.text or "")
     if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
         raise _too_long(f"{num_chars} characters", context_length)
     prompt_ids = list(message.prompt_ids)
-    if message.messages and not prompt_ids:
+    if message.text is not None and not prompt_ids:
+        prompt_ids = tokenizer.encode(message.text, with_start=True)
+    elif message.messages and not prompt_ids:
         prompt_ids = tokenizer.encode_chat(message.messages)
     # A tokenizer may know special tokens that its model does not, and a GPU would not survive one.
     if (highest := max((*prompt_ids, *message.reply_ids), default=0)) >= len(tokenizer.pieces):
         raise RequestError(f"The model has no token {highest}. Take it out of the prompt.")
     if not prompt_ids:
-        raise RequestError("The chat is empty. Send at least one message.")
+        raise RequestError("The prompt is empty. Send at least one message, or some text.")
     if len(prompt_ids) >= context_length:
         raise _too_long(f"{len(prompt_ids)} tokens", context_length)
     return prompt_ids
@@ -172,9 +185,3 @@ def _too_long(size: str, context_length: int) -> RequestError:
         f"The prompt has {size}, and the context holds {context_length} tokens, reply included. "
         "Shorten the prompt or the chat."
     )
-
-
-def _logprobs(logits: Logits, token: int, num_top: int) -> Logprobs:
-    values = log_softmax(logits)
-    top = tuple((int(other), float(values[other])) for other in best_tokens(values, num_top))
-    return Logprobs(float(values[token]), top)

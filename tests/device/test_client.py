@@ -9,7 +9,7 @@ import psutil
 import pytest
 from websockets.sync.server import serve
 
-from edgespec import Client, LinkError, ModelError, PairError, ProtocolError, RequestError
+from edgespec import Client, LinkError, ModelError, PairError, ProtocolError, RequestError, Usage
 from edgespec._drafter import Drafter
 from edgespec_protocols.codec import encode
 from edgespec_protocols.messages import Commit, Started, Welcome
@@ -45,6 +45,9 @@ def test_a_drafted_reply_streams_the_target_s_own_sample(client, truth, capfd):
     assert reply.text == "".join(chunk.text for chunk in chunks)
     assert (reply.finish_reason, reply.seed, len(reply.logprobs)) == ("length", 3, 60)
     assert stats.accepted_tokens == sum(stats.accepted_by_depth) == 60 - stats.verify_passes > 0
+    assert stats.accepted_tokens == sum(len(one.token_ids) for one in chunks if one.is_drafted)
+    assert stats.speedup == pytest.approx(59 / (stats.verify_passes - 1), rel=0.3)
+    assert reply.usage == Usage(stats.prompt_tokens, 60, stats.prompt_tokens + 60)
     assert min(stats.ttft_s, stats.decode_s, stats.bytes_up, stats.bytes_down, stats.rtt_ms) > 0
     assert capfd.readouterr() == ("", "")
 

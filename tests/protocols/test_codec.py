@@ -12,6 +12,7 @@ from edgespec_protocols.codec import MAX_PAYLOAD_BYTES, decode, encode
 from edgespec_protocols.errors import ProtocolError, RequestError
 from edgespec_protocols.messages import (
     Cancel,
+    Candidate,
     ChatMessage,
     Commit,
     Draft,
@@ -32,7 +33,16 @@ MESSAGES = [
     Generate(1, (ChatMessage("user", "héllo " * 100),), {"seed": 2**64 - 1}),
     Started(1, (1, 2, 3), 2),
     Draft(1, b"block"),
-    Commit(1, (5, 6), "ab", 1, 3, 2, Step(0.2, 0.1, 1.5, 0.3, 2), (Logprobs(-0.5, ((5, -0.5),)),)),
+    Commit(
+        1,
+        (5, 6),
+        "ab",
+        1,
+        3,
+        2,
+        Step(0.2, 0.1, 1.5, 0.3, 2),
+        (Logprobs(5, b"a", -0.5, (Candidate(5, b"a", -0.5),)),),
+    ),
     Cancel(1),
     Finished(1, "stop", ""),
     Refused(1, "busy", "Later."),

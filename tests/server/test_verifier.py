@@ -87,7 +87,7 @@ def test_logprobs_are_the_target_s_for_every_token(verifier, truth):
     for token, one in zip(truth, reported, strict=True):
         expected = log_softmax(verifier.engine.forward([Feed(1, pending)])[0].logits[0])
         assert one.logprob == pytest.approx(expected[token], abs=1e-3)
-        assert [other for other, _ in one.top] == np.argsort(-expected)[:3].tolist()
+        assert [other.token_id for other in one.top] == np.argsort(-expected)[:3].tolist()
         pending = [token]
 
 

@@ -14,7 +14,8 @@ from edgespec import Stats
 from edgespec._dial import Address
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
-from edgespec._session import Request, Session
+from edgespec._request import Request
+from edgespec._session import Session
 from edgespec_engines.cores import num_cores
 from edgespec_engines.files import Progress, cache_folder
 from edgespec_lab.diagnosis import Diagnosis, diagnose, measure_link

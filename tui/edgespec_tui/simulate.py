@@ -15,7 +15,8 @@ from rich.table import Column, Table
 from edgespec._dial import Address
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
-from edgespec._session import Request, Session
+from edgespec._request import Request
+from edgespec._session import Session
 from edgespec_engines.files import Progress
 from edgespec_lab import prompts as prompt_files
 from edgespec_lab.prompts import Prompt

@@ -34,13 +34,16 @@ class LlamaTokenizer:
             eos_token=self._spell(llama_cpp.llama_vocab_eos(vocab)),
         )
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        text = self._template.render(messages).encode()
-        ids = (llama_cpp.llama_token * (3 * len(text) + 1))()  # a space may take three byte tokens
-        # The template spells out the start token if the model wants one, so none is added.
-        count = llama_cpp.llama_tokenize(self._vocab, text, len(text), ids, len(ids), False, True)
+    def encode(self, text: str, *, with_start: bool = False) -> list[int]:
+        data = text.encode()
+        size = 3 * len(data) + 8  # a space may take three byte tokens
+        ids = (llama_cpp.llama_token * size)()
+        count = llama_cpp.llama_tokenize(self._vocab, data, len(data), ids, size, with_start, True)
         assert count >= 0
         return list(ids[:count])
+
+    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+        return self.encode(self._template.render(messages))
 
     def reply_bytes(self, token: int) -> bytes:
         is_special = llama_cpp.llama_vocab_get_attr(self._vocab, token) & _SPECIAL

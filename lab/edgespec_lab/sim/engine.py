@@ -32,9 +32,11 @@ class TraceTokenizer:
     digest = vocabulary_digest(pieces)
     end_tokens = frozenset([_END])
 
+    def encode(self, text: str, *, with_start: bool = False) -> list[int]:
+        return [int(text) // _DIGITS**place % _DIGITS for place in range(_PROMPT_LENGTH)]
+
     def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        number = int(messages[0].content)
-        return [number // _DIGITS**place % _DIGITS for place in range(_PROMPT_LENGTH)]
+        return self.encode(messages[0].content)
 
     def reply_bytes(self, token: int) -> bytes:
         return self.pieces[token]

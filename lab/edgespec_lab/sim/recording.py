@@ -4,7 +4,8 @@ import asyncio
 from collections.abc import Sequence
 
 from edgespec._drafter import Drafter
-from edgespec._session import Request, Session
+from edgespec._request import Request
+from edgespec._session import Session
 from edgespec_engines.files import Progress
 from edgespec_lab.prompts import Prompt
 from edgespec_lab.sim.traces import FORMAT_VERSION, Trace, Traces, trace

@@ -1,11 +1,17 @@
+import asyncio
 import itertools
 import os
+import socket
+import threading
 from contextlib import ExitStack
 
 import pytest
 import torch
+import uvicorn
 from hypothesis import settings
 
+from edgespec import AsyncClient
+from edgespec._gateway.app import make_app
 from edgespec._loop import BackgroundLoop
 from edgespec_engines.files import Model
 from edgespec_engines.interface import Capacity
@@ -30,7 +36,12 @@ settings.load_profile("seeded")
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
-    os.environ["EDGESPEC_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+    """Also keeps the user's own settings out."""
+    for name in [name for name in os.environ if name.startswith("EDGESPEC_")]:
+        del os.environ[name]
+    cache = tmp_path_factory.mktemp("cache")
+    (cache / "config.toml").touch()
+    os.environ.update(EDGESPEC_CACHE_DIR=str(cache), EDGESPEC_CONFIG=str(cache / "config.toml"))
 
 
 @pytest.fixture(scope="session")
@@ -111,3 +122,23 @@ def start_daemon(open_engine):
 @pytest.fixture
 def url(start_daemon, verifier):
     return start_daemon(verifier)
+
+
+@pytest.fixture
+def start_gateway(start_daemon):
+    """Serves a gateway to a verifier, from a thread of this process, and returns its port."""
+    with ExitStack() as stack:
+
+        def start(url, key=None, origins=()):
+            client = asyncio.run(AsyncClient(url, draft=None).connect())
+            stack.callback(lambda: asyncio.run(client.close()))
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+            app = make_app(client, {}, key, origins)
+            server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(setattr, server, "should_exit", True)
+            return listener.getsockname()[1]
+
+        yield start

@@ -1,0 +1,132 @@
+"""OpenAI's requests, in edgespec's terms. What we cannot honour is refused by name."""
+
+from typing import Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from edgespec_protocols.errors import RequestError
+
+_SAME_NAME = (
+    *("temperature", "top_k", "top_p", "min_p", "max_tokens"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
+# The gateway has one model, whatever a tool calls it. The others have no bearing on the reply.
+_IGNORED = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+}
+# Tools often spell out defaults that ask for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "n": (1,),
+    "best_of": (1,),
+    "echo": (False,),
+    "suffix": ("",),
+    "logit_bias": ({},),
+    "modalities": (["text"],),
+    "response_format": ({"type": "text"},),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+}
+
+
+class _StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Body(Struct, kw_only=True):
+    stream: bool = False
+    stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    max_tokens: int | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+
+    def options(self) -> dict[str, Any]:
+        """Return those that the request sets."""
+        values = {name: getattr(self, name) for name in _SAME_NAME} | self._translated()
+        return {name: value for name, value in values.items() if value is not None}
+
+    def _translated(self) -> dict[str, Any]:
+        return {
+            "seed": self.seed and self.seed % 2**64,  # OpenAI's is signed
+            "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's way to keep all
+            "stop": self.stop or None,
+        }
+
+
+class _Part(Struct):
+    type: str
+    text: str = ""
+
+
+class _Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[_Part] | None = None
+
+    def to_turn(self) -> dict[str, Any]:
+        content = self.content or ""
+        if isinstance(content, list):
+            if others := [part.type for part in content if part.type != "text"]:
+                raise RequestError(
+                    f"Content of type {others[0][:64]!r} is not supported. Send text."
+                )
+            content = "\n".join(part.text for part in content)
+        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+
+
+class ChatBody(Body, kw_only=True):
+    messages: list[_Message]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int = 0
+
+    def chat(self) -> list[dict[str, Any]]:
+        if not self.messages:
+            raise RequestError("messages is empty. Send at least one.")
+        return [message.to_turn() for message in self.messages]
+
+    def _translated(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs. Set that to true.")
+        limit = self.max_completion_tokens
+        return super()._translated() | {
+            "max_tokens": self.max_tokens if limit is None else limit,
+            "logprobs": self.top_logprobs if self.logprobs else None,
+        }
+
+
+class TextBody(Body, kw_only=True):
+    prompt: str | list[str]
+    logprobs: int | None = None
+
+    def text(self) -> str:
+        prompts = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        if len(prompts) != 1:
+            raise RequestError(f"prompt has {len(prompts)} strings. Send one per request.")
+        return prompts[0]
+
+    def _translated(self) -> dict[str, Any]:
+        return super()._translated() | {"logprobs": self.logprobs}
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse(data: bytes, kind: type[B]) -> B:
+    """Read a request's body, or raise `RequestError`."""
+    try:
+        fields = msgspec.json.decode(data, type=dict[str, Any])
+        given = {name: value for name, value in fields.items() if value is not None}
+        for name in given.keys() - _IGNORED - set(kind.__struct_fields__):
+            if given[name] not in _NEUTRAL.get(name, ()):
+                raise RequestError(f"The parameter {name[:64]!r} is not supported. Leave it out.")
+        return msgspec.convert(given, kind)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"Bad request: {str(error).replace('$.', '')[:200]}.") from None

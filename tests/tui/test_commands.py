@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from edgespec_engines.llama import native
-from edgespec_protocols.messages import ChatMessage
 from edgespec_tui.cli import main
 from edgespec_tui.terminal import write_reply
-from tests.harness import CHAT, plain_reply, spy_on, wait_until
+from tests.harness import CHAT, plain_reply, script, spy_on, wait_until
 
 EDGESPEC = Path(sys.executable).with_name("edgespec")
 PROMPT = CHAT[0].content
@@ -56,6 +55,9 @@ def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, cap
     ("command", "message"),
     [
         ("run hi --model ./missing", "no file or folder './missing'"),
+        ("serve", "Name a model"),
+        ("gateway --port {port}", "Address already in use"),
+        ("chat", "needs a terminal"),
         ("serve missing.gguf", "no file or folder 'missing.gguf'"),
         ("run hi --server nowhere --draft none", "Use ws://HOST:PORT"),
         ("run hi --server {url} --dtype q8", "a server has its own"),
@@ -77,17 +79,17 @@ def test_a_mistake_gets_one_line_and_status_1(url, target_path, capsys, command,
     assert message in err
 
 
-def test_chat_keeps_its_history_and_survives_a_refusal(url, verifier, monkeypatch, capsys):
-    chats, encode_chat = [], verifier.engine.tokenizer.encode_chat
-    verifier.engine.tokenizer.encode_chat = lambda chat: (chats.append(chat), encode_chat(chat))[1]
-    type_in(monkeypatch, b"one\n" + b"x" * 300 + b"\ntwo\n/new\nthree\n")
-    assert main(f"chat --server {url} --draft none --max-tokens 4 --seed 0".split()) == 0
-    out, err = capsys.readouterr()
-    first, reply, second = chats[2]
-    assert (first.content, reply.role, second.content) == ("one", "assistant", "two")
-    assert out.startswith(reply.content + "\n")
-    assert chats[3] == (ChatMessage("user", "three"),)
-    assert "The prompt has" in err
+def test_run_keeps_reasoning_out_of_its_output(url, verifier, capsys):
+    prompts = script(verifier, "<think>Hm.</think>Yes.")
+    assert main(["run", "hi", "--system", "Be brief.", "--server", url, "--draft", "none"]) == 0
+    assert capsys.readouterr() == ("Yes.\n", "Hm.\n\n")
+    assert prompts[0].startswith("<|im_start|>system\nBe brief.")
+
+
+def test_help_loads_no_library():
+    code = "import sys, edgespec_tui.cli; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"numpy", "rich", "textual", "asyncio", "msgspec"} & set(loaded)
 
 
 def test_run_is_quiet_when_its_reader_leaves(url, verifier):

@@ -14,6 +14,9 @@ from edgespec_engines.catalog import (
 )
 
 DEFAULT_PORT = 8765
+GATEWAY_PORT = 8766
+# Not the benchmark and the simulator, whose figures must follow from their flags alone.
+CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
 BENCH_MODES = ("ar", "edgespec", "stop-and-wait", "draft-alone", "llama-cpp-python")
 LOAD_MODES = ("ar", "edgespec", "fixed-length", "liar")
 
@@ -30,7 +33,8 @@ SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
 }
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the parser, and that of each command."""
     parser = argparse.ArgumentParser(
         prog="edgespec",
         description="Faster replies from a self-hosted model: you draft, and it verifies.",
@@ -38,20 +42,65 @@ def build_parser() -> argparse.ArgumentParser:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
-        ("chat", "chat in the terminal", _add_client),
+        ("chat", "chat in the terminal", _add_chat),
         ("run", "answer one prompt", _add_run),
+        ("gateway", "offer OpenAI's API to the tools on this machine", _add_gateway),
         ("serve", "serve a model to devices", _add_serve),
         ("bench", "measure the speed-up over plain streaming", _add_bench),
         ("simulate", "predict the speed-up on other hardware and links", _add_simulate),
         ("doctor", "check this set-up, and say what speed-up to expect", _add_connection),
     ):
         # An abbreviation that works today would break with the next flag.
-        add_flags(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))
-    return parser
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_flags(command)
+        if name in CONFIGURED_COMMANDS:
+            _add_config(command, has_profiles=name != "serve")
+    return parser, commands.choices
+
+
+def _add_config(parser: argparse.ArgumentParser, *, has_profiles: bool) -> None:
+    group = parser.add_argument_group(
+        "configuration",
+        "--top-k is also the variable EDGESPEC_TOP_K and the key top_k, and so on. "
+        "Flags override variables, which override the file.",
+    )
+    group.add_argument(
+        "--config", metavar="FILE", help="(default: config.toml in your configuration folder)"
+    )
+    if has_profiles:
+        group.add_argument("--profile", metavar="NAME", help="use the file's [profiles.NAME]")
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt of new chats")
+    parser.add_argument(
+        "--store", type=Path, metavar="FILE", help="(default: chats.db in your data folder)"
+    )
+    _add_client(parser)
+
+
+def _add_gateway(parser: argparse.ArgumentParser) -> None:
+    _add_port(parser, GATEWAY_PORT)
+    parser.add_argument("--key", type=nonempty_key, help="admit only tools with this API key")
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        metavar="ORIGIN",
+        help="admit web pages from there, such as http://localhost:3000",
+    )
+    _add_client(parser)
+
+
+def _add_port(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--port", type=_between(0, 65535), default=default, help="(default: %(default)s)"
+    )
 
 
 def _add_serve(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a hub id, a folder or a GGUF file")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a hub id, a folder or a GGUF file"
+    )
     _add_engine(parser)
     parser.add_argument(
         "--context",
@@ -73,16 +122,15 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         help="a time per token that no reply is slowed beyond for the sake of others",
     )
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines")
+    _add_port(parser, DEFAULT_PORT)
     parser.add_argument(
-        "--port", type=_between(0, 65535), default=DEFAULT_PORT, help="(default: %(default)s)"
-    )
-    parser.add_argument(
-        "--api-key", type=_key, metavar="KEY", help="admit only clients with this key"
+        "--api-key", type=nonempty_key, metavar="KEY", help="admit only clients with this key"
     )
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="(default: standard input)")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
     parser.add_argument("--json", action="store_true", help="print the reply and its stats as JSON")
     parser.add_argument(
         "--logprobs",
@@ -231,9 +279,9 @@ def _add_engine(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument("--threads", type=_between(1, 512), metavar="N")
 
 
-def _key(text: str) -> str:
+def nonempty_key(text: str) -> str:
     if not text:  # most likely an unset variable, which must not open the daemon to everyone
-        raise argparse.ArgumentTypeError("the key is empty; leave the flag out to require none")
+        raise argparse.ArgumentTypeError("the key is empty; leave it out to require none")
     return text
 
 

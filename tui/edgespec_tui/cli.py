@@ -7,15 +7,21 @@ import sys
 from collections.abc import Sequence
 
 from edgespec_protocols.errors import EdgespecError
-from edgespec_tui.arguments import build_parser
+from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = build_parser().parse_args(argv)
+    argv = sys.argv[1:] if argv is None else argv
+    parser, parsers = build_parser()
+    args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
     try:
+        if args.command in CONFIGURED_COMMANDS:
+            from edgespec_tui.config import configure
+
+            configure(args, argv[1:], parsers)
         # Each command loads only the libraries that it needs.
         importlib.import_module(f"edgespec_tui.{args.command}").main(args)
         sys.stdout.flush()

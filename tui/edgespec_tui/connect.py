@@ -1,14 +1,20 @@
-"""What `run` and `chat` share: from their flags to a client and its options."""
+"""What `run`, `chat` and `gateway` share: from their flags to a client and its options."""
 
 import logging
 from argparse import Namespace
+from contextlib import AbstractContextManager
 from typing import Any
 
-from edgespec import Client, Reply
+from edgespec_engines.files import Progress
 from edgespec_protocols.options import Options
 from edgespec_tui.arguments import SAMPLING_FLAGS
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import Notices, say
+
+_CLIENT_FLAGS = (
+    *("server", "api_key", "draft_engine", "draft_threads", "draft_duty"),
+    *("model", "engine", "dtype", "threads"),
+)
 
 
 def read_options(args: Namespace) -> dict[str, Any]:
@@ -19,29 +25,23 @@ def read_options(args: Namespace) -> dict[str, Any]:
     return options
 
 
-def connect(args: Namespace) -> Client:
+def client_arguments(args: Namespace) -> dict[str, Any]:
+    draft = None if args.draft == "none" else args.draft
+    return {name: getattr(args, name) for name in _CLIENT_FLAGS} | {"draft": draft}
+
+
+def activity(args: Namespace) -> str:
+    return "Connecting" if args.server else "Starting the verifier"
+
+
+def connecting(args: Namespace) -> AbstractContextManager[Progress]:
+    """Show progress on standard error, and from now on what the client logs."""
     logger = logging.getLogger("edgespec")
     logger.handlers = [Notices()]
     logger.setLevel(logging.INFO)
-    with show_progress("Connecting" if args.server else "Starting the verifier") as progress:
-        client = Client(
-            args.server,
-            draft=None if args.draft == "none" else args.draft,
-            draft_engine=args.draft_engine,
-            draft_threads=args.draft_threads,
-            draft_duty=args.draft_duty,
-            api_key=args.api_key,
-            model=args.model,
-            engine=args.engine,
-            dtype=args.dtype,
-            threads=args.threads,
-            progress=progress,
-        )
-    if client.draft_problem:
-        say(f"edgespec: going on without drafts. {client.draft_problem}")
-    return client
+    return show_progress(activity(args))
 
 
-def report_draft_problem(client: Client, reply: Reply) -> None:
-    if reply.stats.draft_problem != client.draft_problem:
-        say(f"edgespec: the reply went on without drafts. {reply.stats.draft_problem}")
+def report_no_drafts(problem: str | None) -> None:
+    if problem:
+        say(f"edgespec: going on without the draft model. {problem}")

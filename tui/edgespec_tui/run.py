@@ -5,8 +5,9 @@ import json
 import sys
 from argparse import Namespace
 
-from edgespec import Reply, RequestError
-from edgespec_tui.connect import connect, read_options, report_draft_problem
+from edgespec import Candidate, Client, Reply, RequestError, Stream
+from edgespec_tui.config import decode_text
+from edgespec_tui.connect import client_arguments, connecting, read_options, report_no_drafts
 from edgespec_tui.terminal import say, write_reply
 
 
@@ -17,37 +18,64 @@ def main(args: Namespace) -> None:
     prompt = _read_stdin() if args.prompt is None else args.prompt
     if not prompt.strip():
         raise RequestError("The prompt is empty. Give it as an argument or on standard input.")
-    with connect(args) as client:
-        stream = client.stream(prompt, **options)
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    with connecting(args) as progress:
+        client = Client(**client_arguments(args), progress=progress)
+    with client:
+        report_no_drafts(client.draft_problem)
+        stream = client.stream([*system, {"role": "user", "content": prompt}], **options)
         try:
-            for chunk in stream:
-                if not args.json:
-                    write_reply(chunk.text)
+            _follow(stream, is_shown=not args.json)
         finally:
             stream.cancel()
             # Also after an interrupt or a lost connection, so that no verified text is lost.
             if stream.reply.token_ids:
                 print(_to_json(stream.reply) if args.json else "")
-        report_draft_problem(client, stream.reply)
+        if (problem := stream.reply.stats.draft_problem) != client.draft_problem:
+            say(f"edgespec: the reply went on without the draft model. {problem}")
+
+
+def _follow(stream: Stream, *, is_shown: bool) -> None:
+    is_thinking = False
+    for chunk in stream:
+        if is_shown and chunk.reasoning:
+            is_thinking = True
+            say(chunk.reasoning, end="")
+        if is_shown and chunk.text:
+            if is_thinking:
+                is_thinking = False
+                say("\n")
+            write_reply(chunk.text)
 
 
 def _read_stdin() -> str:
     if sys.stdin.isatty():
         say("Type the prompt, then Ctrl-D.")
     try:
-        return sys.stdin.buffer.read().decode("utf-8-sig")
-    except UnicodeDecodeError:
+        return decode_text(sys.stdin.buffer.read())
+    except UnicodeError:
         raise RequestError("Standard input is not UTF-8. Save the prompt as UTF-8.") from None
 
 
 def _to_json(reply: Reply) -> str:
+    stats = reply.stats
+    derived = {"tokens_per_s": stats.tokens_per_s, "speedup": stats.speedup}
     document: dict[str, object] = {
         "text": reply.text,
         "token_ids": reply.token_ids,
         "finish_reason": reply.finish_reason,
         "seed": reply.seed,
-        "stats": dataclasses.asdict(reply.stats) | {"tokens_per_s": reply.stats.tokens_per_s},
+        "stats": dataclasses.asdict(stats) | derived,
     }
+    if reply.reasoning:
+        document["reasoning"] = reply.reasoning
     if reply.logprobs:
-        document["logprobs"] = [{"logprob": one.logprob, "top": one.top} for one in reply.logprobs]
+        document["logprobs"] = [
+            _entry(one) | {"top": [*map(_entry, one.top)]} for one in reply.logprobs
+        ]
     return json.dumps(document)
+
+
+def _entry(one: Candidate) -> dict[str, object]:
+    text = one.piece.decode(errors="replace")
+    return {"token_id": one.token_id, "text": text, "logprob": one.logprob}

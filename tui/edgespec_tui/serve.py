@@ -6,8 +6,10 @@ import signal
 from argparse import Namespace
 from contextlib import suppress
 
+from edgespec_engines.catalog import DEFAULT_TARGET
 from edgespec_engines.cores import num_cores
 from edgespec_engines.loading import prepare
+from edgespec_protocols.errors import RequestError
 from edgespec_server.daemon import listen
 from edgespec_server.verifier import Verifier
 from edgespec_tui.progress import show_progress
@@ -15,6 +17,8 @@ from edgespec_tui.terminal import say
 
 
 def main(args: Namespace) -> None:
+    if not args.model:
+        raise RequestError(f"Name a model to serve, as in `edgespec serve {DEFAULT_TARGET}`.")
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     # websockets would log a traceback for every port scan.
     logging.getLogger("websockets").setLevel(logging.CRITICAL)

@@ -7,14 +7,19 @@ import sys
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def say(message: str) -> None:
+def printable(text: str) -> str:
+    """Drop the characters that a terminal would obey."""
+    return _CONTROLS.sub("", text)
+
+
+def say(message: str, end: str = "\n") -> None:
     """Tell the user something, apart from the output."""
-    print(_CONTROLS.sub("", message), file=sys.stderr, flush=True)
+    print(printable(message), end=end, file=sys.stderr, flush=True)
 
 
 def write_reply(text: str) -> None:
     """Stream a model's text. A pipe gets it unchanged; a terminal must not obey it."""
-    sys.stdout.write(_CONTROLS.sub("", text) if sys.stdout.isatty() else text)
+    sys.stdout.write(printable(text) if sys.stdout.isatty() else text)
     sys.stdout.flush()
 
 

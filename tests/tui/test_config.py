@@ -1,0 +1,109 @@
+import pytest
+
+from edgespec import RequestError
+from edgespec_tui.arguments import build_parser
+from edgespec_tui.config import configure
+
+FILE = """
+version = 1
+temperature = 0.1
+top-k = 5
+top_p = 0.5
+model = "small"
+dtype = "q8"
+stop = ["a", "b"]
+
+[run]
+top_p = 0.6
+system = "Sé breve."
+
+[serve]
+port = 9000
+
+[profiles.work]
+server = "wss://work"
+api_key = "secret"
+top_p = 0.7
+"""
+
+
+@pytest.fixture
+def settle(tmp_path, monkeypatch):
+    def settle(command, text=FILE, encoding="utf-8", **variables):
+        (tmp_path / "config.toml").write_bytes(text.encode(encoding))
+        with monkeypatch.context() as patch:
+            for name, value in ({"config": tmp_path / "config.toml"} | variables).items():
+                patch.setenv(f"EDGESPEC_{name.upper()}", str(value))
+            parser, parsers = build_parser()
+            args = parser.parse_args(command.split())
+            configure(args, command.split()[1:], parsers)
+        return args
+
+    return settle
+
+
+def test_flags_override_variables_which_override_the_file(settle):
+    args = settle("run --temperature 0 --stop c --draft-duty 1", temperature=2, top_k=9, seed="")
+    assert (args.temperature, args.top_k, args.top_p, args.stop) == (0, 9, 0.6, ["c"])
+    assert settle("run --draft-duty 1", draft_duty=0.5).draft_duty == 1  # equal to its default
+    assert (settle("chat").top_p, settle("chat").stop) == (0.5, ["a", "b"])
+    serve = settle("serve")
+    assert (serve.model, serve.port, settle("gateway").port) == ("small", 9000, 8766)
+    assert settle("serve big").model == "big"
+
+
+def test_a_profile_ranks_just_below_what_chose_it(settle):
+    assert settle("run --profile work", top_p=0.9).top_p == 0.7
+    assert settle("run", profile="work", top_p=0.9).top_p == 0.9
+    assert settle("run", 'profile = "work"' + FILE).top_p == 0.7
+
+
+def test_settings_for_another_verifier_are_dropped_with_its_key(settle):
+    def verifier(command, **variables):
+        args = settle(command, **variables)
+        return args.server, args.api_key, args.model, args.dtype
+
+    assert verifier("run --profile work") == ("wss://work", "secret", None, None)
+    assert verifier("run --server ws://other", profile="work") == ("ws://other", None, None, None)
+    assert verifier("run --server wss://work", profile="work")[1] == "secret"
+    assert verifier("run --server ws://other", api_key="mine")[1] == "mine"
+    assert verifier("run --model big", profile="work") == (None, None, "big", "q8")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_works(settle, encoding):
+    assert settle("run", FILE.replace("\n", "\r\n"), encoding).system == "Sé breve."
+
+
+@pytest.mark.parametrize(
+    ("text", "variables", "message"),
+    [
+        ("temprature = 1", {}, r"temprature in .*config.toml is not a setting. Did you mean temp"),
+        ("[gatway]", {}, "Did you mean gateway"),
+        ("[serve]\ntemperature = 1", {}, "serve.temperature in"),
+        ("[profiles.a]\ndtype = 'bf17'", {}, "profiles.a.dtype in .* Did you mean bf16"),
+        ("profiles = 1", {}, "must be a table"),
+        ("top_p = 2", {}, "top_p in .*between 0 and 1"),
+        ("threads = true", {}, "one number"),
+        ("version = 2", {}, "Upgrade"),
+        ('model = "C:\\Users\\me"', {}, "line 1.* Windows path"),
+        ("", {"temperature": "0,5"}, "EDGESPEC_TEMPERATURE: '0,5' is not a number"),
+        ("[profiles.work]", {"profile": "wrok"}, "no profile 'wrok'. Did you mean work"),
+        ("", {"config": "missing.toml"}, "Cannot read missing.toml"),
+    ],
+)
+def test_a_mistake_is_named_with_its_place(settle, text, variables, message):
+    with pytest.raises(RequestError, match=message):
+        settle("run", text, **variables)
+
+
+def test_an_empty_key_opens_nothing(settle):
+    with pytest.raises(RequestError, match="EDGESPEC_API_KEY: the key is empty"):
+        settle("serve", api_key="")
+
+
+def test_an_unknown_variable_gets_a_warning(settle, capsys):
+    assert settle("run", sever="ws://x").server is None
+    assert (
+        "EDGESPEC_SEVER is not a setting. Did you mean EDGESPEC_SERVER?" in capsys.readouterr().err
+    )

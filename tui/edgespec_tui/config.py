@@ -1,0 +1,196 @@
+"""Settings that were not given as flags: from variables, and from the TOML file.
+
+A flag, its variable and its key have one name, and the flag's own definition checks all three.
+"""
+
+import difflib
+import json
+import os
+import tomllib
+from argparse import Action, ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import platformdirs
+
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.options import Options
+from edgespec_tui.arguments import CONFIGURED_COMMANDS, nonempty_key
+from edgespec_tui.terminal import say
+
+FORMAT_VERSION = 1
+
+_PREFIX = "EDGESPEC_"
+_FLAGS_ONLY = {"help", "prompt", "json", "logprobs", "config"}
+_OTHER_VARIABLES = ("config", "cache_dir")
+_EMBEDDED = ("model", "engine", "dtype", "threads")
+_BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
+
+Flags = Mapping[str, Action]
+Layer = dict[str, Any]
+
+
+class _File(NamedTuple):
+    top: Layer
+    commands: dict[str, Layer]
+    profiles: dict[str, Layer]
+
+
+def configure(args: Namespace, argv: Sequence[str], parsers: Mapping[str, ArgumentParser]) -> None:
+    """Fill in what the command's flags, `argv`, leave open. Raises `RequestError`."""
+    flags = {name: _flags_of(parsers[name]) for name in CONFIGURED_COMMANDS}
+    own = flags[args.command]
+    # argparse leaves alone what a namespace already has, so this one gets no defaults.
+    parsed = parsers[args.command].parse_args(argv, Namespace(**dict.fromkeys(own)))
+    given = {name: value for name, value in vars(parsed).items() if value is not None}
+    path = args.config or os.environ.get(f"{_PREFIX}CONFIG")
+    file = _read_file(Path(path or _default_path()).expanduser(), flags, must_exist=bool(path))
+    layers = [given, _read_variables(own, _merged(flags.values())), file.commands[args.command]]
+    layers.append(file.top)
+    if "profile" in own:
+        _insert_profile(layers, file.profiles)
+        _keep_to_one_verifier(layers)
+    for layer in reversed(layers):
+        vars(args).update({name: value for name, value in layer.items() if name in own})
+
+
+def _default_path() -> Path:
+    return platformdirs.user_config_path("edgespec", appauthor=False, roaming=True) / "config.toml"
+
+
+def _flags_of(parser: ArgumentParser) -> Flags:
+    return {action.dest: action for action in parser._actions if action.dest not in _FLAGS_ONLY}
+
+
+def _merged(several: Iterable[Flags]) -> Flags:
+    return {name: action for flags in several for name, action in flags.items()}
+
+
+def _insert_profile(layers: list[Layer], profiles: Mapping[str, Layer]) -> None:
+    """A profile ranks just below whatever chose it."""
+    for index, layer in enumerate(layers):
+        if name := layer.get("profile"):
+            if name not in profiles:
+                hint = (
+                    _suggest(name, profiles) if profiles else f"Add [profiles.{name}] to the file."
+                )
+                raise RequestError(f"There is no profile {name!r}. {hint}")
+            return layers.insert(min(index + 1, 2), profiles[name])
+    return None
+
+
+def _keep_to_one_verifier(layers: list[Layer]) -> None:
+    """Drop what lower layers say of another verifier. Above all, its key must not go astray."""
+    chosen: Layer | None = None
+    for layer in layers:
+        if chosen is None:
+            chosen = layer if layer.keys() & {"server", "model"} else None
+            continue
+        if "server" in layer and layer.pop("server") != chosen.get("server"):
+            layer.pop("api_key", None)
+        for name in _EMBEDDED if "server" in chosen else ():
+            layer.pop(name, None)
+
+
+def _read_variables(own: Flags, known: Flags) -> Layer:
+    layer, names = {}, {f"{_PREFIX}{name.upper()}": name for name in (*known, *_OTHER_VARIABLES)}
+    for variable, text in os.environ.items():
+        if variable.startswith(_PREFIX) and variable not in names:
+            # Not an error, since Kubernetes and the like set variables with a service's name.
+            say(f"edgespec: {variable} is not a setting. {_suggest(variable, names)}")
+        elif (action := own.get(names.get(variable, ""))) and (text or action.type is nonempty_key):
+            layer[action.dest] = _convert(action, text, variable)
+    return layer
+
+
+def _read_file(path: Path, flags: Mapping[str, Flags], *, must_exist: bool) -> _File:
+    document = _parse_toml(path) if must_exist or path.exists() else {}
+    if (version := document.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+        raise RequestError(
+            f"{path} has version {version!r}, and this edgespec reads {FORMAT_VERSION}. Upgrade it."
+        )
+
+    def table(values: object, name: str) -> dict[str, Any]:
+        if not isinstance(values, dict):
+            raise RequestError(f"{name} in {path} must be a table. Write it as [{name}].")
+        return values
+
+    def layer(values: object, name: str, known: Flags, tables: Collection[str] = ()) -> Layer:
+        read = {}
+        for key, value in table(values, name).items():
+            place = f"{f'{name}.{key}'.lstrip('.')} in {path}"
+            if (action := known.get(key.replace("-", "_"))) is None:
+                raise RequestError(f"{place} is not a setting. {_suggest(key, [*known, *tables])}")
+            read[action.dest] = _convert(action, value, place)
+        return read
+
+    commands = {name: layer(document.pop(name, {}), name, flags[name]) for name in flags}
+    of_profiles = {name: action for name, action in flags["run"].items() if name != "profile"}
+    profiles = {
+        name: layer(values, f"profiles.{name}", of_profiles)
+        for name, values in table(document.pop("profiles", {}), "profiles").items()
+    }
+    top = layer(document, "", _merged(flags.values()), [*flags, "profiles", "version"])
+    return _File(top, commands, profiles)
+
+
+def _parse_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(decode_text(path.read_bytes()))
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise RequestError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise RequestError(
+            f"{path} is not valid TOML: {error}. Put text in straight quotes, "
+            "and a Windows path in single ones."
+        ) from None
+
+
+def decode_text(data: bytes) -> str:
+    """Read UTF-8, or the UTF-16 that Windows tools write. Raises `UnicodeError`."""
+    return data.decode(json.detect_encoding(data))
+
+
+def _convert(action: Action, value: object, place: str) -> Any:
+    try:
+        if action.nargs == 0:
+            return _to_boolean(value)
+        is_list = type(action).__name__ == "_AppendAction"
+        items = value if is_list and isinstance(value, list) else [value]
+        parsed = [_parse_item(action, item) for item in items]
+        result = parsed if is_list else parsed[0]
+        if action.dest in Options.__struct_fields__:
+            Options.parse({"seed": 0, action.dest: result})
+    except (ArgumentTypeError, RequestError) as error:
+        raise RequestError(f"{place}: {str(error).rstrip('.')}.") from None
+    return result
+
+
+def _to_boolean(value: object) -> bool:
+    if (meant := _BOOLEANS.get(str(value).lower())) is None:
+        raise ArgumentTypeError(f"{value!r} is neither true nor false")
+    return meant
+
+
+def _parse_item(action: Action, item: object) -> Any:
+    if isinstance(item, bool) or not isinstance(item, str | int | float):
+        raise ArgumentTypeError("it must be one number, or one text in quotes")
+    text = str(item)
+    if action.choices and text not in action.choices:
+        raise ArgumentTypeError(f"{text!r} is no choice. {_suggest(text, list(action.choices))}")
+    try:
+        return action.type(text) if callable(action.type) else text
+    except ValueError:
+        kind = "a whole number" if action.type is int else "a number, such as 0.5"
+        raise ArgumentTypeError(f"{text!r} is not {kind}") from None
+
+
+def _suggest(name: str, known: Collection[str]) -> str:
+    by_bare = {one.removeprefix(_PREFIX).lower(): one for one in known}
+    close = difflib.get_close_matches(name.removeprefix(_PREFIX).lower(), by_bare, n=1)
+    if close:
+        return f"Did you mean {by_bare[close[0]]}?"
+    return f"Use {', '.join(known)}." if len(known) <= 8 else "The names are those of the flags."

@@ -1,0 +1,21 @@
+"""`edgespec chat`: the full-screen chat."""
+
+import sys
+from argparse import Namespace
+from contextlib import closing
+
+from edgespec_protocols.errors import RequestError
+
+
+def main(args: Namespace) -> None:
+    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+        raise RequestError("The chat needs a terminal. In a pipe, use `edgespec run`.")
+
+    from edgespec_tui.chat.app import ChatApp
+    from edgespec_tui.chat.store import Store, default_path
+
+    with closing(Store((args.store or default_path()).expanduser())) as store:
+        app = ChatApp(args, store)
+        app.run()
+    if app.return_code:
+        sys.exit(app.return_code)

@@ -1,0 +1,26 @@
+"""Toasts."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from textual.app import App
+from textual.notifications import SeverityLevel
+
+from edgespec_tui.chat.store import StoreError
+from edgespec_tui.terminal import printable
+
+
+def tell(app: App[Any], text: str, severity: SeverityLevel = "information") -> None:
+    seconds = 3 if severity == "information" else 12
+    app.notify(printable(text), severity=severity, timeout=seconds, markup=False)
+
+
+@contextmanager
+def reporting(app: App[Any]) -> Iterator[None]:
+    """A failing store must not end a chat that is still whole on the screen."""
+    try:
+        yield
+    except StoreError as error:
+        app.clear_notifications()  # a reply saves every second
+        tell(app, str(error), "error")

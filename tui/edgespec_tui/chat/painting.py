@@ -1,0 +1,93 @@
+"""How one message looks. Nothing here touches a widget, so it can run off the event loop."""
+
+from dataclasses import dataclass
+
+from rich.cells import chop_cells
+from rich.segment import Segment
+from rich.text import Text
+from textual.strip import Strip
+
+from edgespec_tui.chat.history import Message
+from edgespec_tui.chat.markdown import Blocks, Look, to_lines
+from edgespec_tui.terminal import printable
+
+_ENDINGS = {"cancelled": "stopped", "length": "reached the token limit", None: "interrupted"}
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """A copy of a message, and how it is to be shown."""
+
+    message: Message
+    version: str
+    """Such as "2/3", if the message has siblings."""
+    is_unfolded: bool
+    is_live: bool
+    guess: str | None
+    """None keeps no room for one."""
+
+
+def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Strip]:
+    message = scene.message
+    lines = _reasoning(scene, look)
+    if message.role == "user" or look.shows_origins:
+        lines += _verbatim(message, message.text, len(message.reasoning), look, "")
+    else:
+        lines += blocks.render(printable(message.text), look)
+    if scene.guess is not None:
+        lines = _with_guess(lines, message.text, scene.guess, look)
+    if message.details.error:
+        lines += to_lines(Text(printable(message.details.error), "italic"), look)
+    if note := _note(scene):
+        lines += to_lines(Text(note, look.muted), look)
+    return lines or [Strip([Segment("…", look.muted)])]
+
+
+def _reasoning(scene: Scene, look: Look) -> list[Strip]:
+    message = scene.message
+    if not message.reasoning:
+        return []
+    verb = "Thinking…" if scene.is_live and not message.text else "Thought"
+    title = f"{'▾' if scene.is_unfolded else '▸'} {verb} ({len(message.reasoning.split())} words)"
+    lines = to_lines(Text(title, look.muted), look)
+    if scene.is_unfolded:
+        lines += _verbatim(message, message.reasoning, 0, look, "italic")
+    return [*lines, Strip([])] if message.text else lines
+
+
+def _verbatim(message: Message, text: str, offset: int, look: Look, style: str) -> list[Strip]:
+    shown, end = Text(style=style), 0
+    for start, stop in message.details.drafted if look.shows_origins else ():
+        if offset <= start < offset + len(text) or start < offset < stop:
+            start, stop = max(start - offset, 0), stop - offset
+            shown.append(printable(text[end:start]))
+            shown.append(printable(text[start:stop]), look.drafted)
+            end = stop
+    shown.append(printable(text[end:]))
+    return to_lines(shown, look) if text else []
+
+
+def _with_guess(lines: list[Strip], text: str, guess: str, look: Look) -> list[Strip]:
+    """It gets the rest of the last line and one more, so that the text never jumps for it."""
+    last = lines[-1] if text and lines else Strip([])
+    kept = last.crop(0, Text(last.text.rstrip()).cell_len)
+    gap = text[len(text.rstrip()) :]
+    first, newline, rest = printable(gap + guess).expandtabs(4).partition("\n")
+    room = look.width - kept.cell_length
+    head = chop_cells(first, room)[0] if first and room > 1 else ""
+    second = first[len(head) :] or (rest.lstrip("\n").partition("\n")[0] if newline else "")
+    return [
+        *(lines[:-1] if text else lines),
+        Strip([*kept, Segment(head, look.muted)]),
+        Strip([Segment(second, look.muted)]),
+    ]
+
+
+def _note(scene: Scene) -> str:
+    message, parts = scene.message, [f"‹ {scene.version} ›"] if scene.version else []  # noqa: RUF001
+    if message.role == "assistant" and not scene.is_live:
+        if (details := message.details).tokens_per_s:
+            parts.append(f"{details.reply_tokens} tokens, {details.tokens_per_s:.1f}/s")
+        if message.finish_reason in _ENDINGS:
+            parts.append(_ENDINGS[message.finish_reason])
+    return " · ".join(parts)

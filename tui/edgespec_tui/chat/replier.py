@@ -1,0 +1,137 @@
+"""The chat's side of the client: it fills replies in, and tells the screen by typed messages."""
+
+import asyncio
+import time
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from textual.message import Message as Event
+
+from edgespec import AsyncClient, AsyncStream, EdgespecError, LinkError, VerifierError
+from edgespec_tui.chat.history import Chat, Message
+from edgespec_tui.connect import activity, client_arguments
+
+_SAVE_INTERVAL_S = 1.0
+
+
+@dataclass
+class Loading(Event):
+    label: str
+    done: int = 0
+    total: int = 0
+
+
+@dataclass
+class Connected(Event):
+    model: str
+    context_length: int
+
+
+@dataclass
+class NotConnected(Event):
+    problem: str
+
+
+@dataclass
+class DraftsFailed(Event):
+    problem: str
+
+
+@dataclass
+class Grown(Event):
+    reply: Message
+
+
+@dataclass
+class Ended(Event):
+    reply: Message
+
+
+class Replier:
+    def __init__(
+        self,
+        args: Namespace,
+        post: Callable[[Event], object],
+        save: Callable[[Chat, Sequence[Message]], None],
+    ) -> None:
+        self.stream: AsyncStream | None = None
+        """That of the present reply, or else of the last."""
+        self.reply: Message | None = None
+        """The one that is being written."""
+        self._post, self._save = post, save
+        self._activity = activity(args)
+        self._client = AsyncClient(**client_arguments(args), progress=self._report)
+        self._is_connected = False
+        self._task: asyncio.Task[None] | None = None
+
+    async def warm_up(self) -> None:
+        try:
+            await self._connect()
+        except EdgespecError as error:
+            self._post(NotConnected(str(error)))
+
+    def start(self, chat: Chat, branch: Sequence[Message]) -> None:
+        """Write the branch's last message."""
+        self.reply, self.stream = branch[-1], None
+        self._save(chat, branch)
+        self._task = asyncio.create_task(self._write(chat, branch))
+        self._task.add_done_callback(lambda _: self._end(chat, branch))
+
+    async def stop(self) -> None:
+        """Return once the reply has ended, with all its verified text saved."""
+        if self._task and self.reply:
+            (self.stream or self._task).cancel()
+            await asyncio.wait([self._task])
+
+    async def close(self) -> None:
+        await self.stop()
+        await self._client.close()
+
+    async def _connect(self) -> None:
+        if not self._is_connected:
+            self._post(Loading(self._activity))
+            client = await self._client.connect()
+            if not self._is_connected:
+                self._is_connected = True
+                self._post(Connected(client.model, client.context_length))
+                if client.draft_problem:
+                    self._post(DraftsFailed(client.draft_problem))
+
+    async def _write(self, chat: Chat, branch: Sequence[Message]) -> None:
+        *before, reply = branch
+        try:
+            await self._connect()
+            reply.details.model, saved_at = self._client.model, time.monotonic()
+            self.stream = self._client.stream(chat.to_turns(before), **chat.options)
+            async for chunk in self.stream:
+                reply.add(chunk)
+                self._post(Grown(reply))
+                if time.monotonic() - saved_at > _SAVE_INTERVAL_S:
+                    saved_at = time.monotonic()
+                    self._save(chat, branch)
+        except EdgespecError as error:
+            reply.details.error = str(error)
+            if isinstance(error, LinkError | VerifierError):
+                self._is_connected = False  # the next reply starts over, on whatever is served
+                await self._client.close()
+
+    def _end(self, chat: Chat, branch: Sequence[Message]) -> None:
+        reply, self.reply = branch[-1], None
+        details, reply.finish_reason = reply.details, "cancelled"
+        if self.stream:
+            result = self.stream.reply
+            reply.finish_reason, details.seed = result.finish_reason, result.seed
+            details.context_tokens = result.usage.total_tokens
+            details.reply_tokens = result.stats.reply_tokens
+            details.tokens_per_s = result.stats.tokens_per_s
+            problem = result.stats.draft_problem
+            if problem and problem != self._client.draft_problem:
+                self._post(DraftsFailed(problem))
+        if details.error:
+            reply.finish_reason = "error"
+        self._save(chat, branch)
+        self._post(Ended(reply))
+
+    def _report(self, label: str, done: int, total: int) -> None:
+        self._post(Loading(label, done, total) if done < total else Loading(self._activity))

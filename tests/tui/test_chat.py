@@ -52,7 +52,7 @@ class User:
     async def settle(self):
         await self.until(lambda: self.screen.replier.reply is None)
         await self.pilot.pause()
-        await self.until(lambda: self.screen.transcript.is_painted)
+        await self.until(lambda: self.screen.transcript.painter.is_idle)
 
 
 @pytest.fixture
@@ -115,10 +115,11 @@ async def test_stopping_keeps_the_text_and_the_next_message_works(chat, verifier
         await user.sees("plain: no draft model")
         await user.press(key)
         await user.send("Again")
-        view, transcript = user.screen.transcript.views[1], user.screen.transcript
+        painter = user.screen.transcript.painter
+        view = painter.views[1]
         *lines, note = view.lines
-        assert lines == Blocks().render(view.message.text, transcript._look)
-        assert note.text.endswith("stopped")
+        assert lines == Blocks().render(view.message.text, painter.look)
+        assert note[0].text.endswith("stopped")
     _, stopped, _, answer = saved(store).messages
     assert (LONG.startswith(stopped.text), stopped.finish_reason) == (True, "cancelled")
     assert (stopped.text in prompts[1], answer.text) == (True, "Next")
@@ -192,10 +193,14 @@ async def test_chats_are_renamed_exported_and_deleted(chat, store, tmp_path):
     async with chat() as user:
         await user.press("ctrl+o", "enter")
         await user.sees("message 119")
-        assert len(user.screen.transcript.views) == 100
+        await user.press("pageup")
         await user.settle()
-        user.screen.transcript.scroll_home(animate=False)
-        await user.until(lambda: len(user.screen.transcript.views) == 120)
+        assert ("message 109" in user.view(), "message 119" in user.view()) == (True, False)
+        row = user.view().partition("message 109")[0].count("\n")
+        await user.pilot.mouse_down(offset=(3, row))
+        await user.pilot.hover(offset=(9, row))
+        await user.pilot.mouse_up(offset=(9, row))
+        assert user.screen.get_selected_text() == "message"
         await user.press("ctrl+o", "ctrl+r", *"New", "enter", "ctrl+e")
         await user.send(str(tmp_path / "out.md"), waits=False)
         await user.sees("Exported")
@@ -214,14 +219,14 @@ async def test_drafts_show_but_are_never_saved_and_the_toggles_last(
         await user.press("ctrl+t", "ctrl+g")
         user.app.theme = "nord"
         await user.send("Go", waits=False)
-        transcript = user.screen.transcript
-        await user.until(lambda: transcript._guess)
+        painter = user.screen.transcript.painter
+        await user.until(lambda: painter.guess)
         await user.sees("speculating")
         await user.settle()
         for figure in ("tok/s", "gain", "RTT", "accept"):
             await user.sees(figure)
-        assert transcript._look.drafted in {
-            one.style for line in transcript.views[1].lines for one in line
+        assert painter.look.drafted in {
+            one.style for line in painter.views[1].lines for one in line
         }
         assert saved(store).messages[1].text == user.screen.replier.stream.reply.text
     async with chat() as user:

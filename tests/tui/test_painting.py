@@ -6,8 +6,8 @@ from rich.style import Style
 
 from edgespec import Chunk
 from edgespec_tui.chat.history import Message
-from edgespec_tui.chat.markdown import Blocks, Look
-from edgespec_tui.chat.painting import Scene, paint
+from edgespec_tui.chat.markdown import Blocks, Look, text_of
+from edgespec_tui.chat.scene import Scene, paint
 
 GREEN = Style(color="green")
 LOOK = Look(30, True, Style(), Style(dim=True), Style(bgcolor="#101010"), GREEN, False)
@@ -25,7 +25,7 @@ def test_a_text_that_grows_splits_as_it_would_at_once(pieces):
     for end in range(len(text)):
         blocks.split(text[:end])
     assert blocks.split(text) == Blocks().split(text)
-    assert not {"\x1b", "\r"} & set("".join(line.text for line in blocks.render(text, LOOK)))
+    assert not {"\x1b", "\r"} & set("".join(text_of(line) for line in blocks.render(text, LOOK)))
 
 
 def test_origins_colour_just_the_drafted_characters():
@@ -36,11 +36,11 @@ def test_origins_colour_just_the_drafted_characters():
         message.add(Chunk(text, reasoning, is_drafted=is_drafted))
     lines = painted(message, replace(LOOK, shows_origins=True))
     coloured = [one.text for line in lines for one in line if one.style and one.style.color]
-    assert (coloured, lines[-1].text) == (["b", "c", "**e"], "cd**e")
+    assert (coloured, text_of(lines[-1])) == (["b", "c", "**e"], "cd**e")
 
 
 def test_a_guess_is_dimmed_and_takes_the_same_room_whatever_its_length():
     message = Message("assistant", "The **sky**")
     short, long = (painted(message, guess=guess) for guess in (" is", " is" + " blue" * 30))
-    assert [line.text for line in short] == ["The sky is", ""]
-    assert (len(long), list(short[0])[-1].style) == (2, LOOK.muted)
+    assert [text_of(line) for line in short] == ["The sky is", ""]
+    assert (len(long), short[0][-1].style) == (2, LOOK.muted)

@@ -1,5 +1,6 @@
 """`edgespec chat`: the full-screen chat."""
 
+import gc
 import sys
 from argparse import Namespace
 from contextlib import closing
@@ -16,6 +17,11 @@ def main(args: Namespace) -> None:
 
     with closing(Store((args.store or default_path()).expanduser())) as store:
         app = ChatApp(args, store)
+        # A full collection holds up the keys for tenths of a second, so make them small and rare.
+        gc.freeze()
+        gc.set_threshold(10_000)
+        # The drafter needs the interpreter back after each of its many calls into the engine.
+        sys.setswitchinterval(0.0005)
         app.run()
     if app.return_code:
         sys.exit(app.return_code)

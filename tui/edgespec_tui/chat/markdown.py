@@ -9,14 +9,17 @@ from typing import ClassVar
 from markdown_it import MarkdownIt
 from rich import markdown
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
+from rich.segment import Segment
 from rich.style import Style
 from rich.syntax import Syntax
 from rich.theme import Theme
-from textual.strip import Strip
 
 # Tags and `[x]: y` would vanish from the screen, and the latter would tie blocks together.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _PARSER.disable("reference")
+
+Line = list[Segment]
+"""Not Textual's `Strip`, whose caches would give the garbage collector far more to go through."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +51,9 @@ class Blocks:
         self._settled += blocks[:-2]
         return [*self._settled, *blocks[-2:]]
 
-    def render(self, text: str, look: Look) -> list[Strip]:
+    def render(self, text: str, look: Look) -> list[Line]:
         rendered = filter(None, (_render_block(block, look) for block in self.split(text)))
-        return [line for lines in rendered for line in (Strip([]), *lines)][1:]
+        return [line for lines in rendered for line in ([], *lines)][1:]
 
 
 def code_blocks(text: str) -> list[tuple[str, str]]:
@@ -59,15 +62,18 @@ def code_blocks(text: str) -> list[tuple[str, str]]:
     return [(one.info, one.content) for one in tokens if one.type in ("fence", "code_block")]
 
 
-def to_lines(renderable: RenderableType, look: Look) -> list[Strip]:
-    lines = _console(look).render_lines(renderable, pad=False)
-    return [Strip(line) for line in lines]
+def to_lines(renderable: RenderableType, look: Look) -> list[Line]:
+    return _console(look).render_lines(renderable, pad=False)
+
+
+def text_of(line: Line) -> str:
+    return "".join(segment.text for segment in line)
 
 
 @lru_cache(maxsize=256)
-def _render_block(source: str, look: Look) -> list[Strip]:
+def _render_block(source: str, look: Look) -> list[Line]:
     lines = to_lines(_Markdown(source, look), look)
-    filled = [index for index, line in enumerate(lines) if line.text.strip()]
+    filled = [index for index, line in enumerate(lines) if text_of(line).strip()]
     return lines[filled[0] : filled[-1] + 1] if filled else []
 
 

@@ -17,7 +17,6 @@ from edgespec_tui.chat.composer import Composer
 from edgespec_tui.chat.dialogs import Choose, Help, literal
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.chat.markdown import code_blocks
-from edgespec_tui.chat.message_view import MessageView
 from edgespec_tui.chat.notices import reporting, tell
 from edgespec_tui.chat.settings import Settings
 from edgespec_tui.chat.status import Status
@@ -65,10 +64,10 @@ class ChatScreen(Screen[None]):
         yield from (self.transcript, self.composer, self.status)
         yield Footer(show_command_palette=False)
 
-    async def on_mount(self) -> None:
+    def on_mount(self) -> None:
         self._ticker = self.set_interval(_TICK_S, self._tick, pause=True)
         self.transcript.shows_origins = bool(self._preferences.get("origins"))
-        await self._show(self.chat)
+        self._show(self.chat)
         self.run_worker(self.replier.warm_up())
 
     async def on_unmount(self) -> None:
@@ -92,10 +91,10 @@ class ChatScreen(Screen[None]):
 
     def on_grown(self, event: replier.Grown) -> None:
         if event.reply is self.replier.reply:
-            self.transcript.follow(event.reply, is_live=True, guess=self._guess())
+            self.transcript.painter.follow(event.reply, is_live=True, guess=self._guess())
 
     def on_ended(self, event: replier.Ended) -> None:
-        self.transcript.follow(event.reply, is_live=False)
+        self.transcript.painter.follow(event.reply, is_live=False)
         if self.replier.reply is None:
             self._ticker.pause()
             if event.reply.details.error:
@@ -113,13 +112,13 @@ class ChatScreen(Screen[None]):
         return await self._answer(self.chat.add(Message("user", event.text, parent_id=parent_id)))
 
     def on_composer_left(self) -> None:
-        for view in self.transcript.views[-1:]:
-            view.focus()
+        if self.transcript.branch:
+            self.transcript.focus(scroll_visible=False)
 
     async def action_stop(self) -> None:
         if self.focused is not self.composer:
             self.composer.focus()
-            self.transcript.anchor()
+            self.transcript.scroll_end(animate=False)
         elif self._edit:
             self._end_edit("")
         else:
@@ -154,7 +153,7 @@ class ChatScreen(Screen[None]):
     def action_switch(self, name: str) -> None:
         is_on = self._preferences[name] = not self._preferences.get(name)
         self.transcript.shows_origins = bool(self._preferences.get("origins"))
-        self.transcript.repaint()
+        self.transcript.painter.repaint()
         tell(self.app, _TOGGLES[name].format("" if is_on else "no longer "))
         with reporting(self.app):
             self._store.prefer(name, is_on)
@@ -163,19 +162,13 @@ class ChatScreen(Screen[None]):
         scroll = self.transcript.scroll_page_down if step > 0 else self.transcript.scroll_page_up
         scroll(animate=False)
 
-    def action_select(self, step: int) -> None:
-        views = self.transcript.views
-        assert isinstance(self.focused, MessageView)
-        index = max(views.index(self.focused) + step, 0)
-        (views[index] if index < len(views) else self.composer).focus()
-
     async def action_switch_version(self, step: int) -> None:
-        if message := self._selected():
-            siblings, depth = self.chat.siblings(message), self.transcript.branch.index(message)
+        if message := self.transcript.selected:
+            siblings = self.chat.siblings(message)
             if 0 <= (index := siblings.index(message) + step) < len(siblings):
                 await self.replier.stop()
-                await self._show(self.chat, siblings[index])
-                self.transcript.views[depth - len(self.transcript.branch)].focus()
+                self._show(self.chat, siblings[index])
+                self.transcript.action_select(0)
 
     def action_edit(self) -> None:
         if prompt := self._selected_prompt():
@@ -189,7 +182,7 @@ class ChatScreen(Screen[None]):
 
     @work
     async def action_copy(self) -> None:
-        if not (message := self._selected()):
+        if not (message := self.transcript.selected):
             return
         blocks, index = code_blocks(message.text), 0
         if blocks:
@@ -200,14 +193,9 @@ class ChatScreen(Screen[None]):
             index = choice
         self.app.copy_to_clipboard([message.text, *(code for _, code in blocks)][index])
 
-    def _selected(self) -> Message | None:
-        if isinstance(self.focused, MessageView):
-            return self.focused.message
-        return self.transcript.branch[-1] if self.transcript.branch else None
-
     def _selected_prompt(self) -> Message | None:
         branch = self.transcript.branch
-        if (message := self._selected()) and message.role == "assistant":
+        if (message := self.transcript.selected) and message.role == "assistant":
             return branch[branch.index(message) - 1]
         return message
 
@@ -215,20 +203,20 @@ class ChatScreen(Screen[None]):
         await self.replier.stop()
         reply = self.chat.add(Message("assistant", parent_id=prompt.id))
         self.replier.start(self.chat, self.chat.branch(reply))
-        self.transcript.follow(reply, is_live=True)
+        self.transcript.painter.follow(reply, is_live=True)
         self.composer.focus()
         self._ticker.resume()
-        await self._show(self.chat, reply)
+        self._show(self.chat, reply)
 
     async def _open(self, chat: Chat) -> None:
         await self.replier.stop()
         self._end_edit(self.composer.text)
         self.composer.focus()
-        await self._show(chat)
+        self._show(chat)
 
-    async def _show(self, chat: Chat, through: Message | None = None) -> None:
+    def _show(self, chat: Chat, through: Message | None = None) -> None:
         self.chat = chat
-        await self.transcript.show(chat, chat.branch(through))
+        self.transcript.show(chat, chat.branch(through))
         self._show_title()
         self._show_context()
 
@@ -247,7 +235,7 @@ class ChatScreen(Screen[None]):
             self.status.show_stats(self.replier.stream.reply.stats, is_live=True)
             self._show_context()
             if self._preferences.get("guess"):
-                self.transcript.follow(reply, is_live=True, guess=self._guess())
+                self.transcript.painter.follow(reply, is_live=True, guess=self._guess())
 
     def _guess(self) -> str | None:
         stream = self.replier.stream

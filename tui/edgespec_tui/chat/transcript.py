@@ -1,150 +1,179 @@
-"""The messages of one branch of a chat, painted in the background."""
+"""The messages of one branch of a chat.
 
-import asyncio
-import time
+It is one widget that shows ready-made lines. With a widget per message or per block, Textual would
+lay out the whole chat whenever a reply grows, and keys would lag.
+"""
+
+from bisect import bisect_right
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import ClassVar
 
+from rich.cells import cell_len
+from rich.segment import Segment
 from rich.style import Style
-from textual.containers import VerticalScroll
+from textual import events
+from textual.binding import Binding, BindingType
+from textual.geometry import Region, Size
+from textual.scroll_view import ScrollView
+from textual.selection import Selection
 from textual.strip import Strip
 
 from edgespec_tui.chat.history import Chat, Message
-from edgespec_tui.chat.markdown import Look
-from edgespec_tui.chat.message_view import Changed, MessageView
-from edgespec_tui.chat.painting import Scene, paint
+from edgespec_tui.chat.markdown import Line, Look, text_of
+from edgespec_tui.chat.painter import Painter, View
 
-_PAGE = 100  # messages; earlier ones are mounted as the reader gets to them
-_MARGIN_CELLS = 3  # a message's border and padding
-_VIEWS_PER_FRAME = 10
-_FRAME_S = 0.1
-_REST_PER_WORK = 3  # the models need the cores, and keys need the interpreter
+_GUTTER_CELLS = 3
 
 
-class Transcript(VerticalScroll, can_focus=False):
+class Transcript(ScrollView, can_focus=True):
+    FOCUS_ON_CLICK = False
     COMPONENT_CLASSES: ClassVar = {
-        f"transcript--{name}" for name in ("accent", "muted", "code", "drafted")
+        f"transcript--{name}"
+        for name in ("accent", "muted", "code", "drafted", "prompt", "failed", "selected")
     }
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("up", "select(-1)", show=False),
+        Binding("down", "select(1)", show=False),
+        Binding("left", "screen.switch_version(-1)", show=False),
+        Binding("right", "screen.switch_version(1)", show=False),
+        Binding("c", "screen.copy", "Copy"),
+        Binding("e", "screen.edit", "Edit"),
+        Binding("r", "screen.regenerate", "Again"),
+        Binding("t", "unfold", "Thinking"),
+    ]
 
     def __init__(self) -> None:
         super().__init__()
-        self.branch: list[Message] = []
-        self.views: list[MessageView] = []
+        self.painter = Painter(self._read_look, self._lay_out)
         self.shows_origins = False
-        self._chat = Chat()
-        self._live: Message | None = None
-        self._guess: str | None = None
-        self._look: Look | None = None
-        self._stale: set[MessageView] = set()
-        self._news = asyncio.Event()
-        self.is_painted = True
+        self._index = 0
+        self._base = Style()
+        self._tops = [0]
+        """Where each message starts, with the blank line above it, and where the last one ends."""
 
-    async def show(self, chat: Chat, branch: Sequence[Message]) -> None:
-        """Show a branch, down to its end. The views of the messages that stay are kept."""
-        self._chat, self.branch = chat, list(branch)
-        kept = [view for view in self.views if view.message in branch]
-        gone = [view for view in self.views if view not in kept]
-        start = branch.index(kept[-1].message) + 1 if kept else max(len(branch) - _PAGE, 0)
-        added = self._make_views(branch[start:])
-        self.views = kept + added
-        with self.app.batch_update():
-            await self.remove_children(gone)
-            await self.mount_all(added)
-        self.anchor()
+    @property
+    def branch(self) -> list[Message]:
+        return [view.message for view in self.painter.views]
 
-    async def show_earlier(self) -> None:
-        if end := len(self.branch) - len(self.views):
-            first, added = self.views[0], self._make_views(self.branch[max(end - _PAGE, 0) : end])
-            self.views = added + self.views
-            await self.mount_all(added, before=first)
-            await self._paint_stale(added)
-            self.call_after_refresh(self.scroll_to_widget, first, animate=False, top=True)
+    @property
+    def selected(self) -> Message | None:
+        """The message that keys act on: the chosen one, or else the last."""
+        views = self.painter.views
+        return views[self._index if self.has_focus else -1].message if views else None
 
-    def follow(self, message: Message, *, is_live: bool, guess: str | None = None) -> None:
-        """Paint a reply again, soon."""
-        if is_live or message is self._live:
-            self._live, self._guess = (message, guess) if is_live else (None, None)
-        self.repaint([view for view in self.views if view.message is message])
-
-    def repaint(self, views: Sequence[MessageView] = ()) -> None:
-        """Paint those views soon, and all if the look has changed."""
-        self._stale.update(views)
-        self.is_painted = False
-        self._news.set()
+    def show(self, chat: Chat, branch: Sequence[Message]) -> None:
+        self.painter.show(chat, branch)
+        self._index = min(self._index, len(branch) - 1)
+        self._tops = [0]
+        self._lay_out()
 
     def on_mount(self) -> None:
-        self.run_worker(self._keep_painting())
+        self.run_worker(self.painter.run())
         self.app.theme_changed_signal.subscribe(
-            self, lambda _: self.call_after_refresh(self.repaint)
+            self, lambda _: self.call_after_refresh(self.painter.repaint)
         )
 
     def on_resize(self) -> None:
-        self.repaint()
+        self.painter.repaint()
 
-    def on_changed(self, event: Changed) -> None:
-        self.repaint([event.view])
+    def on_focus(self) -> None:
+        self._index = len(self.painter.views) - 1
+        self._reveal()
 
-    def watch_scroll_y(self, old_value: float, new_value: float) -> None:
-        super().watch_scroll_y(old_value, new_value)
-        if old_value > new_value == 0 and self.max_scroll_y:
-            self.call_later(self.show_earlier)
+    def on_click(self, event: events.Click) -> None:
+        view, row = self._locate(event.y + self.scroll_offset.y)
+        if view and row == 0:
+            self._unfold(view)
 
-    def _make_views(self, messages: Sequence[Message]) -> list[MessageView]:
-        views = [MessageView(message) for message in messages]
-        for view in views:
-            if len(siblings := self._chat.siblings(view.message)) > 1:
-                view.version = f"{siblings.index(view.message) + 1}/{len(siblings)}"
-        self.repaint(views)
-        return views
+    def action_select(self, step: int) -> None:
+        if self._index + step >= len(self.painter.views):
+            self.screen.focus_next()
+        else:
+            self._index = max(self._index + step, 0)
+            self._reveal()
 
-    async def _keep_painting(self) -> None:
-        while True:
-            await self._news.wait()
-            self._news.clear()
-            if (look := self._read_look()) != self._look:
-                self._look, self._stale = look, set(self.views)
-            self._stale.intersection_update(self.views)
-            # The newest come first, since the reader is most likely there.
-            stale = [view for view in reversed(self.views) if view in self._stale]
-            seconds = await self._paint_stale(stale[:_VIEWS_PER_FRAME])
-            if self._stale:
-                self._news.set()
-            self.is_painted = not self._news.is_set()
-            if self._live:
-                await asyncio.sleep(max(_FRAME_S, _REST_PER_WORK * seconds))
+    def action_unfold(self) -> None:
+        if self.painter.views:
+            self._unfold(self.painter.views[self._index])
 
-    async def _paint_stale(self, views: Sequence[MessageView]) -> float:
-        """Returns the processor time that it took."""
-        self._stale.difference_update(views)
-        look, scenes = self._look or self._read_look(), [self._scene(view) for view in views]
+    def render_lines(self, crop: Region) -> list[Strip]:
+        self._base = self.rich_style  # too slow to look up for each line
+        return super().render_lines(crop)
 
-        def paint_all() -> tuple[list[list[Strip]], float]:
-            started = time.thread_time()
-            painted = [
-                paint(one, view.blocks, look) for view, one in zip(views, scenes, strict=True)
-            ]
-            return painted, time.thread_time() - started
+    def render_line(self, y: int) -> Strip:
+        y, width = y + self.scroll_offset.y, self.scrollable_content_region.width
+        view, row = self._locate(y)
+        base = self._base
+        if view is None or row < 0:
+            return Strip.blank(width, base)
+        gutter, background = self._gutter(view)
+        line = Strip(view.lines[row])
+        if self.text_selection and (span := self.text_selection.get_span(y)):
+            line = self._highlight(line, *span)
+        line = line.adjust_cell_length(width - _GUTTER_CELLS).apply_style(base + background)
+        return Strip([Segment(" ", base), gutter, *line.apply_offsets(0, y)], width)
 
-        painted, seconds = await asyncio.to_thread(paint_all)
-        for view, lines in zip(views, painted, strict=True):
-            view.show(lines)
-        return seconds
+    def get_selection(self, selection: Selection) -> tuple[str, str]:
+        lines: list[Line] = [line for view in self.painter.views for line in ([], *view.lines)]
+        return selection.extract("".join(f"{text_of(line).rstrip()}\n" for line in lines)), "\n"
 
-    def _scene(self, view: MessageView) -> Scene:
-        is_live = view.message is self._live
-        return view.scene(is_live=is_live, guess=self._guess if is_live else None)
+    def _locate(self, y: int) -> tuple[View | None, int]:
+        """Return the message at a line, and which of its own lines that is."""
+        index = bisect_right(self._tops, y) - 1
+        if index >= len(self.painter.views):
+            return None, 0
+        return self.painter.views[index], y - self._tops[index] - 1
+
+    def _lay_out(self) -> None:
+        """Stay at the end if we are there, or else with the message at the top."""
+        y, old = self.scroll_offset.y, self._tops
+        is_at_end, index = y >= self.max_scroll_y, bisect_right(old, y) - 1
+        self._tops = [0, *accumulate(len(view.lines) + 1 for view in self.painter.views)]
+        self.virtual_size = Size(0, self._tops[-1])
+        y = self.max_scroll_y if is_at_end or len(old) < 2 else y + self._tops[index] - old[index]
+        self.scroll_to(y=y, animate=False, immediate=True, force=True)
+        self.refresh()
+
+    def _reveal(self) -> None:
+        if self.painter.views:
+            top, bottom = self._tops[self._index : self._index + 2]
+            self.scroll_to_region(Region(0, top, 1, bottom - top), animate=False, immediate=True)
+        self.refresh()
+
+    def _unfold(self, view: View) -> None:
+        view.is_unfolded = not view.is_unfolded
+        self.painter.repaint(view)
+
+    def _gutter(self, view: View) -> tuple[Segment, Style]:
+        """Return the bar at a message's left, and the message's background."""
+        message, base = view.message, self._base
+        is_prompt = message.role == "user"
+        background = Style(bgcolor=self._style("prompt").bgcolor if is_prompt else None)
+        if self.has_focus and message is self.selected:
+            bar, name = "█ ", "selected"
+        elif message.details.error:
+            bar, name = "▌ ", "failed"
+        else:
+            bar, name = "▌ " if is_prompt else "  ", "prompt"
+        return Segment(bar, base + background + Style(color=self._style(name).color)), background
+
+    def _highlight(self, line: Strip, start: int, end: int) -> Strip:
+        start, end = cell_len(line.text[:start]), cell_len(line.text[: None if end < 0 else end])
+        style = self.screen.get_component_rich_style("screen--selection")
+        selected = Strip(Segment.apply_style(line.crop(start, end), post_style=style))
+        return Strip.join([line.crop(0, start), selected, line.crop(end)])
+
+    def _style(self, name: str) -> Style:
+        return self.get_component_rich_style(f"transcript--{name}")
 
     def _read_look(self) -> Look:
-        def style(name: str, *, has_background: bool = False) -> Style:
-            full = self.get_component_rich_style(f"transcript--{name}")
-            return Style.from_color(full.color, full.bgcolor if has_background else None)
-
         return Look(
-            width=max(self.scrollable_content_region.width - _MARGIN_CELLS, 10),
+            width=max(self.scrollable_content_region.width - _GUTTER_CELLS - 1, 10),
             is_dark=self.app.current_theme.dark,
-            accent=style("accent"),
-            muted=style("muted"),
-            code=style("code", has_background=True),
-            drafted=style("drafted", has_background=True),
+            accent=Style(color=self._style("accent").color),
+            muted=Style(color=self._style("muted").color),
+            code=self._style("code"),
+            drafted=self._style("drafted"),
             shows_origins=self.shows_origins,
         )

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass
 
-from rich.cells import chop_cells
+from rich.cells import cell_len, chop_cells
 from rich.segment import Segment
 from rich.text import Text
-from textual.strip import Strip
 
 from edgespec_tui.chat.history import Message
-from edgespec_tui.chat.markdown import Blocks, Look, to_lines
+from edgespec_tui.chat.markdown import Blocks, Line, Look, text_of, to_lines
 from edgespec_tui.terminal import printable
 
 _ENDINGS = {"cancelled": "stopped", "length": "reached the token limit", None: "interrupted"}
@@ -27,7 +26,7 @@ class Scene:
     """None keeps no room for one."""
 
 
-def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Strip]:
+def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Line]:
     message = scene.message
     lines = _reasoning(scene, look)
     if message.role == "user" or look.shows_origins:
@@ -40,10 +39,10 @@ def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Strip]:
         lines += to_lines(Text(printable(message.details.error), "italic"), look)
     if note := _note(scene):
         lines += to_lines(Text(note, look.muted), look)
-    return lines or [Strip([Segment("…", look.muted)])]
+    return lines or [[Segment("…", look.muted)]]
 
 
-def _reasoning(scene: Scene, look: Look) -> list[Strip]:
+def _reasoning(scene: Scene, look: Look) -> list[Line]:
     message = scene.message
     if not message.reasoning:
         return []
@@ -52,10 +51,10 @@ def _reasoning(scene: Scene, look: Look) -> list[Strip]:
     lines = to_lines(Text(title, look.muted), look)
     if scene.is_unfolded:
         lines += _verbatim(message, message.reasoning, 0, look, "italic")
-    return [*lines, Strip([])] if message.text else lines
+    return [*lines, []] if message.text else lines
 
 
-def _verbatim(message: Message, text: str, offset: int, look: Look, style: str) -> list[Strip]:
+def _verbatim(message: Message, text: str, offset: int, look: Look, style: str) -> list[Line]:
     shown, end = Text(style=style), 0
     for start, stop in message.details.drafted if look.shows_origins else ():
         if offset <= start < offset + len(text) or start < offset < stop:
@@ -67,19 +66,20 @@ def _verbatim(message: Message, text: str, offset: int, look: Look, style: str) 
     return to_lines(shown, look) if text else []
 
 
-def _with_guess(lines: list[Strip], text: str, guess: str, look: Look) -> list[Strip]:
+def _with_guess(lines: list[Line], text: str, guess: str, look: Look) -> list[Line]:
     """It gets the rest of the last line and one more, so that the text never jumps for it."""
-    last = lines[-1] if text and lines else Strip([])
-    kept = last.crop(0, Text(last.text.rstrip()).cell_len)
+    last = lines[-1] if text and lines else []
+    length = cell_len(text_of(last).rstrip())
+    kept = Segment.adjust_line_length(last, length)
     gap = text[len(text.rstrip()) :]
     first, newline, rest = printable(gap + guess).expandtabs(4).partition("\n")
-    room = look.width - kept.cell_length
+    room = look.width - length
     head = chop_cells(first, room)[0] if first and room > 1 else ""
     second = first[len(head) :] or (rest.lstrip("\n").partition("\n")[0] if newline else "")
     return [
         *(lines[:-1] if text else lines),
-        Strip([*kept, Segment(head, look.muted)]),
-        Strip([Segment(second, look.muted)]),
+        [*kept, Segment(head, look.muted)],
+        [Segment(second, look.muted)],
     ]
 
 

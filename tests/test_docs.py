@@ -1,0 +1,60 @@
+"""The examples in the README and the docs, run against tiny models."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+
+from edgespec_engines import loading
+from edgespec_engines.catalog import DEFAULT_DRAFT
+from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
+from edgespec_tui.config import configure
+from tests.harness import script
+
+ROOT = Path(__file__).parents[1]
+PAGES = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES, re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("number", range(len(blocks("python"))))
+def test_a_python_example_prints_the_reply(
+    number, url, verifier, start_gateway, draft_path, monkeypatch, capsys
+):
+    script(verifier, "The reply.")
+    monkeypatch.setattr(loading, "locate", lambda name, _: {DEFAULT_DRAFT: draft_path}[name])
+    code = re.sub(r"ws://\w+:8765", url, blocks("python")[number])
+    exec(code.replace(":8766", f":{start_gateway(url)}"), {})
+    assert "The reply." in capsys.readouterr().out
+
+
+def test_the_commands_have_the_flags_that_are_shown():
+    lines = re.findall(r"^    (?:\.venv/bin/)?edgespec (.*)", PAGES.replace("\\\n", ""), re.MULTILINE)
+    assert len(lines) > 5
+    for line in lines:
+        build_parser()[0].parse_args(shlex.split(line.replace(" FLAGS", ""), comments=True))
+
+
+def test_every_command_accepts_the_configurations(tmp_path):
+    texts = [*blocks("toml"), *(path.read_text() for path in ROOT.glob("configs/*.toml"))]
+    assert texts
+    for text in texts:
+        (tmp_path / "config.toml").write_text(text)
+        for command in CONFIGURED_COMMANDS:
+            parser, parsers = build_parser()
+            flags = ["--config", str(tmp_path / "config.toml")]
+            configure(parser.parse_args([command, *flags]), flags, parsers)
+
+
+def test_links_lead_to_pages_and_headings_that_exist():
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                slugs = [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
+                assert anchor in slugs, f"{page.name}: {name}#{anchor}"

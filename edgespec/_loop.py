@@ -4,6 +4,7 @@ import asyncio
 import sys
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -11,22 +12,28 @@ from edgespec_protocols.errors import LinkError
 
 T = TypeVar("T")
 
+_CLOSED = "The client is closed. Make a new one."
+
 
 class BackgroundLoop:
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
+        self._lock, self._is_closed = threading.RLock(), False
         self._closing = asyncio.Event()
         self._thread = threading.Thread(target=self._serve, name="link", daemon=True)
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the loop and wait for it. An interrupt cancels it."""
-        if self._loop.is_closed():
-            coroutine.close()
-            raise LinkError("The client is closed. Make a new one.")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+        with self._lock:  # so that whatever gets in is ahead of the closing
+            if self._is_closed:
+                coroutine.close()
+                raise LinkError(_CLOSED)
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
+        except CancelledError:
+            raise LinkError(_CLOSED) from None
         finally:
             future.cancel()
 
@@ -43,6 +50,8 @@ class BackgroundLoop:
                 self.run(call())
 
     def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
         self._loop.call_soon_threadsafe(self._closing.set)
         self._thread.join()
 

@@ -38,7 +38,8 @@ def make_app(
     """`defaults` are the sampling options for requests that do not set them."""
     created = int(time.time())
 
-    def describe_model() -> Json:
+    async def describe_model() -> Json:
+        await client.connect()
         return {
             "id": client.model,
             "object": "model",
@@ -48,19 +49,21 @@ def make_app(
         }
 
     async def models(_: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [describe_model()]})
+        return JSONResponse({"object": "list", "data": [await describe_model()]})
 
     async def model(_: Request) -> Response:
-        return JSONResponse(describe_model())
+        return JSONResponse(await describe_model())
 
     async def chat(request: Request) -> ASGIApp:
         body = parse(await _read(request), ChatBody)
+        await client.connect()
         stream = client.stream(body.chat(), **{**defaults, **body.options()})
         return _Answer(body, stream, ChatWriter(client.model))
 
     async def complete(request: Request) -> ASGIApp:
         body = parse(await _read(request), TextBody)
         options: dict[str, Any] = {"max_tokens": _COMPLETION_TOKENS, **defaults, **body.options()}
+        await client.connect()
         stream = client.stream_completion(body.text(), **options)
         return _Answer(body, stream, TextWriter(client.model))
 

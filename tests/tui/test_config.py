@@ -67,7 +67,10 @@ def test_settings_for_another_verifier_are_dropped_with_its_key(settle):
     assert verifier("run --server ws://other", profile="work") == ("ws://other", None, None, None)
     assert verifier("run --server wss://work", profile="work")[1] == "secret"
     assert verifier("run --server ws://other", api_key="mine")[1] == "mine"
-    assert verifier("run --model big", profile="work") == (None, None, "big", "q8")
+    assert verifier("run --model big", profile="work") == (None, None, "big", None)
+    split = 'server = "ws://a"\n[run]\napi_key = "for a"'
+    assert settle("run --server ws://b", split).api_key is None
+    assert settle("run --server ws://b", split, api_key="mine").api_key == "mine"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -12,7 +12,7 @@ from edgespec_tui.chat.scene import Scene, paint
 GREEN = Style(color="green")
 LOOK = Look(30, True, Style(), Style(dim=True), Style(bgcolor="#101010"), GREEN, False)
 PIECES = ["\n", "\n", "\n\n", "a", "1", ".", " ", "    ", "- ", "> ", "#", "```", "~~~", "a|b"]
-PIECES += ["-|-", "---", "=", "[x]: y", "[x]", "*", "\u2028", "<b>", "&#13;", "&#27;"]
+PIECES += ["-|-", "---", "=", "[x]: y", "[x]", "*", "\u2028", "<b>", "&#13;", "&#27;", "<ab:%1B>"]
 
 
 def painted(message, look=LOOK, guess=None):

@@ -45,7 +45,9 @@ def configure(args: Namespace, argv: Sequence[str], parsers: Mapping[str, Argume
     parsed = parsers[args.command].parse_args(argv, Namespace(**dict.fromkeys(own)))
     given = {name: value for name, value in vars(parsed).items() if value is not None}
     path = args.config or os.environ.get(f"{_PREFIX}CONFIG")
-    file = _read_file(Path(path or _default_path()).expanduser(), flags, must_exist=bool(path))
+    file = _read_file(
+        Path(os.path.expanduser(path or _default_path())), flags, must_exist=bool(path)
+    )
     layers = [given, _read_variables(own, _merged(flags.values())), file.commands[args.command]]
     layers.append(file.top)
     if "profile" in own:
@@ -82,15 +84,16 @@ def _insert_profile(layers: list[Layer], profiles: Mapping[str, Layer]) -> None:
 
 def _keep_to_one_verifier(layers: list[Layer]) -> None:
     """Drop what lower layers say of another verifier. Above all, its key must not go astray."""
-    chosen: Layer | None = None
-    for layer in layers:
-        if chosen is None:
-            chosen = layer if layer.keys() & {"server", "model"} else None
-            continue
+    index = next((i for i, layer in enumerate(layers) if layer.keys() & {"server", "model"}), 0)
+    chosen, lower = layers[index], layers[index + 1 :]
+    for depth, layer in enumerate(lower, 1):
         if "server" in layer and layer.pop("server") != chosen.get("server"):
             layer.pop("api_key", None)
-        for name in _EMBEDDED if "server" in chosen else ():
-            layer.pop(name, None)
+            for table in layers[max(index + 1, len(layers) - 2) : index + depth]:
+                table.pop("api_key", None)  # a command's table goes with the top's server
+        if "server" in chosen or layer.get("model", chosen.get("model")) != chosen.get("model"):
+            for name in _EMBEDDED:
+                layer.pop(name, None)
 
 
 def _read_variables(own: Flags, known: Flags) -> Layer:
@@ -105,7 +108,7 @@ def _read_variables(own: Flags, known: Flags) -> Layer:
 
 
 def _read_file(path: Path, flags: Mapping[str, Flags], *, must_exist: bool) -> _File:
-    document = _parse_toml(path) if must_exist or path.exists() else {}
+    document = _parse_toml(path) if must_exist or os.path.exists(path) else {}
     if (version := document.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise RequestError(
             f"{path} has version {version!r}, and this edgespec reads {FORMAT_VERSION}. Upgrade it."

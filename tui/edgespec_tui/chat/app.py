@@ -46,6 +46,7 @@ class ChatApp(App[None]):
 
     def copy_to_clipboard(self, text: str) -> None:
         self._clipboard = text
+        self.screen.clear_selection()  # so that the next Ctrl+C stops a reply again
         self.run_worker(self._copy(text))
 
     async def _copy(self, text: str) -> None:

@@ -1,5 +1,6 @@
 """The dialog for saved chats: search, resume, rename, export and delete."""
 
+from collections.abc import Awaitable, Callable
 from datetime import datetime
 from typing import ClassVar
 
@@ -28,9 +29,10 @@ class Browser(Dialog[Chat]):
         Binding("ctrl+d", "delete", priority=True),
     ]
 
-    def __init__(self, store: Store, open_chat: Chat) -> None:
+    def __init__(self, store: Store, open_chat: Chat, leave: Callable[[], Awaitable[None]]) -> None:
+        """`leave` is awaited before the open chat is deleted."""
         super().__init__()
-        self.is_open_chat_deleted = False
+        self._leave = leave
         self._store, self._open_chat = store, open_chat
         self._entries: list[Entry] = []
         self._list = OptionList()
@@ -82,9 +84,10 @@ class Browser(Dialog[Chat]):
         if entry := self._entry:
             question = Choose(f"Delete “{entry.title}” for good?", ["Keep it", "Delete it"])
             if await self.app.push_screen_wait(question):
+                if entry.id == self._open_chat.id:
+                    await self._leave()
                 with reporting(self.app):
                     self._store.delete(entry.id)
-                    self.is_open_chat_deleted |= entry.id == self._open_chat.id
                 self._search()
 
     @property

@@ -36,6 +36,7 @@ class Composer(Editor):
         if event.key == "enter":
             if self.text.strip():
                 self.post_message(self.Submitted(self.text))
+                self.text = ""  # now, since further keys may be queued
         elif event.key in _NEWLINE_KEYS:
             self.replace("\n", *self.selection, maintain_selection_offset=False)
         elif event.key == "up" and self.cursor_at_start_of_text:

@@ -6,6 +6,7 @@ from typing import ClassVar, TypeVar
 from rich.table import Table
 from rich.text import Text
 from textual.app import ComposeResult
+from textual.await_complete import AwaitComplete
 from textual.binding import Binding, BindingType
 from textual.containers import Vertical, VerticalScroll
 from textual.content import Content
@@ -46,6 +47,10 @@ class Dialog(ModalScreen[T | None]):
     """Esc closes it with None."""
 
     BINDINGS: ClassVar[list[BindingType]] = [Binding("escape", "dismiss", "Close")]
+
+    def dismiss(self, result: T | None = None) -> AwaitComplete:
+        """A key that was queued twice must not close the screen below as well."""
+        return super().dismiss(result) if self.app.screen is self else AwaitComplete()
 
 
 class Ask(Dialog[str]):

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 
 from edgespec import Chunk
 
-_TITLE_CHARS = 60
+_TITLE_CHARS = 120
 
 
 def _new_id() -> str:

@@ -14,6 +14,8 @@ from rich.style import Style
 from rich.syntax import Syntax
 from rich.theme import Theme
 
+from edgespec_tui.terminal import printable
+
 # Tags and `[x]: y` would vanish from the screen, and the latter would tie blocks together.
 _PARSER = MarkdownIt("commonmark", {"html": False}).enable(["strikethrough", "table"])
 _PARSER.disable("reference")
@@ -122,5 +124,6 @@ class _Markdown(markdown.Markdown):
         self.parsed = _PARSER.parse(source)
         for token in self.parsed:
             for child in token.children or ():
+                child.content = printable(child.content)  # a link's %1B has been decoded
                 if child.type == "softbreak":  # models end lines of verse with a bare newline
                     child.type = "hardbreak"

@@ -4,11 +4,12 @@ import asyncio
 import time
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from textual.message import Message as Event
 
-from edgespec import AsyncClient, AsyncStream, EdgespecError, LinkError, VerifierError
+from edgespec import AsyncClient, AsyncStream, EdgespecError
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.connect import activity, client_arguments
 
@@ -20,6 +21,13 @@ class Loading(Event):
     label: str
     done: int = 0
     total: int = 0
+
+
+@dataclass
+class Recommended(Event):
+    model: str
+    answer: Future[bool]
+    """Whether to download it."""
 
 
 @dataclass
@@ -61,8 +69,10 @@ class Replier:
         """The one that is being written."""
         self._post, self._save = post, save
         self._activity = activity(args)
-        self._client = AsyncClient(**client_arguments(args), progress=self._report)
-        self._is_connected = False
+        self._client = AsyncClient(
+            **client_arguments(args), progress=self._report, confirm=self._confirm
+        )
+        self._told_problem: str | None = None
         self._task: asyncio.Task[None] | None = None
 
     async def warm_up(self) -> None:
@@ -89,14 +99,15 @@ class Replier:
         await self._client.close()
 
     async def _connect(self) -> None:
-        if not self._is_connected:
-            self._post(Loading(self._activity))
-            client = await self._client.connect()
-            if not self._is_connected:
-                self._is_connected = True
-                self._post(Connected(client.model, client.context_length))
-                if client.draft_problem:
-                    self._post(DraftsFailed(client.draft_problem))
+        self._post(Loading(self._activity))
+        client = await self._client.connect()
+        self._post(Connected(client.model, client.context_length))
+        self._tell_of(client.draft_problem)
+
+    def _tell_of(self, problem: str | None) -> None:
+        if problem and problem != self._told_problem:
+            self._told_problem = problem
+            self._post(DraftsFailed(problem))
 
     async def _write(self, chat: Chat, branch: Sequence[Message]) -> None:
         *before, reply = branch
@@ -112,9 +123,6 @@ class Replier:
                     self._save(chat, branch)
         except EdgespecError as error:
             reply.details.error = str(error)
-            if isinstance(error, LinkError | VerifierError):
-                self._is_connected = False  # the next reply starts over, on whatever is served
-                await self._client.close()
 
     def _end(self, chat: Chat, branch: Sequence[Message]) -> None:
         reply, self.reply = branch[-1], None
@@ -125,13 +133,15 @@ class Replier:
             details.context_tokens = result.usage.total_tokens
             details.reply_tokens = result.stats.reply_tokens
             details.tokens_per_s = result.stats.tokens_per_s
-            problem = result.stats.draft_problem
-            if problem and problem != self._client.draft_problem:
-                self._post(DraftsFailed(problem))
+            self._tell_of(result.stats.draft_problem)
         if details.error:
             reply.finish_reason = "error"
         self._save(chat, branch)
         self._post(Ended(reply))
+
+    def _confirm(self, model: str) -> bool:
+        self._post(question := Recommended(model, Future()))
+        return question.answer.result()
 
     def _report(self, label: str, done: int, total: int) -> None:
         self._post(Loading(label, done, total) if done < total else Loading(self._activity))

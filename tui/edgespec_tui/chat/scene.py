@@ -26,6 +26,14 @@ class Scene:
     """None keeps no room for one."""
 
 
+class _Guess(Segment):
+    """Text that is not verified."""
+
+
+def copyable(line: Line) -> str:
+    return text_of([one for one in line if not isinstance(one, _Guess)]).rstrip()
+
+
 def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Line]:
     message = scene.message
     lines = _reasoning(scene, look)
@@ -78,8 +86,8 @@ def _with_guess(lines: list[Line], text: str, guess: str, look: Look) -> list[Li
     second = first[len(head) :] or (rest.lstrip("\n").partition("\n")[0] if newline else "")
     return [
         *(lines[:-1] if text else lines),
-        [*kept, Segment(head, look.muted)],
-        [Segment(second, look.muted)],
+        [*kept, _Guess(head, look.muted)],
+        [_Guess(second, look.muted)],
     ]
 
 

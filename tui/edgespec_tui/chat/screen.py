@@ -4,7 +4,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import ClassVar
 
-from textual import work
+from textual import events, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
@@ -23,6 +23,7 @@ from edgespec_tui.chat.status import Status
 from edgespec_tui.chat.store import Store
 from edgespec_tui.chat.transcript import Transcript
 from edgespec_tui.connect import read_options
+from edgespec_tui.progress import download_question
 
 _TICK_S = 0.3
 _TOGGLES = {
@@ -76,6 +77,11 @@ class ChatScreen(Screen[None]):
     def on_loading(self, event: replier.Loading) -> None:
         self.status.show_activity(event.label, event.done, event.total)
 
+    @work
+    async def on_recommended(self, event: replier.Recommended) -> None:
+        question = Choose(download_question(event.model), ["Go on without it", "Download it"])
+        event.answer.set_result(bool(await self.app.push_screen_wait(question)))
+
     def on_connected(self, event: replier.Connected) -> None:
         self._context_length = event.context_length
         self.query_one("#model", Static).update(literal(event.model))
@@ -105,11 +111,17 @@ class ChatScreen(Screen[None]):
 
     async def on_composer_submitted(self, event: Composer.Submitted) -> None:
         if self.replier.reply and not self._edit:
+            self.composer.fill(event.text + self.composer.text)
             return tell(self.app, "The reply is still coming. Esc stops it.")
         last = self.transcript.branch[-1].id if self.transcript.branch else None
         parent_id = self._edit[0].parent_id if self._edit else last
-        self._end_edit("")
+        self._end_edit()
         return await self._answer(self.chat.add(Message("user", event.text, parent_id=parent_id)))
+
+    def on_paste(self, event: events.Paste) -> None:
+        if self.focused is not self.composer:
+            self.set_focus(self.composer)
+            self.composer.post_message(events.Paste(event.text))
 
     def on_composer_left(self) -> None:
         if self.transcript.branch:
@@ -120,7 +132,7 @@ class ChatScreen(Screen[None]):
             self.composer.focus()
             self.transcript.scroll_end(animate=False)
         elif self._edit:
-            self._end_edit("")
+            self._end_edit()
         else:
             await self.replier.stop()
 
@@ -129,16 +141,9 @@ class ChatScreen(Screen[None]):
 
     @work
     async def action_browse(self) -> None:
-        browser = Browser(self._store, self.chat)
-        chat = await self.app.push_screen_wait(browser)
-        if chat is None and browser.is_open_chat_deleted:
-            chat = self._new_chat()
+        chat = await self.app.push_screen_wait(Browser(self._store, self.chat, self.action_new))
         if chat and not (chat.id == self.chat.id and self.replier.reply):
-            deleted = self.chat.id if browser.is_open_chat_deleted else None
             await self._open(chat)
-            if deleted:  # a reply that was still coming has saved it again
-                with reporting(self.app):
-                    self._store.delete(deleted)
         self._show_title()
 
     @work
@@ -210,7 +215,7 @@ class ChatScreen(Screen[None]):
 
     async def _open(self, chat: Chat) -> None:
         await self.replier.stop()
-        self._end_edit(self.composer.text)
+        self._end_edit()
         self.composer.focus()
         self._show(chat)
 
@@ -241,8 +246,9 @@ class ChatScreen(Screen[None]):
         stream = self.replier.stream
         return stream.guess if stream and self._preferences.get("guess") else None
 
-    def _end_edit(self, otherwise: str) -> None:
-        self.composer.fill(self._edit[1] if self._edit else otherwise)
+    def _end_edit(self) -> None:
+        if self._edit:
+            self.composer.fill(self._edit[1])
         self._edit, self.composer.border_title = None, ""
 
     def _new_chat(self) -> Chat:

@@ -58,6 +58,8 @@ def _describe(stats: Stats) -> tuple[str, str]:
         return "reading the prompt" if stats.prompt_tokens else "waiting", "$text-warning"
     if stats.state == "resting":
         return f"plain: {stats.reason}", "$text-warning"
+    if stats.state == "retrieving":
+        return f"retrieving: {stats.reason}", "$text-success"
     return "speculating" if stats.state == "drafting" else "probing", "$text-success"
 
 

@@ -20,8 +20,9 @@ from textual.selection import Selection
 from textual.strip import Strip
 
 from edgespec_tui.chat.history import Chat, Message
-from edgespec_tui.chat.markdown import Line, Look, text_of
+from edgespec_tui.chat.markdown import Line, Look
 from edgespec_tui.chat.painter import Painter, View
+from edgespec_tui.chat.scene import copyable
 
 _GUTTER_CELLS = 3
 
@@ -63,6 +64,7 @@ class Transcript(ScrollView, can_focus=True):
         return views[self._index if self.has_focus else -1].message if views else None
 
     def show(self, chat: Chat, branch: Sequence[Message]) -> None:
+        self.screen.clear_selection()
         self.painter.show(chat, branch)
         self._index = min(self._index, len(branch) - 1)
         self._tops = [0]
@@ -77,9 +79,10 @@ class Transcript(ScrollView, can_focus=True):
     def on_resize(self) -> None:
         self.painter.repaint()
 
-    def on_focus(self) -> None:
-        self._index = len(self.painter.views) - 1
-        self._reveal()
+    def on_focus(self, event: events.Focus) -> None:
+        if not event.from_app_focus:
+            self._index = len(self.painter.views) - 1
+            self._reveal()
 
     def on_click(self, event: events.Click) -> None:
         view, row = self._locate(event.y + self.scroll_offset.y)
@@ -116,7 +119,12 @@ class Transcript(ScrollView, can_focus=True):
 
     def get_selection(self, selection: Selection) -> tuple[str, str]:
         lines: list[Line] = [line for view in self.painter.views for line in ([], *view.lines)]
-        return selection.extract("".join(f"{text_of(line).rstrip()}\n" for line in lines)), "\n"
+        parts = [
+            copyable(line)[span[0] : None if span[1] < 0 else span[1]]
+            for y, line in enumerate(lines)
+            if (span := selection.get_span(y))
+        ]
+        return "\n".join(parts), "\n"
 
     def _locate(self, y: int) -> tuple[View | None, int]:
         """Return the message at a line, and which of its own lines that is."""

@@ -20,6 +20,10 @@ from edgespec_server.daemon import listen
 from tests import tiny
 from tests.harness import make_verifier
 
+# Tests run side by side, and on tiny models further threads would only spin.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+torch.set_num_threads(1)
+
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton then runs its kernels' source on the CPU
     os.environ["TRITON_INTERPRET"] = "1"
@@ -71,7 +75,7 @@ def target_folder(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("folder") / "tiny")
 
 
-@pytest.fixture(params=["llama", "torch"])
+@pytest.fixture(params=["llama", "torch", "mlx"])
 def target_model(request, target_folder):
     """The weights of `target_path`, on each engine in turn."""
     return prepare(str(target_folder), "f32", engine=request.param)

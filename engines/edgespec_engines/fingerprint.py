@@ -3,6 +3,7 @@
 import hashlib
 from pathlib import Path
 
+from edgespec_engines.files import parts_of
 from edgespec_protocols.errors import ModelError
 
 # Hashing all weights would take minutes. Even a fine-tune of a tenth of them meets many samples.
@@ -16,7 +17,7 @@ def fingerprint(source: Path, precision: str) -> str:
     digest = hashlib.sha256(precision.encode())
     in_folder = (path for pattern in _FILES for path in sorted(source.glob(pattern)))
     try:
-        for path in in_folder if source.is_dir() else [source]:
+        for path in in_folder if source.is_dir() else parts_of(source):
             size = path.stat().st_size
             digest.update(size.to_bytes(8, "little"))
             with path.open("rb") as file:

@@ -1,21 +1,33 @@
 """The way in: a MODEL becomes a running engine. Heavy libraries load only here."""
 
 import os
-import shutil
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import version
-from importlib.util import find_spec
+from contextlib import suppress
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
+from edgespec_engines import hub
 from edgespec_engines.catalog import Dtype, EngineName
-from edgespec_engines.files import Model, Progress, locate, no_progress
+from edgespec_engines.choice import rank_engines, why_not
+from edgespec_engines.files import Model, Progress, no_progress, parts_of
 from edgespec_engines.fingerprint import fingerprint
-from edgespec_engines.folder import check_folder
+from edgespec_engines.folder import check_folder, read_json
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.llama import UnconvertibleError
+from edgespec_engines.mlx.settings import why_unfit
 from edgespec_protocols.errors import ModelError
+
+
+def locate(model: str, progress: Progress) -> Path:
+    """Return the model's file or folder, downloading it if need be. May raise `ModelError`."""
+    path = Path(os.path.expanduser(model))
+    if model and os.path.exists(path):
+        return parts_of(path)[0]
+    repo = model.partition(":")[0]
+    is_path = repo.endswith(".gguf") or repo.startswith((".", "~", "/")) or "\\" in model
+    if is_path or model.count("/") > 1:
+        raise ModelError(f"There is no file or folder {model!r}. Check the path.")
+    return hub.find_cached(model) or hub.download(model, progress)
 
 
 def prepare(
@@ -30,35 +42,37 @@ def prepare(
     for kind, value, choices in (("dtype", dtype, Dtype), ("engine", engine, EngineName)):
         if value not in (None, *get_args(choices)):
             raise ModelError(f"There is no {kind} {value!r}. Use {' or '.join(get_args(choices))}.")
-    obstacle = _why_not_torch(model, dtype)
-    if engine == "torch" and obstacle:  # before gigabytes are downloaded
+    path = os.path.expanduser(model)
+    is_gguf = not os.path.isdir(path) and (os.path.isfile(path) or ":" in model)
+    if engine and (obstacle := why_not(engine, dtype, is_gguf=is_gguf)):  # before any download
         raise ModelError(obstacle)
     source, name = locate(model, progress), Path(model).resolve().name
     if not source.is_dir():
         _check_gguf(source, dtype)
         return Model("llama", source, name, fingerprint=fingerprint(source, ""))
 
-    def run_on(engine: EngineName, path: Path, dtype: Dtype) -> Model:
-        # The engines agree on float weights, but each quantises in its own way.
-        precision = dtype if dtype in ("f32", "bf16") else f"{dtype} on {engine}"
-        return Model(engine, path, name, dtype, fingerprint(source, precision))
-
     check_folder(source)
-    on_torch = run_on("torch", source, dtype or "bf16")
-    may_choose = engine is None and obstacle is None
-    # A draft model is small, so torch's Python would be most of its step, and torch of its memory.
-    if engine == "torch" or (may_choose and not is_draft and _is_torch_faster(dtype)):
-        return on_torch
+    config = read_json(source / "config.json")
 
-    from edgespec_engines.llama.cache import cached_gguf
+    def run_on(engine: EngineName) -> Model:
+        path, chosen = source, dtype or ("q8" if is_draft and engine != "torch" else "bf16")
+        if engine == "llama":
+            from edgespec_engines.llama.cache import cached_gguf
 
-    dtype = dtype or ("q8" if is_draft else "bf16")
-    try:
-        return run_on("llama", cached_gguf(source, name, dtype, progress), dtype)
-    except UnconvertibleError:
-        if may_choose:
-            return on_torch
-        raise
+            path = cached_gguf(source, name, chosen, progress)
+        elif engine == "mlx":
+            _check_for_mlx(name, config, dtype)
+            if "quantization" in config:
+                return Model(engine, source, name, fingerprint=fingerprint(source, ""))
+        # The engines agree on float weights, but each quantises in its own way.
+        precision = chosen if chosen in ("f32", "bf16") else f"{chosen} on {engine}"
+        return Model(engine, path, name, chosen, fingerprint(source, precision))
+
+    *better, last = [engine] if engine else rank_engines(config, dtype, is_draft=is_draft)
+    for candidate in better:
+        with suppress(UnconvertibleError):
+            return run_on(candidate)
+    return run_on(last)
 
 
 def load(model: Model, capacity: Capacity, threads: int) -> Engine:
@@ -68,6 +82,12 @@ def load(model: Model, capacity: Capacity, threads: int) -> Engine:
 
         return TorchEngine.load(model, capacity, threads)
 
+    if model.engine == "mlx":
+        os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or float32 would round like 16 bits
+        from edgespec_engines.mlx.engine import MlxEngine
+
+        return MlxEngine(model, capacity)
+
     from edgespec_engines.llama.engine import LlamaEngine
 
     # llama.cpp logs through a Python callback, where a Ctrl-C on the main thread would be lost.
@@ -75,25 +95,21 @@ def load(model: Model, capacity: Capacity, threads: int) -> Engine:
         return loader.submit(LlamaEngine, model.path, capacity, threads).result()
 
 
-def _why_not_torch(model: str, dtype: Dtype | None) -> str | None:
-    if not all(map(find_spec, ("torch", "transformers", "accelerate"))):
-        return "The torch engine is not installed. Install edgespec's `torch` extra."
-    if model.endswith(".gguf") or os.path.isfile(os.path.expanduser(model)) or dtype == "q4":
-        return "The torch engine runs safetensors in f32, bf16 or q8. Use the llama engine."
-    return None
-
-
-def _is_torch_faster(dtype: Dtype | None) -> bool:
-    """Decide without importing torch, which the device's process has no other use for."""
-    from edgespec_engines.llama.native import has_cuda, has_gpu
-
-    if has_gpu():
-        is_cuda_build = sys.platform == "linux" and not version("torch").endswith("+cpu")
-        return has_cuda() and is_cuda_build and dtype != "q8"
-    return bool(os.environ.get("CXX") or shutil.which("c++"))  # which builds the CPU kernel
+def _check_for_mlx(name: str, config: dict[str, Any], dtype: Dtype | None) -> None:
+    if obstacle := why_not("mlx", dtype, is_gguf=False):
+        raise ModelError(f"{name} is in MLX's own format. {obstacle}")
+    if reason := why_unfit(config):
+        raise ModelError(
+            f"The mlx engine cannot run {name}: {reason}. "
+            "Try a GGUF file of it on the llama engine."
+        )
+    if dtype and "quantization" in config and dtype != f"q{config['quantization'].get('bits')}":
+        raise ModelError(f"{name} is quantised already, and not to {dtype}. Leave the dtype out.")
 
 
 def _check_gguf(path: Path, dtype: Dtype | None) -> None:
+    if missing := [part.name for part in parts_of(path) if not part.exists()]:
+        raise ModelError(f"The model's part {missing[0]} is missing. Put it beside the others.")
     if dtype is not None:
         from edgespec_engines.llama.convert import dtype_of
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgespec_engines import loading
+from edgespec_engines import choice
 from edgespec_engines.llama import native
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError
@@ -12,12 +12,18 @@ from tests import tiny
 @pytest.fixture
 def machine(monkeypatch):
     def pretend(
-        torch="2.13.0+cpu", llama_has_gpu=False, platform="linux", compiler="c++", card="nvidia"
+        torch="2.13.0+cpu",
+        mlx=None,
+        llama_has_gpu=False,
+        platform="linux",
+        compiler="c++",
+        card="nvidia",
     ):
-        monkeypatch.setattr(loading, "find_spec", lambda _: torch)
-        monkeypatch.setattr(loading, "version", lambda _: torch)
-        monkeypatch.setattr(loading, "sys", type("sys", (), {"platform": platform}))
-        monkeypatch.setattr(loading.shutil, "which", lambda _: compiler)
+        monkeypatch.setattr(choice, "find_spec", lambda name: mlx if "mlx" in name else torch)
+        monkeypatch.setattr(choice.platform, "machine", lambda: "arm64")
+        monkeypatch.setattr(choice, "version", lambda _: torch)
+        monkeypatch.setattr(choice, "sys", type("sys", (), {"platform": platform}))
+        monkeypatch.setattr(choice.shutil, "which", lambda _: compiler)
         monkeypatch.setattr(native, "has_gpu", lambda: llama_has_gpu)
         monkeypatch.setattr(native, "has_cuda", lambda: card == "nvidia")
         monkeypatch.delenv("CXX", raising=False)
@@ -33,6 +39,9 @@ def machine(monkeypatch):
         ({}, {"dtype": "q4"}, "llama"),
         ({}, {"is_draft": True}, "llama"),
         ({"torch": None}, {}, "llama"),
+        ({"mlx": True}, {}, "torch"),
+        ({"mlx": True, "platform": "darwin"}, {}, "mlx"),
+        ({"mlx": True, "platform": "darwin"}, {"is_draft": True, "dtype": "q4"}, "mlx"),
         ({"compiler": None}, {}, "llama"),
         ({"llama_has_gpu": True}, {}, "llama"),
         ({"llama_has_gpu": True, "torch": "2.13.0", "platform": "darwin"}, {}, "llama"),
@@ -52,7 +61,7 @@ def test_a_family_that_does_not_convert_goes_to_torch_if_it_is_there(machine, tm
     folder = str(tiny.write_model(tmp_path / "tiny", model_type="mistral"))
     assert prepare(folder, is_draft=True).engine == "torch"
     machine(torch=None)
-    with pytest.raises(ModelError, match="Use a GGUF file of it, or the torch engine"):
+    with pytest.raises(ModelError, match="Use a GGUF file of it, or another engine"):
         prepare(folder)
     with pytest.raises(ModelError, match="Install edgespec's `torch` extra"):
         prepare(folder, engine="torch")

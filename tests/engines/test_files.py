@@ -5,8 +5,8 @@ import huggingface_hub
 import pytest
 from huggingface_hub import errors
 
-from edgespec_engines.files import locate, no_progress
-from edgespec_engines.loading import prepare
+from edgespec_engines.files import no_progress
+from edgespec_engines.loading import locate, prepare
 from edgespec_protocols.errors import ModelError
 from tests import tiny
 
@@ -69,6 +69,8 @@ def test_an_unfinished_download_is_completed(hub):
         (http_error(errors.GatedRepoError, 403), "gated"),
         (http_error(errors.HfHubHTTPError, 503), "answered 503"),
         (httpx2.ConnectError("no route"), "no route. Check the network"),
+        (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE is set"),
+        (RuntimeError("I/O error: No space left on device (os error 28)"), "set HF_HOME"),
         (OSError(28, "No space left on device"), "Free some disk space"),
     ],
 )
@@ -87,3 +89,59 @@ def test_a_missing_path_is_not_looked_up_on_the_hub(hub, model):
 def test_a_folder_without_a_model_is_reported(tmp_path):
     with pytest.raises(ModelError, match="is not a model folder"):
         prepare(str(tmp_path))
+
+
+GGUFS = [
+    *(
+        "m-Q8_0.gguf",
+        "mmproj-m-Q8_0.gguf",
+        "m-BF16.gguf",
+        "m-f16.gguf",
+        "a.Q2_K.gguf",
+        "b.Q2_K.gguf",
+    ),
+    *(f"Q4_K_M/m-Q4_K_M-0000{part}-of-00002.gguf" for part in (2, 1)),
+]
+
+
+@pytest.fixture
+def gguf_hub(tmp_path, monkeypatch):
+    """Returns the names of the files that get downloaded."""
+    names = []
+
+    def download(repo, name, tqdm_class):
+        path = tmp_path / "models--owner--m/snapshots/0" / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+        names.append(name)
+        return str(path)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: GGUFS)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return names
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [("q8_0", GGUFS[:1]), ("F16", GGUFS[3:4]), ("a.Q2_K", GGUFS[4:5]), ("Q4_K_M", GGUFS[:-3:-1])],
+)
+def test_a_gguf_model_is_fetched_by_its_quant_with_all_its_parts(gguf_hub, quant, files):
+    first = locate(f"owner/m:{quant}", no_progress)
+    assert (locate(f"owner/m:{quant}", no_progress), gguf_hub) == (first, files)
+    assert first.as_posix().endswith(files[0])
+    max(first.parent.glob("*.gguf")).unlink()
+    assert (locate(f"owner/m:{quant}", no_progress), gguf_hub) == (first, files * 2)
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("owner/m", "as in owner/m:.* It has BF16, Q2_K, Q4_K_M, Q8_0, f16"),
+        ("owner/m:Q5", "no GGUF file for 'Q5'"),
+        ("owner/m:Q2_K", "several .* Use owner/m:a.Q2_K"),
+    ],
+)
+def test_a_gguf_repository_says_what_it_has(gguf_hub, model, message):
+    with pytest.raises(ModelError, match=message):
+        locate(model, no_progress)

@@ -6,22 +6,18 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from edgespec import Client
+from edgespec_engines.catalog import FAMILIES
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.interface import Feed
-from edgespec_engines.loading import prepare
 from edgespec_engines.torch import network, sequence, weights
 from edgespec_engines.torch.matmul import load_kernel
-from edgespec_engines.torch.weights import FAMILIES
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.messages import Started
 from tests import tiny
 from tests.families import on_torch, write_family
 from tests.harness import (
     CHAT,
-    always_wrong,
     at_random,
     converse,
-    make_drafter,
     make_verifier,
     plain_reply,
 )
@@ -30,37 +26,6 @@ from tests.harness import (
 @pytest.fixture
 def on_cpu(monkeypatch):
     monkeypatch.setattr(weights, "_device_map", lambda: None)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_decodes_as_in_transformers_far_past_its_window(open_engine, tmp_path, family):
-    reference = write_family(tmp_path, family)
-    engine, options = open_engine(on_torch(tmp_path)), {"temperature": 0, "max_tokens": 30}
-    truth, verifier = plain_reply(engine, **options), make_verifier(engine)
-    for drafter in (always_wrong, at_random):
-        transcript = converse(verifier, drafter(truth), **options)
-        assert transcript.tokens == truth
-        assert transcript.num_drafted > 30
-
-    ids = [*transcript.of(Started)[0].prompt_ids, *truth[:-1]]
-    expected = reference(torch.tensor([ids])).logits[0].detach()
-    assert expected[-30:].argmax(-1).tolist() == truth
-    np.testing.assert_allclose(
-        engine.forward([Feed(50, ids)])[0].logits[0], expected[-1], atol=1e-3
-    )
-
-
-@pytest.mark.parametrize("draft_engine", ["llama", "torch"])
-def test_any_engine_drafts_for_any_other(
-    open_engine, target_model, target_path, tmp_path, draft_engine
-):
-    draft = prepare(str(tiny.write_model(tmp_path / "d", noise=0.08)), "f32", engine=draft_engine)
-    options = {"temperature": 0.8, "max_tokens": 100}
-    verifier, drafter = make_verifier(open_engine(target_model)), make_drafter(open_engine(draft))
-    assert drafter.engine.tokenizer.digest == verifier.engine.tokenizer.digest
-    transcript = converse(verifier, drafter, **options)
-    assert transcript.tokens == plain_reply(open_engine(target_path), **options)
-    assert transcript.num_accepted > 30
 
 
 def test_the_embedded_verifier_runs_on_torch(open_engine, target_folder, target_path):

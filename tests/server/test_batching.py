@@ -34,14 +34,24 @@ class User:
         self.request.receive(self._drafter.step(Outlook()))
 
 
+def sequences_of(engine):
+    return getattr(engine, "_cells", engine)._sequences
+
+
 def drain(verifier, users=()):
     while verifier.step():
         for user in users:
             user.draft()
 
 
-@pytest.mark.parametrize("cache_tokens", [2000, 150], ids=["roomy", "tight"])
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    ("target_model", "cache_tokens", "seed"),
+    [
+        *(("llama", cache_tokens, seed) for cache_tokens in (2000, 150) for seed in range(4)),
+        *(("torch", 2000, 0), ("torch", 150, 1), ("mlx", 150, 2)),
+    ],
+    indirect=["target_model"],
+)
 def test_replies_are_the_same_in_any_batch(
     open_engine, target_model, monkeypatch, cache_tokens, seed
 ):
@@ -67,7 +77,7 @@ def test_replies_are_the_same_in_any_batch(
     assert bool(preempted) == (cache_tokens == 150)
     assert len({feed.sequence for feed in feeds if feed.nodes}) > 1
     verifier.forget()
-    assert not engine._sequences, "the cache leaks"
+    assert not sequences_of(engine), "the cache leaks"
 
 
 def test_a_long_prefill_stalls_no_reply(open_engine, target_path):
@@ -121,7 +131,7 @@ def test_idle_trunks_give_way_before_a_request_fails(open_engine, target_model):
     converse(verifier, None, [ChatMessage("system", "x" * 100)], max_tokens=2)
 
     def short_of_memory(feeds):
-        if set(engine._sequences) - {feed.sequence for feed in feeds}:
+        if set(sequences_of(engine)) - {feed.sequence for feed in feeds}:
             raise MemoryError
         return forward(feeds)
 

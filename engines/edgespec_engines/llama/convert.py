@@ -60,7 +60,7 @@ def convert(folder: Path, path: Path, name: str, dtype: Dtype, progress: Progres
         )
     except NotImplementedError as error:
         raise UnconvertibleError(
-            f"Cannot convert {name}: {error}. Use a GGUF file of it, or the torch engine."
+            f"Cannot convert {name}: {error}. Use a GGUF file of it, or another engine."
         ) from None
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise ModelError(
@@ -83,8 +83,10 @@ def dtype_of(path: Path) -> Dtype | None:
 
 def _add_architecture(writer: gguf.GGUFWriter, config: Config) -> NDArray[np.float32] | None:
     """Write the model's shape. Returns the divisors of its RoPE frequencies, if it has any."""
-    if config.get("model_type") != "llama":
-        raise NotImplementedError(f"its architecture is {config.get('model_type')!r}, not 'llama'")
+    family = config.get("model_type")
+    # Without its window, which llama.cpp would not apply, Mistral is Llama.
+    if family != "llama" and (family != "mistral" or config.get("sliding_window", 4096)):
+        raise NotImplementedError(f"its architecture is {family!r}, not 'llama'")
     if config.get("hidden_act", "silu") != "silu" or "quantization_config" in config:
         raise NotImplementedError("it is already quantised, or its activation is not SiLU")
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from edgespec_engines.torch.matmul import PackedLinear
 
@@ -16,6 +17,8 @@ def pack_weights(model: Any, kernel: ctypes.CDLL, is_int8: bool) -> None:
         module = model.get_submodule(name)
         if isinstance(module, nn.Linear):
             model.set_submodule(name, linear(module.weight, module.bias))
+        elif isinstance(module, Conv1D):  # GPT-2's name for a transposed one
+            model.set_submodule(name, linear(module.weight.T.contiguous(), module.bias))
         elif name.endswith(".experts"):
             model.set_submodule(name, _PackedExperts(module, linear))
         elif isinstance(module, nn.Embedding):  # large, and a pass reads few of its rows

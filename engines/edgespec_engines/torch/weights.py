@@ -6,6 +6,7 @@ from typing import Any
 import torch
 import transformers
 
+from edgespec_engines.catalog import FAMILIES
 from edgespec_engines.files import Model
 from edgespec_engines.torch.matmul import load_kernel
 from edgespec_engines.torch.network import Network, register_attention
@@ -14,9 +15,7 @@ from edgespec_protocols.errors import ModelError
 
 logger = logging.getLogger(__name__)
 
-# Other families may mix tokens outside attention, or keep their window in the mask that we replace.
-# Either would be silently wrong, so a family is listed only once it is tested.
-FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+_FAMILIES = (*FAMILIES, "gpt2")
 
 
 def load_network(model: Model) -> Network:
@@ -65,13 +64,13 @@ def _read(model: Model, device_map: Any) -> Any:
 
 
 def _why_inexact(config: Any) -> str | None:
-    if config.model_type not in FAMILIES:
-        return f"its architecture is {config.model_type!r}, not one of {', '.join(FAMILIES)}"
+    if config.model_type not in _FAMILIES:
+        return f"its architecture is {config.model_type!r}, not one of {', '.join(_FAMILIES)}"
     if getattr(config, "quantization_config", None):
         return "it is already quantised, which may let the requests in a pass change each other"
     if getattr(config, "use_bidirectional_attention", False):
         return "it does not write left to right"
-    rope = config.rope_parameters
+    rope = getattr(config, "rope_parameters", {})
     for layer_rope in [rope] if "rope_type" in rope else rope.values():
         if (kind := layer_rope["rope_type"]) in ("dynamic", "longrope"):
             return f"under {kind} RoPE, the longest request in a pass would change the others"

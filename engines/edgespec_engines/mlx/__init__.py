@@ -1,0 +1,1 @@
+"""The MLX engine, for Apple silicon."""

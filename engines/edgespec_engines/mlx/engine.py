@@ -1,0 +1,81 @@
+"""The `Engine` on MLX."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.layers.quantized import quantize
+from mlx_lm.utils import load_model
+
+from edgespec_engines.files import Model
+from edgespec_engines.folder import read_json
+from edgespec_engines.folder_tokenizer import FolderTokenizer
+from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
+from edgespec_engines.mlx import settings
+from edgespec_engines.mlx.cells import Cells
+from edgespec_engines.mlx.network import Network
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.tree import Node
+
+_BITS = {"q8": 8, "q4": 4}
+_GROUP_SIZE = 64
+
+
+class MlxEngine:
+    def __init__(self, model: Model, capacity: Capacity) -> None:
+        """Raises `ModelError`."""
+        config = read_json(model.path / "config.json")
+        try:
+            module = _read(model, config)
+            self._network: Network | None = Network(module, settings.windows(config))
+            self.capacity = capacity.within(config["max_position_embeddings"])
+        except Exception as error:  # mlx-lm passes on whatever a bad file causes
+            cause = str(error).partition("\n")[0]
+            raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
+        self.name = model.name
+        self.tokenizer: Tokenizer = FolderTokenizer(model.path)
+        self.backend = f"mlx {mx.default_device()}"
+        self._cells = Cells()
+
+    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
+        assert self._network is not None, "the engine is closed"
+        try:
+            logits = self._network.run(self._cells.extend(feeds))
+        except RuntimeError as error:  # which is what running out of memory raises
+            self._network.clear()
+            self._cells = Cells()
+            raise ModelError(f"A pass of {self.name} failed: {error}") from None
+        nothing = np.empty((0, len(self.tokenizer.pieces)), np.float32)
+        return split_logits(feeds, nothing if logits is None else np.array(logits))
+
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            self._cells.keep(sequence, path)
+
+    def rewind(self, sequence: int, length: int) -> int:
+        self._cells.rewind(sequence, length)
+        return length
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        if length:
+            self._cells.fork(source, target, length)
+        return length
+
+    def close(self) -> None:
+        self._network = None
+
+
+def _read(model: Model, config: settings.Config) -> Any:
+    module: Any
+    module, _ = load_model(model.path, lazy=True, model_config=settings.overrides(config))
+    if model.dtype:  # else it is quantised already
+        module.set_dtype(mx.float32 if model.dtype == "f32" else mx.bfloat16)
+    if model.dtype in _BITS:
+        quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
+    mx.eval(module.parameters())
+    return module
+
+
+def _can_quantize(_path: str, module: Any) -> bool:
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % _GROUP_SIZE == 0

@@ -11,12 +11,10 @@ from websockets.exceptions import ConnectionClosed
 from edgespec._dial import OPEN_TIMEOUT_S, Address, UnreachableError, dial
 from edgespec._link import Link
 from edgespec._pace import Pace
-from edgespec_engines.interface import Tokenizer
 from edgespec_protocols import errors
 from edgespec_protocols.connection import Connection, Role
 from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.messages import VERSION, ClientMessage, Fatal, Hello, ReplyMessage, Welcome
-from edgespec_protocols.vocabulary import check_pair
 
 # Pings keep proxies from cutting a quiet link, find out if it has died, and tell a resting drafter
 # when it has got better.
@@ -39,12 +37,12 @@ class Channel:
         self._writer = asyncio.create_task(self._write())
 
     @classmethod
-    async def open(cls, address: Address, tokenizer: Tokenizer | None, session_id: bytes) -> Self:
-        """Connect and shake hands. Raises `LinkError`, `ProtocolError` or `PairError`."""
+    async def open(cls, address: Address, digest: bytes | None, session_id: bytes) -> Self:
+        """Connect and shake hands. Raises `LinkError` or `ProtocolError`."""
         channel = cls(await dial(address))
         try:
             async with asyncio.timeout(OPEN_TIMEOUT_S):
-                await channel._greet(tokenizer, session_id)
+                await channel._greet(digest, session_id)
         except BaseException as error:
             channel.abort()
             if isinstance(error, TimeoutError | ConnectionClosed):
@@ -92,14 +90,12 @@ class Channel:
         self._writer.cancel()
         self._socket.transport.abort()
 
-    async def _greet(self, tokenizer: Tokenizer | None, session_id: bytes) -> None:
+    async def _greet(self, digest: bytes | None, session_id: bytes) -> None:
         self.ping()
-        self.send(Hello((VERSION,), tokenizer.digest if tokenizer else None, session_id))
+        self.send(Hello((VERSION,), digest, session_id))
         answer = self._decode(await self._socket.recv())
         if not isinstance(answer, Welcome) or answer.version != VERSION:
             raise ProtocolError("The verifier chose a protocol version that we did not offer.")
-        if tokenizer and answer.pieces is not None:
-            check_pair(tokenizer.pieces, answer.pieces)
         self.target, self.pace = answer, Pace(answer.step_seconds[0])
 
     def _decode(self, frame: bytes | str) -> object:

@@ -14,10 +14,11 @@ from edgespec._asking import (
     parse_options,
 )
 from edgespec._device import Device, Settings
+from edgespec._pairing import Confirm
 from edgespec._reply import Reply
 from edgespec._request import Prompt
 from edgespec._stream import AsyncStream, BaseStream, Stream
-from edgespec_engines.catalog import DEFAULT_DRAFT, Dtype, EngineName
+from edgespec_engines.catalog import AUTO, Dtype, EngineName
 from edgespec_engines.files import Progress, no_progress
 from edgespec_protocols.errors import LinkError
 
@@ -31,7 +32,7 @@ class _BaseClient:
         *,
         api_key: str | None = None,
         timeout: float | None = None,
-        draft: str | None = DEFAULT_DRAFT,
+        draft: str | None = AUTO,
         draft_engine: EngineName | None = None,
         draft_threads: int | None = None,
         draft_duty: float = 1.0,
@@ -40,13 +41,15 @@ class _BaseClient:
         dtype: Dtype | None = None,
         threads: int | None = None,
         progress: Progress = no_progress,
+        confirm: Confirm | None = None,
     ) -> None:
         """
         Args:
             server: A verifier's `ws://HOST:PORT`. Without it, one is started on this machine.
             api_key: The key that `server` asks for.
             timeout: The seconds that a whole reply may take. By default there is no limit.
-            draft: The draft model (a hub id, a folder or a GGUF file), or None to draft nothing.
+            draft: The draft model (a hub id, a folder or a GGUF file), "auto" for the one that
+                the verifier recommends, "retrieval" for retrieval alone, or None to draft nothing.
                 If it fails to load, replies come without it and `draft_problem` says why.
             draft_engine: What runs the draft model. By default, the best for it.
             draft_threads: Threads for the draft model.
@@ -57,6 +60,8 @@ class _BaseClient:
             dtype: Its precision: "f32", "bf16", "q8" or "q4".
             threads: Its threads. By default, the cores that the draft model leaves.
             progress: Called with a label, bytes done and bytes in all, as models are fetched.
+            confirm: Asked, with its name, whether a model that `server` recommends may be
+                downloaded. By default, none is.
         """
         self._timeout_s = check_timeout(timeout)
         self._settings = Settings(
@@ -71,6 +76,7 @@ class _BaseClient:
             dtype=dtype,
             threads=threads,
             progress=progress,
+            confirm=confirm,
         )
         self._opened = self._open()
 
@@ -147,7 +153,13 @@ class AsyncClient(_BaseClient):
     _opening: Future[Device] | None = None
 
     async def connect(self) -> Self:
-        """Load the models and connect, unless that is done. Raises as making a `Client` does."""
+        """Load the models and connect, unless that is done. Raises as making a `Client` does.
+
+        If the verifier has gone for good, or serves another model now, this starts over.
+        """
+        if self._opened and self._opened.is_lost:
+            self._opened = None
+            await self.close()
         opening = self._opening = self._opening or _open_in_thread(self._settings)
         try:
             device = await asyncio.wrap_future(opening)

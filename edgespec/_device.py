@@ -4,25 +4,32 @@ The session has an event loop and a thread to itself. So drafts keep flowing how
 caller's own loop is, and any thread or loop may use it.
 """
 
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 
 from edgespec._dial import Address
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
 from edgespec._embedded import EmbeddedVerifier, check_not_embedded
 from edgespec._loop import BackgroundLoop
+from edgespec._model import DraftModel
+from edgespec._pairing import Confirm, ask_for_draft, check_recommendation, describe_pair
 from edgespec._request import Event, Prompt, Request
 from edgespec._session import Session
-from edgespec_engines.catalog import Dtype, EngineName
+from edgespec_engines.catalog import AUTO, DEFAULT_DRAFT, RETRIEVAL, Dtype, EngineName
 from edgespec_engines.cores import default_draft_threads
 from edgespec_engines.files import Progress
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError, RequestError
 from edgespec_protocols.messages import Welcome
 from edgespec_protocols.options import Options
+from edgespec_protocols.retrieval import Retrieval
+
+logger = logging.getLogger("edgespec")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -40,6 +47,7 @@ class Settings:
     dtype: Dtype | None
     threads: int | None
     progress: Progress
+    confirm: Confirm | None
 
     def __post_init__(self) -> None:
         if self.server is not None:
@@ -55,18 +63,29 @@ class Device:
         self._settings = settings
         self._draft_threads = settings.draft_threads or default_draft_threads()
         with ExitStack() as resources:
-            find_address = self._start_verifier(resources)  # it loads while the drafter does
-            drafting = self._load_drafter(resources)
-            address = find_address()
+            find_address = cache(self._start_verifier(resources))  # it loads while the drafter does
             self._loop = BackgroundLoop()
             resources.callback(self._loop.close)
-            self._session = self._loop.run(Session.open(address, drafting))
+            drafting = None
+            if settings.draft is not None:
+                model = self._load_model(settings.draft, find_address)
+                if model:
+                    resources.callback(model.engine.close)
+                thread = resources.enter_context(ThreadPoolExecutor(1, "drafter"))
+                drafting = Drafting(Drafter(model, Retrieval()), thread, settings.draft_duty)
+            self._session = self._loop.run(Session.open(find_address(), drafting))
+            if drafting and (note := describe_pair(drafting.drafter.model, self.target)):
+                logger.warning("%s", note)
             resources.callback(lambda: self._loop.run(self._session.close()))
             self._resources = resources.pop_all()
 
     @property
     def target(self) -> Welcome:
         return self._session.target
+
+    @property
+    def is_lost(self) -> bool:
+        return self._session.is_lost
 
     def start(
         self,
@@ -94,25 +113,25 @@ class Device:
         given = self._settings
         if (url := given.server) is not None:
             return lambda: Address(url, given.api_key)
-        taken = 0 if given.draft is None else self._draft_threads
+        taken = 0 if given.draft in (None, RETRIEVAL) else self._draft_threads
         embedded = EmbeddedVerifier(
             given.model, given.engine, given.dtype, given.threads, taken, given.progress
         )
         resources.callback(embedded.close)
         return embedded.wait
 
-    def _load_drafter(self, resources: ExitStack) -> Drafting | None:
-        given = self._settings
-        if given.draft is None:
+    def _load_model(self, name: str, find_address: Callable[[], Address]) -> DraftModel | None:
+        given, is_recommended = self._settings, name == AUTO
+        if is_recommended:
+            is_default = given.server is None and given.model is None
+            name = DEFAULT_DRAFT if is_default else self._loop.run(ask_for_draft(find_address()))
+        if name == RETRIEVAL:
             return None
         try:
-            model = prepare(
-                given.draft, None, given.progress, engine=given.draft_engine, is_draft=True
-            )
-            drafter = Drafter.load(model, self._draft_threads)
+            if is_recommended and given.server is not None:
+                check_recommendation(name, given.confirm)
+            model = prepare(name, None, given.progress, engine=given.draft_engine, is_draft=True)
+            return DraftModel.load(model, self._draft_threads)
         except ModelError as error:
             self.draft_problem = str(error)
             return None
-        resources.callback(drafter.engine.close)
-        thread = resources.enter_context(ThreadPoolExecutor(1, "drafter"))
-        return Drafting(drafter, thread, given.draft_duty)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
-from edgespec._drafter import Drafter, Task
+from edgespec._drafter import Drafter
 from edgespec._fallback import Conditions, Fallback
 from edgespec._link import Link
 from edgespec._pace import Outlook, Pace
@@ -18,6 +18,7 @@ from edgespec._stats import Stats
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import EdgespecError
 from edgespec_protocols.messages import Commit
+from edgespec_protocols.source import Task
 
 logger = logging.getLogger("edgespec")
 
@@ -43,6 +44,8 @@ class Job:
     num_bytes_since_commit: int = 0
     caught_up_at: float = math.inf
     """When the drafter got to the end of the committed tokens, after its start or its last rest."""
+    has_model: bool = True
+    """False once the draft model has failed on it."""
     guessed: tuple[int, Sequence[tuple[int, bytes]]] = (0, ())
     """A position, and the likeliest tokens from there on with their text."""
 
@@ -59,7 +62,7 @@ class Job:
 class Drafting:
     """Drafts for the oldest job, while the others go plainly.
 
-    A failure ends that job's drafts, and nothing else.
+    Only the draft model rests: retrieval costs next to nothing, and sends only what is likely.
     """
 
     def __init__(self, drafter: Drafter, executor: Executor | None = None, duty: float = 1) -> None:
@@ -69,12 +72,13 @@ class Drafting:
         self._executor = executor
         self._duty = duty
         # The profile's figure, since no step would correct a later one once the drafter rests.
-        self._draft_s = drafter.cost.seconds(1)
+        self._draft_s = drafter.model.cost.seconds(1) if drafter.model else 0
         self._jobs: list[Job] = []
         self._begun: Job | None = None
         self._news = asyncio.Event()
 
     def begin(self, job: Job) -> None:
+        job.has_model = self.drafter.model is not None
         self._jobs.append(job)
         self._update()
 
@@ -94,51 +98,57 @@ class Drafting:
             self._update()
 
     def report(self, stats: Stats) -> None:
-        stats.state, stats.reason = self.fallback.state, self.fallback.reason
+        if self.drafter.model:
+            stats.state, stats.reason = self.fallback.state, self.fallback.reason
 
     async def run(self) -> None:
         while True:
             await self._news.wait()
             self._news.clear()
-            if self._jobs and self.fallback.state != "resting":
+            if self._jobs and (self.drafter.retrieval or not self._is_resting(self._jobs[0])):
                 await self._work(self._jobs[0])
+
+    def _is_resting(self, job: Job) -> bool:
+        return not job.has_model or self.fallback.state == "resting"
 
     def _update(self) -> None:
         if not self._jobs:
             return
         first, *others = self._jobs
-        pace, link = first.pace, first.link
-        conditions = Conditions(
-            draft_s=self._draft_s,
-            duty=self._duty,
-            hit_rate=self.drafter.confidence.hit_rate,
-            step_s=pace.step_s,
-            price=pace.price,
-            is_shared=pace.is_shared,
-            rtt_s=link.rtt_s,
-            uplink_bytes_per_s=link.uplink_bytes_per_s,
-        )
-        self.fallback.update(_now(), conditions)
-        if self.fallback.state == "resting":
+        if first.has_model and (model := self.drafter.model):
+            pace, link = first.pace, first.link
+            conditions = Conditions(
+                draft_s=self._draft_s,
+                duty=self._duty,
+                hit_rate=model.confidence.hit_rate,
+                step_s=pace.step_s,
+                price=pace.price,
+                is_shared=pace.is_shared,
+                rtt_s=link.rtt_s,
+                uplink_bytes_per_s=link.uplink_bytes_per_s,
+            )
+            self.fallback.update(_now(), conditions)
+            self.report(first.stats)
+        else:
+            first.stats.state, first.stats.reason = "resting", "no draft model"
+        if self._is_resting(first):
             first.caught_up_at = math.inf
-        self.report(first.stats)
         for job in others:
             job.stats.state, job.stats.reason = "resting", "another reply"
         self._news.set()
 
     async def _work(self, job: Job) -> None:
-        started, loop = _now(), asyncio.get_running_loop()
+        started, loop, is_resting = _now(), asyncio.get_running_loop(), self._is_resting(job)
+        arguments = job, len(job.token_ids), self._outlook(job), is_resting
         try:
-            block = await loop.run_in_executor(
-                self._executor, self._step, job, tuple(job.token_ids), self._outlook(job)
-            )
+            block = await loop.run_in_executor(self._executor, self._step, *arguments)
         except Exception as error:
             self._give_up(job, error)
             return
-        seconds = _now() - started
+        seconds = 0 if is_resting else _now() - started
         job.stats.draft_s += seconds
         self.fallback.count_work(seconds)
-        if self.drafter.is_caught_up and self.fallback.state != "resting":
+        if not self._is_resting(job) and self.drafter.model and self.drafter.model.is_caught_up:
             job.caught_up_at = min(job.caught_up_at, _now())
         if block is not None:
             if block.nodes and job in self._jobs:
@@ -161,24 +171,37 @@ class Drafting:
             room_bytes=min(room_bytes, _MAX_BYTES_PER_PASS - job.num_bytes_since_commit),
         )
 
-    def _step(self, job: Job, token_ids: Sequence[int], outlook: Outlook) -> Block | None:
-        if job is not self._begun:
-            self._begun = job
-            self.drafter.begin(job.task, token_ids)
-        elif news := token_ids[self.drafter.num_committed :]:
-            self.drafter.commit(news)
-        block = self.drafter.step(outlook)
-        spell = self.drafter.engine.tokenizer.reply_bytes
-        job.guessed = len(token_ids), [(token, spell(token)) for token in self.drafter.main_line()]
+    def _step(self, job: Job, num_tokens: int, outlook: Outlook, is_resting: bool) -> Block | None:
+        """The job's tokens only grow, so the first `num_tokens` are safe to read from here."""
+        drafter, model = self.drafter, self.drafter.model if job.has_model else None
+        try:
+            if job is not self._begun:
+                self._begun = job
+                drafter.begin(job.task, job.token_ids[:num_tokens], with_model=job.has_model)
+            elif news := job.token_ids[drafter.num_committed : num_tokens]:
+                drafter.commit(news)
+            block = drafter.step(outlook, is_resting=is_resting)
+        except Exception:
+            self._begun = None
+            if model:
+                model.forget()
+            raise
+        if model:  # without one, the device knows no token's text
+            line = drafter.main_line()
+            job.guessed = num_tokens, [(token, model.bridge.text_of(token)) for token in line]
         return block
 
     def _give_up(self, job: Job, error: Exception) -> None:
+        """Go on without the draft model, or if that was already so, without drafts."""
         is_expected = isinstance(error, EdgespecError)
-        logger.debug("The drafter stopped", exc_info=not is_expected)
-        problem = str(error) if is_expected else f"The draft model failed: {error!r}."
-        job.stats.draft_problem = problem
-        job.stats.state, job.stats.reason = "resting", "no draft model"
-        self.end(job)
+        logger.debug("The drafter failed", exc_info=not is_expected)
+        problem = str(error) if is_expected else f"Drafting failed: {error!r}."
+        job.stats.draft_problem = job.stats.draft_problem or problem
+        if job.has_model:
+            job.has_model = False
+            self._update()
+        else:
+            self.end(job)
 
 
 def _now() -> float:

@@ -10,7 +10,8 @@ from typing import Literal
 
 from edgespec_protocols.messages import Step
 
-State = Literal["drafting", "probing", "resting"]
+State = Literal["drafting", "probing", "resting", "retrieving"]
+"""The last is for a reply whose draft model rests while other drafts are being scored."""
 Reason = Literal[
     "no draft model",
     "another reply",

@@ -30,7 +30,7 @@ class Policy(Protocol):
     def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
         """Start on a reply. The drafter keeps `tree` up to date."""
 
-    def to_expand(self, outlook: Outlook) -> list[Node]:
+    def to_expand(self, outlook: Outlook, cost: StepCost) -> list[Node]:
         """Return the leaves for the draft model's next pass, if any are worth one."""
 
     def to_send(self, outlook: Outlook) -> list[Node]:
@@ -53,23 +53,20 @@ class TreePolicy:
     rejection just as far as one is likely.
     """
 
-    def __init__(self, cost: StepCost) -> None:
-        self._cost = cost
-
     def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
         self._tree, self._can_expand = tree, can_expand
         self._sent_at: dict[Node, float] = {}
 
-    def to_expand(self, outlook: Outlook) -> list[Node]:
-        first_pass, values = outlook.first_pass(outlook.now + self._cost.seconds(1)), {}
+    def to_expand(self, outlook: Outlook, cost: StepCost) -> list[Node]:
+        first_pass, values = outlook.first_pass(outlook.now + cost.seconds(1)), {}
         for node, survival, _, next_pass in self._forecast(outlook):
             num_late = first_pass - next_pass
             decay = _VALUE_PER_LATE_PASS if num_late > 0 else _VALUE_PER_EARLY_PASS
             value = survival * decay ** abs(num_late)
             if value >= _MIN_VALUE and self._can_expand(node):
                 values[node] = value
-        leaves = heapq.nlargest(self._cost.max_size, values, key=values.__getitem__)
-        return leaves[: self._cost.best_size(map(values.__getitem__, leaves))] if leaves else []
+        leaves = heapq.nlargest(cost.max_size, values, key=values.__getitem__)
+        return leaves[: cost.best_size(map(values.__getitem__, leaves))] if leaves else []
 
     def to_send(self, outlook: Outlook) -> list[Node]:
         """What finds no room now is weighed afresh next time, so nothing stale is ever queued."""

@@ -10,8 +10,9 @@ from edgespec._drafting import Job
 from edgespec._reply import Chunk, Reply
 from edgespec._thinking import ThinkingSplitter
 from edgespec_protocols.errors import EdgespecError
-from edgespec_protocols.messages import ChatMessage, Commit, Generate, Logprobs, Started
+from edgespec_protocols.messages import ChatMessage, Commit, Generate, Logprobs, Started, Welcome
 from edgespec_protocols.options import Options
+from edgespec_protocols.source import Task
 
 Prompt = Sequence[ChatMessage] | str
 """A chat, or raw text to continue."""
@@ -43,6 +44,11 @@ class Request:
         if isinstance(self.prompt, str):
             return Generate(request_id, (), values, text=self.prompt)
         return Generate(request_id, tuple(self.prompt), values)
+
+    def to_task(self, target: Welcome) -> Task:
+        return Task(
+            self.prompt_ids, self.options, target.vocab_size, target.end_tokens, target.pieces
+        )
 
     def start(self, started: Started) -> None:
         stats = self.reply.stats

@@ -15,12 +15,10 @@ from typing import Self
 
 from edgespec._channel import Channel
 from edgespec._dial import Address, UnreachableError
-from edgespec._drafter import Task
 from edgespec._drafting import Drafting, Job
 from edgespec._reply import Chunk, Reply
 from edgespec._request import Event, Prompt, Request
 from edgespec._stats import count_commit, note_link
-from edgespec_engines.interface import Tokenizer
 from edgespec_protocols import codec, errors
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import BusyError, EdgespecError, LinkError, ReplyTimeoutError
@@ -52,6 +50,8 @@ class Session:
     ) -> None:
         self.target = channel.target
         self.channel: Channel | None = channel
+        self.is_lost = False
+        """Whether the verifier that it knew has gone for good."""
         self._address = address
         self._id = session_id
         self._drafting = drafting
@@ -66,9 +66,11 @@ class Session:
 
     @classmethod
     async def open(cls, address: Address, drafting: Drafting | None) -> Self:
-        """Connect, at the first attempt. Raises `LinkError`, `ProtocolError` or `PairError`."""
+        """Connect, at the first attempt. Raises `LinkError` or `ProtocolError`."""
         session_id = secrets.token_bytes(16)
-        channel = await Channel.open(address, _tokenizer(drafting), session_id)
+        model = drafting.drafter.model if drafting else None
+        digest = model.engine.tokenizer.digest if model else None
+        channel = await Channel.open(address, digest, session_id)
         return cls(address, session_id, channel, drafting)
 
     def start(
@@ -133,6 +135,7 @@ class Session:
                     self._ask(request)
                 await self.channel.listen(self._handle, lambda: bool(self._requests))
             except EdgespecError as error:
+                self.is_lost = self.channel is None
                 self._fail(error)
             except Exception as error:  # a reply that never ends would be worse
                 logger.exception("The session failed")
@@ -156,7 +159,7 @@ class Session:
             waiting, started = list(self._requests), self._loop.time()
             await asyncio.sleep(self._backoff_s(min(request.lost_s for request in waiting)))
             try:
-                channel = await Channel.open(self._address, _tokenizer(self._drafting), self._id)
+                channel = await Channel.open(self._address, None, self._id)
             except UnreachableError as error:
                 self._count_lost(waiting, self._loop.time() - started, str(error))
                 continue
@@ -209,6 +212,8 @@ class Session:
                 count_commit(reply.stats, message, self._loop.time() - request.asked_at)
                 if self._drafting and request.job:
                     self._drafting.commit(request.job, message)
+                if reply.stats.state in ("resting", "retrieving"):
+                    reply.stats.state = "retrieving" if message.num_drafted else "resting"
                 request.commit(message)
             case Finished():
                 request.add(message.text)
@@ -225,8 +230,7 @@ class Session:
 
     def _begin_drafting(self, request: Request, request_id: int, channel: Channel) -> None:
         if self._drafting:
-            target, reply = channel.target, request.reply
-            task = Task(request.prompt_ids, request.options, target.vocab_size, target.end_tokens)
+            task, reply = request.to_task(self.target), request.reply
             send = partial(self._send_block, request, request_id)
             request.job = Job(
                 task, list(reply.token_ids), reply.stats, channel.link, channel.pace, send
@@ -250,7 +254,3 @@ class Session:
     def _fail(self, error: EdgespecError) -> None:
         for request in list(self._requests):
             self._end(request, error)
-
-
-def _tokenizer(drafting: Drafting | None) -> Tokenizer | None:
-    return drafting.drafter.engine.tokenizer if drafting else None

@@ -5,7 +5,8 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from edgespec._drafter import Drafter, Task
+from edgespec._drafter import Drafter
+from edgespec._model import DraftModel
 from edgespec._pace import Outlook
 from edgespec_engines.cost import StepCost
 from edgespec_engines.interface import Feed
@@ -13,6 +14,7 @@ from edgespec_protocols.block import Block, BlockNode
 from edgespec_protocols.messages import ChatMessage, Commit, Finished, Generate, Refused, Started
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Sampler
+from edgespec_protocols.source import Task
 from edgespec_server.request import Request
 from edgespec_server.verifier import Verifier
 
@@ -34,8 +36,8 @@ def make_verifier(engine):
     return Verifier(engine, FlatCost(24))
 
 
-def make_drafter(engine, width=3):
-    return Drafter(engine, FlatCost(width))
+def make_drafter(engine, width=3, retrieval=None):
+    return Drafter(DraftModel(engine, FlatCost(width)), retrieval)
 
 
 def plain_reply(engine, chat=CHAT, **values):
@@ -132,12 +134,17 @@ class Transcript:
         return finished.reason
 
 
-def submit(verifier, chat=CHAT, **values):
+def submit(verifier, chat=CHAT, sources=(), **values):
     transcript, engine = Transcript([]), verifier.engine
     message = Generate(0, tuple(chat), {"seed": 0, **values})
     length = engine.capacity.context_length
     request = Request(
-        message, engine.tokenizer, length, verifier.calibration.fork(), transcript.messages.append
+        message,
+        engine.tokenizer,
+        length,
+        verifier.calibration.fork(),
+        transcript.messages.append,
+        sources,
     )
     verifier.submit(request)
     return request, transcript
@@ -155,7 +162,9 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
         for message in transcript.messages[num_seen:]:
             if isinstance(message, Started):
                 size = len(tokenizer.pieces)
-                drafter.begin(Task(message.prompt_ids, options, size, tokenizer.end_tokens))
+                drafter.begin(
+                    Task(message.prompt_ids, options, size, tokenizer.end_tokens, tokenizer.pieces)
+                )
             else:
                 drafter.commit(message.tokens)
         num_seen = len(transcript.messages)

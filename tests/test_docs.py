@@ -6,14 +6,14 @@ from pathlib import Path
 
 import pytest
 
-from edgespec_engines import loading
-from edgespec_engines.catalog import DEFAULT_DRAFT
 from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.config import configure
 from tests.harness import script
 
 ROOT = Path(__file__).parents[1]
-PAGES = "\n".join(page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))])
+PAGES = "\n".join(
+    page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+)
 
 
 def blocks(language):
@@ -21,18 +21,17 @@ def blocks(language):
 
 
 @pytest.mark.parametrize("number", range(len(blocks("python"))))
-def test_a_python_example_prints_the_reply(
-    number, url, verifier, start_gateway, draft_path, monkeypatch, capsys
-):
+def test_a_python_example_prints_the_reply(number, url, verifier, start_gateway, capsys):
     script(verifier, "The reply.")
-    monkeypatch.setattr(loading, "locate", lambda name, _: {DEFAULT_DRAFT: draft_path}[name])
     code = re.sub(r"ws://\w+:8765", url, blocks("python")[number])
     exec(code.replace(":8766", f":{start_gateway(url)}"), {})
     assert "The reply." in capsys.readouterr().out
 
 
 def test_the_commands_have_the_flags_that_are_shown():
-    lines = re.findall(r"^    (?:\.venv/bin/)?edgespec (.*)", PAGES.replace("\\\n", ""), re.MULTILINE)
+    lines = re.findall(
+        r"^    (?:\.venv/bin/)?edgespec (.*)", PAGES.replace("\\\n", ""), re.MULTILINE
+    )
     assert len(lines) > 5
     for line in lines:
         build_parser()[0].parse_args(shlex.split(line.replace(" FLAGS", ""), comments=True))

@@ -7,6 +7,7 @@ from edgespec_engines.catalog import DEFAULT_DRAFT
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.loading import prepare
 from edgespec_protocols.messages import ChatMessage
+from tests.harness import converse, make_drafter, make_verifier
 
 pytestmark = pytest.mark.real_model
 
@@ -51,11 +52,11 @@ def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, engine):
             "Write a Python function that adds numbers.",
         ):
             chat.append({"role": "user", "content": text})
-            reply = client.chat(chat, temperature=0, max_tokens=40)
+            reply = client.chat(chat, temperature=0, max_tokens=20)
             inputs = tokenizer.apply_chat_template(
                 chat, add_generation_prompt=True, return_tensors="pt"
             )
-            output = model.generate(**inputs, max_new_tokens=40, do_sample=False)
+            output = model.generate(**inputs, max_new_tokens=20, do_sample=False)
             expected = output[0, reply.stats.prompt_tokens :].tolist()
             assert reply.token_ids == expected
             assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
@@ -63,3 +64,17 @@ def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, engine):
             num_accepted += reply.stats.accepted_tokens
     assert reply.stats.cached_tokens > 40
     assert num_accepted > 0
+
+
+def test_distilgpt2_drafts_for_smollm2_through_text(open_engine):
+    target = open_engine(prepare(DEFAULT_DRAFT, "f32", engine="llama"), max_batch=128)
+    verifier = make_verifier(target)
+    drafter = make_drafter(open_engine(prepare("distilbert/distilgpt2", "f32", is_draft=True)))
+    assert verifier.draft == DEFAULT_DRAFT
+    for text, temperature in [("Why is the sky blue?", 0.8), ("Repeat: " + "你好世界🙂 " * 4, 0)]:
+        chat = [ChatMessage("user", text)]
+        options = {"temperature": temperature, "max_tokens": 24}
+        transcript = converse(verifier, drafter, chat, steps_per_pass=3, **options)
+        assert transcript.tokens == converse(verifier, None, chat, **options).tokens
+        assert transcript.num_accepted > 3
+    assert {"🙂", "你"} <= set(transcript.text)

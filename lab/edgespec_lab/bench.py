@@ -7,10 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from edgespec import Chunk
 from edgespec._confidence import Confidence
-from edgespec._drafter import Drafter, Task
+from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
-from edgespec._pace import Outlook
-from edgespec._policy import TreePolicy
+from edgespec._model import DraftModel
 from edgespec._request import Event
 from edgespec_engines.files import Model
 from edgespec_lab.local import draft_alone, library_loop
@@ -24,14 +23,17 @@ from edgespec_lab.target import Target
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.options import Options
+from edgespec_protocols.retrieval import Retrieval
+from edgespec_protocols.source import Task
+from edgespec_protocols.tree import DraftTree
 
 
 class Bench:
-    def __init__(self, results: Results, model: Model, drafter: Drafter) -> None:
+    def __init__(self, results: Results, model: Model, draft: DraftModel) -> None:
         self._results = results
         self._settings = results.settings
         self._model = model
-        self._drafter = drafter
+        self._draft = draft
         self._target = Target(model, self._settings.threads)
         self._hits: dict[tuple[int, float], list[bool]] = {}
 
@@ -42,13 +44,17 @@ class Bench:
             seed=trial.prompt, temperature=trial.temperature, max_tokens=settings.max_tokens
         )
         if trial.mode == "draft-alone":
-            reply = draft_alone(self._drafter, chat, options)
+            reply = draft_alone(self._draft, chat, options)
         elif trial.mode == "llama-cpp-python":
             reply = library_loop(self._model.path, settings.threads, chat, options)
         else:
-            length = self._set_up(trial, chat, options)
+            drafter = Drafter(
+                None if trial.mode == "retrieval-only" else self._draft,
+                Retrieval() if trial.mode in ("edgespec", "retrieval-only") else None,
+            )
+            length = self._set_up(trial, chat, options, drafter)
             with ThreadPoolExecutor(1) as thread:
-                drafting = Drafting(self._drafter, thread) if trial.mode in DRAFTING_MODES else None
+                drafting = Drafting(drafter, thread) if trial.mode in DRAFTING_MODES else None
                 if drafting and length:
                     drafting.fallback = NeverResting()
                 return asyncio.run(self._over_link(trial, chat, options, drafting, length))
@@ -57,31 +63,28 @@ class Bench:
     def close(self) -> None:
         self._target.close()
 
-    def _set_up(self, trial: Trial, chat: list[ChatMessage], options: Options) -> int | None:
+    def _set_up(
+        self, trial: Trial, chat: list[ChatMessage], options: Options, drafter: Drafter
+    ) -> int | None:
         """Put both ends into the trial's mode. Returns the chain length, if the mode has one."""
-        drafter, waits = self._drafter, trial.mode == "stop-and-wait"
+        draft, waits = self._draft, trial.mode == "stop-and-wait"
         cold = is_cold(trial, self._settings)
-        cost = self._target.configure(waits=waits, is_cold=cold)
-        tokenizer = drafter.engine.tokenizer
-        task = Task(
-            tokenizer.encode_chat(chat), options, len(tokenizer.pieces), tokenizer.end_tokens
-        )
+        cost, task = self._target.configure(chat, options, waits=waits, is_cold=cold)
         hits = self._guessed(trial, task) if waits else []
         if cold:
-            drafter.forget()
-        elif trial.mode in DRAFTING_MODES:
-            # The verifier has the prompt, so the drafter gets it too.
-            drafter.policy = ChainPolicy(1)
-            drafter.begin(task)
-            while drafter.step(Outlook()):
+            draft.forget()
+        elif (
+            trial.mode in DRAFTING_MODES
+        ):  # the verifier has the prompt, so the drafter gets it too
+            draft.begin(task, DraftTree())
+            while draft.grow(tuple):
                 pass
         if waits:
             rtt_s = parse_shape(trial.link).rtt / 1000
-            length = best_chain(hits, cost, drafter.cost.seconds(1), rtt_s).length
+            length = best_chain(hits, cost, draft.cost.seconds(1), rtt_s).length
             drafter.policy = ChainPolicy(length)
             return length
-        drafter.policy = TreePolicy(drafter.cost)
-        drafter.confidence = Confidence()  # an earlier trial has shown it this very reply
+        draft.confidence = Confidence()  # an earlier trial has shown it this very reply
         return None
 
     def _guessed(self, trial: Trial, task: Task) -> Sequence[bool]:
@@ -90,7 +93,7 @@ class Bench:
         if key not in self._hits:
             baseline = baseline_of(trial, self._settings)
             reply = next(run.token_ids for run in self._results.runs if run.trial == baseline)
-            positions = trace(self._drafter, task.options, task.prompt_ids, reply)
+            positions = trace(self._draft, task, reply)
             self._hits[key] = [position.rank == 0 for position in positions[1:]]
         return self._hits[key]
 

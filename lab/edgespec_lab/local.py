@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 
 from edgespec import Reply
-from edgespec._drafter import Drafter
+from edgespec._model import DraftModel
 from edgespec._stats import count_commit
 from edgespec_engines.interface import Engine, Feed
 from edgespec_protocols.messages import ChatMessage, Commit
@@ -24,9 +24,9 @@ def logits_after(engine: Engine, tokens: Sequence[int]) -> Logits:
     return logits
 
 
-def draft_alone(drafter: Drafter, chat: list[ChatMessage], options: Options) -> Reply:
+def draft_alone(model: DraftModel, chat: list[ChatMessage], options: Options) -> Reply:
     """The draft model's own reply: the speed of doing without the target, and its quality too."""
-    engine = drafter.engine
+    engine = model.engine
     prompt_ids = engine.tokenizer.encode_chat(chat)
 
     def decode() -> Iterator[int]:
@@ -36,11 +36,11 @@ def draft_alone(drafter: Drafter, chat: list[ChatMessage], options: Options) -> 
             pending = reply[-1:]
             yield reply[-1]
 
-    drafter.forget()
+    model.forget()
     try:
         return _time(decode(), engine.tokenizer.end_tokens, options)
     finally:
-        drafter.forget()
+        model.forget()
 
 
 def library_loop(path: Path, threads: int, chat: list[ChatMessage], options: Options) -> Reply:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from edgespec_lab.records import Mode, Settings, Trial
 from edgespec_lab.shape import parse_shape
 
-DRAFTING_MODES: tuple[Mode, ...] = ("edgespec", "stop-and-wait")
+DRAFTING_MODES: tuple[Mode, ...] = ("edgespec", "model-only", "retrieval-only", "stop-and-wait")
 
 
 def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
@@ -17,9 +17,10 @@ def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
     link, temperature = settings.links[0], settings.temperatures[0]
     trials = []
     for prompt in range(len(settings.prompts)):
-        pair: list[Mode] = ["edgespec", "ar"] if prompt % 2 else ["ar", "edgespec"]
+        rivals: list[Mode] = ["ar", "edgespec", "model-only", "retrieval-only"]
         # Stop-and-wait comes after AR, whose tokens tell it its best length.
-        order: list[Mode] = [*pair, "stop-and-wait", "draft-alone", "llama-cpp-python"]
+        order: list[Mode] = [*rivals[:: -1 if prompt % 2 else 1], "stop-and-wait"]
+        order += ["draft-alone", "llama-cpp-python"]
         for value in settings.temperatures:
             trials += [Trial(prompt, mode, link, value) for mode in order]
             for further in settings.links[1:] if value == temperature else ():

@@ -50,7 +50,14 @@ def read_prompts(path: Path) -> list[Prompt]:
 
 def counter(tokenizer: Tokenizer) -> Callable[[str], int]:
     """Return what counts the tokens of a prompt."""
-    return lambda text: len(tokenizer.encode_chat([ChatMessage("user", text)]))
+
+    def count(text: str) -> int:
+        try:
+            return len(tokenizer.encode_chat([ChatMessage("user", text)]))
+        except RequestError:  # a draft model needs no chat template
+            return len(tokenizer.encode(text))
+
+    return count
 
 
 def draw(prompts: list[Prompt], count: int, num_tokens: Callable[[str], int]) -> list[Prompt]:

@@ -9,7 +9,15 @@ from edgespec import Stats
 from edgespec_lab.prompts import Prompt
 from edgespec_protocols.errors import RequestError
 
-Mode = Literal["ar", "edgespec", "stop-and-wait", "draft-alone", "llama-cpp-python"]
+Mode = Literal[
+    "ar",
+    "edgespec",
+    "stop-and-wait",
+    "draft-alone",
+    "model-only",
+    "retrieval-only",
+    "llama-cpp-python",
+]
 
 FORMAT_VERSION = 1
 

@@ -26,7 +26,7 @@ class ChainPolicy:
         self._tree, self._can_expand = tree, can_expand
         self._sent_below = None if tree.committed else tree.root  # the first token gets no drafts
 
-    def to_expand(self, _: Outlook) -> list[Node]:
+    def to_expand(self, _outlook: Outlook, _cost: StepCost) -> list[Node]:
         chain = self._chain()
         return chain[-1:] if chain and not self._is_whole(chain) else []
 

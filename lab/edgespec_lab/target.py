@@ -12,6 +12,9 @@ from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
 from edgespec_lab.stop_and_wait import SwitchableVerifier
 from edgespec_protocols.errors import EdgespecError, VerifierError
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.options import Options
+from edgespec_protocols.source import Task
 from edgespec_server.calibration import Calibration
 from edgespec_server.daemon import listen
 
@@ -23,14 +26,17 @@ class Target:
         self._process = context.Process(target=_main, args=(theirs, model, threads), daemon=True)
         self._process.start()
         theirs.close()
-        self.port: int = self._receive()
+        self.port: int
+        self.port, self._pieces, self._end_tokens = self._receive()
 
-    def configure(self, *, waits: bool, is_cold: bool) -> StepCost:
-        """Set the verifier up for the next request, while it is idle. Returns its cost curve."""
+    def configure(
+        self, chat: list[ChatMessage], options: Options, *, waits: bool, is_cold: bool
+    ) -> tuple[StepCost, Task]:
+        """Set the verifier up for a request, while it is idle. Returns its cost curve too."""
         with suppress(OSError):  # receiving reports it
-            self._pipe.send((waits, is_cold))
-        cost: StepCost = self._receive()
-        return cost
+            self._pipe.send((chat, waits, is_cold))
+        cost, prompt_ids = self._receive()
+        return cost, Task(prompt_ids, options, len(self._pieces), self._end_tokens, self._pieces)
 
     def close(self) -> None:
         self._process.kill()
@@ -58,11 +64,12 @@ def _main(pipe: Connection, model: Model, threads: int) -> None:
 async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
     async with listen(verifier, "127.0.0.1", 0) as port:
         with suppress(EOFError, OSError):
-            pipe.send(port)
+            tokenizer = verifier.engine.tokenizer
+            pipe.send((port, tuple(tokenizer.pieces), tokenizer.end_tokens))
             while True:
-                verifier.waits, is_cold = await asyncio.to_thread(pipe.recv)
+                chat, verifier.waits, is_cold = await asyncio.to_thread(pipe.recv)
                 verifier.calibration = Calibration()  # earlier trials showed it this very reply
                 if is_cold:
                     verifier.forget()
-                pipe.send(verifier.cost)
+                pipe.send((verifier.cost, tokenizer.encode_chat(chat)))
         os._exit(0)  # the parent has gone

@@ -44,10 +44,6 @@ class ModelError(EdgespecError):
     """A model could not be found, converted, loaded or run."""
 
 
-class PairError(EdgespecError):
-    """The draft model's vocabulary is not the target's."""
-
-
 def from_wire(code: str, message: str) -> EdgespecError:
     """Rebuild an error that a verifier reported. Codes from later versions count as its fault."""
     kinds = {kind.code: kind for kind in (RequestError, BusyError, ProtocolError)}

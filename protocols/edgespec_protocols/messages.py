@@ -74,6 +74,8 @@ class Welcome(_Message, frozen=True):
     """The time of a pass of one token, two tokens, and so on."""
     pieces: tuple[bytes, ...] | None = None
     """The target's vocabulary, sent only when the client's digest differs."""
+    draft: str | None = None
+    """The hub id of a draft model that suits the target."""
 
 
 class Generate(_Message, frozen=True):

@@ -4,7 +4,7 @@ The drafter grows one, and the verifier rebuilds its own from the blocks that ar
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -19,6 +19,10 @@ class Node:
     confidence: float = 1.0
     parent: "Node | None" = field(default=None, repr=False)
     children: "dict[int, Node]" = field(default_factory=dict, repr=False)
+    claim: float = field(default=0.0, repr=False)
+    """Its confidence before any hints are mixed in."""
+    hints: Mapping[int, float] | None = field(default=None, repr=False)
+    """The chances that a second source gives to some of its children."""
 
     def path(self) -> "list[Node]":
         """Return the nodes from the root's child down to this one. The root's path is empty."""
@@ -53,6 +57,16 @@ def _as_claimed(parent: Node, _depth: int) -> Iterable[float]:
     return (child.confidence for child in parent.children.values())
 
 
+def _mix(parent: Node) -> None:
+    """Against claims, a hint weighs its chance squared: a model has seen what a weak one saw."""
+    if parent.hints:
+        power = 2 if any(child.claim for child in parent.children.values()) else 1
+        weights = {token: chance**power for token, chance in parent.hints.items()}
+        rest = 1 - sum(weights.values())
+        for token, child in parent.children.items():
+            child.confidence = weights.get(token, 0) + rest * child.claim
+
+
 class DraftTree:
     def __init__(self) -> None:
         self.committed: list[int] = []
@@ -62,18 +76,24 @@ class DraftTree:
 
     def add(self, parent: Node, token: int, confidence: float) -> Node:
         """Hang a guess below `parent`, or update the confidence of the same guess."""
-        if token not in parent.children:
-            parent.children[token] = Node(token, parent=parent)
-            self.num_nodes += 1
-        node = parent.children[token]
-        node.confidence = confidence
+        node = self._child(parent, token)
+        node.claim = node.confidence = confidence
+        _mix(parent)
         return node
 
-    def commit(self, token: int) -> None:
-        """Move the root down to `token`. What was drafted below it stays."""
-        self.committed.append(token)
-        self.root = self.root.children.get(token) or Node(token)
-        self.root.parent = None
+    def hint(self, parent: Node, chances: Mapping[int, float]) -> None:
+        """Hang the guesses of a second source below `parent`. Their chances sum to at most 1."""
+        parent.hints = chances
+        for token in chances:
+            self._child(parent, token)
+        _mix(parent)
+
+    def commit(self, *tokens: int) -> None:
+        """Move the root down to the last of `tokens`. What was drafted below it stays."""
+        self.committed += tokens
+        for token in tokens:
+            self.root = self.root.children.get(token) or Node(token)
+            self.root.parent = None
         self.num_nodes = len(self.root.descendants())
 
     def by_survival(
@@ -120,6 +140,12 @@ class DraftTree:
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
                 place = self.add(above, token, confidence) if has_room else None
             places.append(place)
+
+    def _child(self, parent: Node, token: int) -> Node:
+        if token not in parent.children:
+            parent.children[token] = Node(token, parent=parent)
+            self.num_nodes += 1
+        return parent.children[token]
 
     def _place(self, position: int) -> Node | int | None:
         if position == len(self.committed):

@@ -25,6 +25,7 @@ from edgespec_protocols.messages import (
     ServerMessage,
     Welcome,
 )
+from edgespec_protocols.retrieval import Retrieval
 from edgespec_server.request import Request
 from edgespec_server.worker import Worker
 
@@ -106,13 +107,15 @@ class Peer:
             fingerprint=verifier.fingerprint,
             step_seconds=verifier.cost.table(_NUM_TOLD_SIZES),
             pieces=tuple(tokenizer.pieces) if differs else None,
+            draft=verifier.draft,
         )
 
     async def _generate(self, message: Generate) -> None:
         tokenizer, length = self._engine.tokenizer, self._engine.capacity.context_length
+        sources = [Retrieval()] if self._worker.verifier.retrieves else []
         try:
             request = await asyncio.to_thread(
-                Request, message, tokenizer, length, self._calibration, self._post
+                Request, message, tokenizer, length, self._calibration, self._post, sources
             )
             self._worker.submit(request)
             self._requests[message.request_id] = request

@@ -21,6 +21,7 @@ from edgespec_protocols.messages import (
 )
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Logits, Sampler, best_tokens, log_softmax
+from edgespec_protocols.source import Source, Task
 from edgespec_protocols.tree import DraftTree
 from edgespec_server.acceptance import walk
 from edgespec_server.calibration import Calibration
@@ -41,8 +42,9 @@ class Request:
         context_length: int,
         calibration: Calibration,
         send: Callable[[ReplyMessage], None],
+        sources: Sequence[Source] = (),
     ) -> None:
-        """Check and tokenize a request, or raise `RequestError`."""
+        """Check and tokenize a request, or raise `RequestError`. `sources` draft on this side."""
         self.request_id = message.request_id
         self._send = send
         self._calibration = calibration
@@ -59,6 +61,10 @@ class Request:
         self.finish_reason: FinishReason | None = None
         self.has_met_failure = False
         self._resume(message.reply_ids)
+        self._sources = sources
+        task = Task(self.prompt_ids, self._options, len(tokenizer.pieces), tokenizer.end_tokens)
+        for source in sources:
+            source.begin(task, self.tree)
 
     @property
     def token_ids(self) -> list[int]:
@@ -81,9 +87,11 @@ class Request:
         self.finish_reason = self.finish_reason or "cancelled"
 
     def merge_drafts(self) -> None:
-        """Bring the blocks that have arrived into the tree."""
+        """Bring the blocks that have arrived into the tree, and add our own drafts."""
         for _ in range(len(self._blocks)):
             self.tree.merge(self._blocks.popleft(), len(self._tokenizer.pieces))
+        for source in self._sources:
+            source.grow(tuple)
 
     def offer(self) -> Offer:
         return self.tree.by_survival(self._calibration.chances, self.max_draft_depth)
@@ -104,6 +112,8 @@ class Request:
         tokens, texts, logprobs, num_accepted = [], [], [], 0
         for row, token in walk(root, rows, output.pick):
             tokens.append(token)
+            for source in self._sources:
+                source.commit([token])
             texts.append(self._append(token))
             num_accepted += self.tree.root in rows
             if self._options.logprobs is not None:

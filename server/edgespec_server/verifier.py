@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
-from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH
+from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH, recommend_draft
 from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
 from edgespec_engines.interface import Capacity, Engine, Feed, Output
@@ -42,6 +42,10 @@ class Verifier:
         self.engine = engine
         self.cost = cost
         self.fingerprint = fingerprint
+        self.draft = recommend_draft(engine.tokenizer.pieces)
+        """The draft model that clients are told of."""
+        self.retrieves = False
+        """Whether it drafts by retrieval itself."""
         self.is_broken = False
         """Whether not even one token can be run. Each step then only tries that again."""
         self._clock = clock

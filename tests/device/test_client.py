@@ -9,8 +9,8 @@ import psutil
 import pytest
 from websockets.sync.server import serve
 
-from edgespec import Client, LinkError, ModelError, PairError, ProtocolError, RequestError, Usage
-from edgespec._drafter import Drafter
+from edgespec import Client, LinkError, ModelError, ProtocolError, RequestError, Usage
+from edgespec._model import DraftModel
 from edgespec_protocols.codec import encode
 from edgespec_protocols.messages import Commit, Started, Welcome
 from tests import tiny
@@ -111,7 +111,7 @@ def test_a_drafter_that_does_not_load_is_reported_and_the_reply_completes(url, t
 
 def test_a_drafter_that_dies_mid_reply_is_reported_and_comes_back(client, truth, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Drafter, "_expand", lambda *_: 1 / 0)
+        patch.setattr(DraftModel, "_expand", lambda *_: 1 / 0)
         reply = client.chat(PROMPT, **OPTIONS)
     assert reply.token_ids == truth
     assert "ZeroDivisionError" in reply.stats.draft_problem
@@ -120,10 +120,13 @@ def test_a_drafter_that_dies_mid_reply_is_reported_and_comes_back(client, truth,
     assert stats.accepted_tokens > 0
 
 
-def test_a_mismatched_pair_names_the_first_difference(url, make_gguf):
-    other = make_gguf(merges=[*tiny.MERGES[:-1], "o r"])
-    with pytest.raises(PairError, match="token 263 is 'or' to the draft model and 'er'"):
-        Client(url, draft=str(other))
+def test_a_mismatched_pair_is_bridged_and_its_first_difference_named(
+    url, make_gguf, truth, feeds, caplog
+):
+    with Client(url, draft=str(make_gguf(merges=[*tiny.MERGES[:-1], "o r"]))) as client:
+        reply = client.chat(PROMPT, **OPTIONS)
+    assert (reply.token_ids, reply.stats.accepted_tokens > 5) == (truth, True)
+    assert "token 263 is 'or' to the draft model and 'er'" in caplog.text
 
 
 def test_an_unreachable_server_is_named():

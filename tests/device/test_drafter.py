@@ -1,21 +1,21 @@
 import numpy as np
 import pytest
 
+from edgespec._bridge import make_bridge
 from edgespec._confidence import Candidates, Confidence
-from edgespec._drafter import Task
 from edgespec._pace import Outlook
 from edgespec._policy import TreePolicy
 from edgespec_engines.cost import StepCost
-from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage, Commit
 from edgespec_protocols.options import Options
+from edgespec_protocols.source import Task
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
 from tests.harness import CHAT, converse, make_drafter, plain_reply, spy_on
 
 
 def begin(drafter, chat=CHAT, **values):
-    prompt_ids = drafter.engine.tokenizer.encode_chat(chat)
+    prompt_ids = drafter.model.engine.tokenizer.encode_chat(chat)
     drafter.begin(Task(prompt_ids, Options(seed=0, **values), tiny.VOCAB_SIZE, {tiny.END_TOKEN}))
     return prompt_ids
 
@@ -31,9 +31,9 @@ def test_the_target_as_its_own_drafter_guesses_its_samples(verifier, open_engine
 
 def test_a_commit_keeps_the_surviving_subtree_and_its_cache(open_engine, target_path):
     drafter = make_drafter(open_engine(target_path))
-    truth = plain_reply(drafter.engine, temperature=0, max_tokens=2)
+    truth = plain_reply(drafter.model.engine, temperature=0, max_tokens=2)
     begin(drafter, temperature=0)
-    feeds = spy_on(drafter.engine)
+    feeds = spy_on(drafter.model.engine)
     for _ in range(8):
         drafter.step(Outlook())
     num_passes = len(feeds)
@@ -50,7 +50,7 @@ def test_the_next_turn_reuses_the_cache(open_engine, draft_path):
     first = begin(drafter)
     for _ in range(4):
         drafter.step(Outlook())
-    feeds = spy_on(drafter.engine)
+    feeds = spy_on(drafter.model.engine)
     second = begin(drafter, [*CHAT, ChatMessage("assistant", "Noon."), *CHAT])
     drafter.step(Outlook())
     assert feeds[0].tokens == second[len(first) :]
@@ -64,22 +64,58 @@ def test_the_drafter_rests_when_nothing_is_worth_drafting(open_engine, draft_pat
     assert drafter.step(Outlook()).position == 3
 
 
-def test_a_chat_beyond_the_drafter_s_context_is_reported_without_a_pass(open_engine, draft_path):
-    drafter = make_drafter(open_engine(draft_path, context_length=20))
-    feeds = spy_on(drafter.engine)
-    begin(drafter)
-    with pytest.raises(ModelError, match="outgrown the draft model's 20 tokens"):
-        drafter.step(Outlook())
-    assert feeds == []
+def test_a_chat_beyond_the_drafter_s_context_refills_it_seldom(verifier, open_engine, draft_path):
+    drafter = make_drafter(open_engine(draft_path, context_length=64))
+    feeds, options = spy_on(drafter.model.engine), {"temperature": 0.5, "max_tokens": 200}
+    transcript = converse(verifier, drafter, **options)
+    assert transcript.tokens == plain_reply(verifier.engine, **options)
+    assert sum(commit.num_accepted for commit in transcript.of(Commit)[-30:]) > 0
+    assert sum(len(feed.tokens) for feed in feeds) < 2 * 230
+
+
+def test_turns_beyond_the_drafter_s_context_share_its_cache(open_engine, draft_path):
+    drafter = make_drafter(open_engine(draft_path, context_length=128))
+    chat = [ChatMessage("user", "abcdefg " * 17)]
+    begin(drafter, chat)
+    while drafter.step(Outlook()):
+        pass
+    feeds = spy_on(drafter.model.engine)
+    begin(drafter, [*chat, ChatMessage("assistant", "a")])
+    drafter.step(Outlook())
+    assert [len(feed.tokens) for feed in feeds] == [14]
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_another_tokenizer_is_bridged_through_text(verifier, open_engine, make_gguf, temperature):
+    """The same model, but it lacks some of the target's tokens and has others in their place."""
+    other = open_engine(make_gguf(merges=["Ġ t", "h e", "o r", "a n", "e e"]))
+    chat = [ChatMessage("user", "in the 猫 🙂 her")]
+    options = {"temperature": temperature, "max_tokens": 150}
+    transcript = converse(verifier, make_drafter(other), chat, **options)
+    assert transcript.tokens == plain_reply(verifier.engine, chat, **options)
+    assert transcript.num_accepted > 30
+
+
+def test_a_bridge_keeps_the_bytes_and_scores_the_target_s_tokens(open_engine, draft_path):
+    tokenizer = open_engine(draft_path).tokenizer
+    pieces = [b"</s>", b"", b" th", b"h", "猫🙂".encode(), b"\xe7"]
+    bridge = make_bridge(tokenizer, Task([], Options(seed=0), 6, {0}, pieces))
+    for token in (0, 2, 3, 4, 5):
+        assert b"".join(tokenizer.pieces[own] for own in bridge.spell(token)) == pieces[token]
+    logits = np.zeros(tiny.VOCAB_SIZE, np.float32)
+    for piece, score in {b"<|im_end|>": 1, b" the": 2, b"h": 3, b"he": 4, b"\xe7": 5}.items():
+        logits[tokenizer.pieces.index(piece)] = score
+    assert bridge.project(logits).tolist() == [1, -np.inf, 2, 4, -np.inf, 5]
 
 
 @pytest.mark.parametrize(("seconds_for_four", "expected"), [(4.0, [1]), (1.1, [1, 2, 3])])
 def test_the_width_of_a_pass_follows_its_cost(seconds_for_four, expected):
-    tree, policy = DraftTree(), TreePolicy(StepCost({1: 1.0, 4: seconds_for_four}))
+    tree, policy = DraftTree(), TreePolicy()
     for token, confidence in [(2, 0.3), (1, 0.5), (3, 0.1), (4, 0.001)]:
         tree.add(tree.root, token, confidence)
     policy.begin(tree, lambda _: True)
-    assert [node.token for node in policy.to_expand(Outlook())] == expected
+    cost = StepCost({1: 1.0, 4: seconds_for_four})
+    assert [node.token for node in policy.to_expand(Outlook(), cost)] == expected
 
 
 @pytest.mark.parametrize("scatter", [0.2, 1.0, 2.5])
@@ -97,7 +133,7 @@ def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
 
 def policy_over(confidences):
     """Return a policy, and the chain below its one committed token."""
-    tree, policy = DraftTree(), TreePolicy(StepCost({1: 0.01}))
+    tree, policy = DraftTree(), TreePolicy()
     tree.commit(0)
     chain = [tree.root]
     for confidence in confidences:

@@ -52,10 +52,8 @@ def test_the_doctor_reports_each_check_and_a_verdict(url, draft_path, capsys):
     assert "The main limit is" in out
 
 
-def test_the_doctor_stops_at_a_failed_check(url, make_gguf, capsys):
-    other = make_gguf(merges=[*tiny.MERGES[:-1], "o r"])
-    assert main(f"doctor --server {url} --draft {other}".split()) == 1
+def test_the_doctor_stops_at_a_failed_check(url, capsys):
+    assert main(f"doctor --server {url}".split()) == 1
     out, err = capsys.readouterr()
-    assert "Draft model" in out
-    assert "Expect" not in out
-    assert "does not match the target" in err
+    assert ("Install" in out, "Expect" in out) == (True, False)
+    assert "Name one with --draft" in err

@@ -1,7 +1,4 @@
-import pytest
-
-from edgespec_protocols.errors import PairError
-from edgespec_protocols.vocabulary import check_pair, vocabulary_digest
+from edgespec_protocols.vocabulary import first_difference, vocabulary_digest
 
 
 def test_padding_leaves_the_digest_alone_and_all_else_changes_it():
@@ -11,6 +8,6 @@ def test_padding_leaves_the_digest_alone_and_all_else_changes_it():
 
 
 def test_only_an_id_with_two_meanings_spoils_a_pair():
-    check_pair([b"a", b""], [b"a", b"<tool>", b"<think>"])
-    with pytest.raises(PairError, match="token 1 is 'b' to the draft model and 'c' to the target"):
-        check_pair([b"a", b"b", b"c"], [b"a", b"c", b"b"])
+    assert first_difference([b"a", b""], [b"a", b"<tool>", b"<think>"]) is None
+    difference = first_difference([b"a", b"b", b"c"], [b"a", b"c", b"b"])
+    assert difference == "token 1 is 'b' to the draft model and 'c' to the target"

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import get_args
 
 from edgespec_engines.catalog import (
+    AUTO,
     DEFAULT_CONTEXT_LENGTH,
-    DEFAULT_DRAFT,
     DEFAULT_TARGET,
     Dtype,
     EngineName,
@@ -17,7 +17,15 @@ DEFAULT_PORT = 8765
 GATEWAY_PORT = 8766
 # Not the benchmark and the simulator, whose figures must follow from their flags alone.
 CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
-BENCH_MODES = ("ar", "edgespec", "stop-and-wait", "draft-alone", "llama-cpp-python")
+BENCH_MODES = (
+    "ar",
+    "edgespec",
+    "stop-and-wait",
+    "draft-alone",
+    "model-only",
+    "retrieval-only",
+    "llama-cpp-python",
+)
 LOAD_MODES = ("ar", "edgespec", "fixed-length", "liar")
 
 SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
@@ -38,7 +46,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     parser = argparse.ArgumentParser(
         prog="edgespec",
         description="Faster replies from a self-hosted model: you draft, and it verifies.",
-        epilog="A MODEL is a Hugging Face hub id, a folder or a GGUF file.",
+        epilog="A MODEL is a hub id, ID:QUANT for a GGUF file there, a folder or a GGUF file.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
@@ -121,6 +129,14 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
         metavar="MS",
         help="a time per token that no reply is slowed beyond for the sake of others",
     )
+    parser.add_argument(
+        "--retrieval", action="store_true", help="also draft here, from each prompt and reply"
+    )
+    parser.add_argument(
+        "--recommend",
+        metavar="MODEL",
+        help="the hub id of a draft model for clients, or none (default: by the vocabulary)",
+    )
     parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines")
     _add_port(parser, DEFAULT_PORT)
     parser.add_argument(
@@ -180,7 +196,7 @@ def _add_bench(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         metavar="MODE",
         help=f"of {', '.join(BENCH_MODES)}; or with --clients, of {', '.join(LOAD_MODES)} "
-        "(default: all but the last); ar always runs",
+        "(default: the first four, or three); ar always runs",
     )
     add(
         "--clients",
@@ -260,7 +276,10 @@ def _add_links(parser: argparse.ArgumentParser, default: list[str]) -> None:
 def _add_pair(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("draft model")
     group.add_argument(
-        "--draft", default=DEFAULT_DRAFT, metavar="MODEL", help="or none (default: %(default)s)"
+        "--draft",
+        default=AUTO,
+        metavar="MODEL",
+        help="or retrieval for that alone, or none (default: the one that suits the target)",
     )
     group.add_argument(
         "--draft-engine", choices=get_args(EngineName), help="(default: the best installed)"

@@ -3,7 +3,8 @@
 from argparse import Namespace
 
 from edgespec._drafter import Drafter
-from edgespec_engines.catalog import DEFAULT_TARGET
+from edgespec._model import DraftModel
+from edgespec_engines.catalog import AUTO, DEFAULT_DRAFT, DEFAULT_TARGET, RETRIEVAL
 from edgespec_engines.cores import default_draft_threads, spare_cores
 from edgespec_engines.files import Model
 from edgespec_engines.loading import prepare
@@ -25,10 +26,11 @@ def main(args: Namespace) -> None:
         args.engine = "llama"
     with show_progress("Loading the models") as progress:
         target = prepare(args.model or DEFAULT_TARGET, args.dtype, progress, engine=args.engine)
-        draft = prepare(args.draft, None, progress, engine=args.draft_engine, is_draft=True)
-        drafter = Drafter.load(draft, draft_threads)
+        name = DEFAULT_DRAFT if args.draft == AUTO else args.draft
+        draft = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
+        model = DraftModel.load(draft, draft_threads)
 
-    num_tokens = counter(drafter.engine.tokenizer)
+    num_tokens = counter(model.engine.tokenizer)
     settings = Settings(
         target=_describe(target),
         draft=_describe(draft),
@@ -41,20 +43,20 @@ def main(args: Namespace) -> None:
     )
     if args.clients:
         longest = max(num_tokens(prompt.text) for prompt in settings.prompts)
-        bench_load.main(args, settings, target, drafter, longest)
+        bench_load.main(args, settings, target, Drafter(model), longest)
     else:
-        bench_single.main(args, settings, target, drafter)
+        bench_single.main(args, settings, target, model)
 
 
 def _check(args: Namespace) -> None:
     known = LOAD_MODES if args.clients else BENCH_MODES
-    args.modes = args.modes or known[:-1]
+    args.modes = args.modes or known[: 3 if args.clients else 4]
     if unknown := [mode for mode in args.modes if mode not in known]:
         case = "with" if args.clients else "without"
         raise RequestError(
             f"There is no mode {unknown[0]!r} {case} --clients. Use {', '.join(known)}."
         )
-    if args.draft == "none":
+    if args.draft in ("none", RETRIEVAL):
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
     if "llama-cpp-python" in args.modes and args.engine == "torch":
         raise RequestError("The llama-cpp-python mode needs the llama engine. Leave --engine out.")

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from edgespec._drafter import Drafter
+from edgespec._model import DraftModel
 from edgespec_engines.files import Model
 from edgespec_lab.bench import Bench
 from edgespec_lab.plan import plan
@@ -20,7 +20,7 @@ from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import say
 
 
-def main(args: Namespace, settings: Settings, target: Model, drafter: Drafter) -> None:
+def main(args: Namespace, settings: Settings, target: Model, draft: DraftModel) -> None:
     results = open_results(args.output, settings, Results)
     trials = plan(settings, args.modes)
     done = {run.trial for run in results.runs}
@@ -30,7 +30,7 @@ def main(args: Namespace, settings: Settings, target: Model, drafter: Drafter) -
     if remaining:
         with (
             show_progress("Benchmark") as progress,
-            closing(Bench(results, target, drafter)) as bench,
+            closing(Bench(results, target, draft)) as bench,
         ):
             for number, trial in enumerate(remaining, len(trials) - len(remaining)):
                 name = f"{trial.mode}, {label(trial.link)}, temperature {trial.temperature:g}"

@@ -5,10 +5,9 @@ from argparse import Namespace
 from contextlib import AbstractContextManager
 from typing import Any
 
-from edgespec_engines.files import Progress
 from edgespec_protocols.options import Options
 from edgespec_tui.arguments import SAMPLING_FLAGS
-from edgespec_tui.progress import show_progress
+from edgespec_tui.progress import Display, show_progress
 from edgespec_tui.terminal import Notices, say
 
 _CLIENT_FLAGS = (
@@ -34,7 +33,7 @@ def activity(args: Namespace) -> str:
     return "Connecting" if args.server else "Starting the verifier"
 
 
-def connecting(args: Namespace) -> AbstractContextManager[Progress]:
+def connecting(args: Namespace) -> AbstractContextManager[Display]:
     """Show progress on standard error, and from now on what the client logs."""
     logger = logging.getLogger("edgespec")
     logger.handlers = [Notices()]

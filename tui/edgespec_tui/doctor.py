@@ -7,13 +7,15 @@ import tempfile
 import textwrap
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 
 from edgespec import Stats
 from edgespec._dial import Address
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
+from edgespec._model import DraftModel
+from edgespec._pairing import describe_pair
 from edgespec._request import Request
 from edgespec._session import Session
 from edgespec_engines.cores import num_cores
@@ -25,7 +27,8 @@ from edgespec_lab.sim.recording import to_traces
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage, Welcome
 from edgespec_protocols.options import Options
-from edgespec_tui.pair import find_verifier, load_drafter
+from edgespec_protocols.retrieval import Retrieval
+from edgespec_tui.pair import open_pair
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import write_reply
 
@@ -38,13 +41,11 @@ _WORTH_DRAFTING = 1.05
 def main(args: Namespace) -> None:
     _check_install()
     with show_progress("Checking") as progress:
-        drafter = load_drafter(args, progress)
-        with closing(drafter.engine):
-            step_ms = 1000 * drafter.cost.seconds(1)
-            _report("Draft model", f"{drafter.engine.name}, {step_ms:.0f} ms a step")
-            with find_verifier(args, progress) as address:
-                target, requests, link = asyncio.run(_try_out(address, drafter, progress))
-            traces = to_traces(target, drafter, requests, progress)
+        with open_pair(args, progress) as (address, model):
+            step_ms = 1000 * model.cost.seconds(1)
+            _report("Draft model", f"{model.engine.name}, {step_ms:.0f} ms a step")
+            target, requests, link = asyncio.run(_try_out(address, model, progress))
+            traces = to_traces(target, model, requests, progress)
         progress("Simulating", 0, 1)
         diagnosis = diagnose(
             traces, link, is_full=requests[-1].reply.stats.reason == "full verifier"
@@ -67,7 +68,8 @@ def _check_install() -> None:
         torch = f"torch {version('torch')}"
     except PackageNotFoundError:
         torch = "no torch, which verifies faster (the `torch` extra)"
-    _report("Engines", f"llama.cpp on the {'GPU' if has_gpu() else 'CPU'}; {torch}")
+    mlx = f"; MLX {version('mlx')}" if find_spec("mlx_lm") else ""
+    _report("Engines", f"llama.cpp on the {'GPU' if has_gpu() else 'CPU'}; {torch}{mlx}")
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -80,16 +82,16 @@ def _check_install() -> None:
 
 
 async def _try_out(
-    address: Address, drafter: Drafter, progress: Progress
+    address: Address, model: DraftModel, progress: Progress
 ) -> tuple[Welcome, list[Request], Shape]:
     with ThreadPoolExecutor(1) as thread:
-        session = await Session.open(address, Drafting(drafter, thread))
+        session = await Session.open(address, Drafting(Drafter(model, Retrieval()), thread))
         try:
             target, requests = session.target, list[Request]()
             step_ms = 1000 * target.step_seconds[0]
             _report("Verifier", f"{target.model}, {step_ms:.0f} ms a plain step")
-            _report("Pair", "the vocabularies match")
-            count, room = counter(drafter.engine.tokenizer), target.context_length - _MAX_TOKENS
+            _report("Pair", describe_pair(model, target) or "the vocabularies match")
+            count, room = counter(model.engine.tokenizer), target.context_length - _MAX_TOKENS
             everything = read_prompts(BUILT_IN)
             fitting = [prompt for prompt in everything if count(prompt.text) <= room]
             prompts = draw(fitting or everything, _NUM_PROMPTS, count)
@@ -123,7 +125,8 @@ def _conclude(diagnosis: Diagnosis) -> None:
     lifted = diagnosis.speedup_without_limit
     paragraphs = (
         f"{verdict} This is simulated from the figures above and those few replies, in which the "
-        f"draft model guessed {diagnosis.hit_rate:.0%} of the tokens. Code gains more than prose.",
+        f"draft model guessed {diagnosis.hit_rate:.0%} of the tokens. Code gains more than prose, "
+        "and edits more still, by retrieval.",
         f"The main limit is {diagnosis.limit}."
         + (f" Without it, expect up to {lifted:.1f}x." if lifted else ""),
     )

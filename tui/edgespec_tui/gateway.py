@@ -29,7 +29,8 @@ def main(args: Namespace) -> None:
 
 async def _serve(args: Namespace, options: dict[str, Any], listener: socket.socket) -> None:
     with connecting(args) as progress:
-        client = await AsyncClient(**client_arguments(args), progress=progress).connect()
+        client = AsyncClient(**client_arguments(args), progress=progress, confirm=progress.confirm)
+        await client.connect()
     try:
         report_no_drafts(client.draft_problem)
         origins = [origin.rstrip("/") for origin in args.allow_origin or ()]

@@ -7,12 +7,11 @@ from contextlib import contextmanager
 from rich import progress as bars
 from rich.console import Console
 
-from edgespec_engines.files import Progress
 from edgespec_tui.terminal import say
 
 
 @contextmanager
-def show_progress(activity: str) -> Iterator[Progress]:
+def show_progress(activity: str) -> Iterator["Display"]:
     """Show `activity`, and below it the stage that the yielded callback last reported."""
     console = Console(stderr=True)
     display = bars.Progress(
@@ -27,12 +26,33 @@ def show_progress(activity: str) -> Iterator[Progress]:
         refresh_per_second=2,  # drawing takes time from the models
     )
     display.add_task(activity, total=None)
-    stage = display.add_task("", visible=False)
+    with display:
+        yield Display(display)
 
-    def report(label: str, done: int, total: int) -> None:
-        if label != display.tasks[stage].description and not console.is_terminal:
+
+class Display:
+    """A `Progress`."""
+
+    def __init__(self, bars_: bars.Progress) -> None:
+        self._bars = bars_
+        self._stage = bars_.add_task("", visible=False)
+
+    def __call__(self, label: str, done: int, total: int) -> None:
+        display, stage = self._bars, self._stage
+        if label != display.tasks[stage].description and not display.console.is_terminal:
             say(label)
         display.update(stage, description=label, completed=done, total=total, visible=done < total)
 
-    with display:
-        yield report
+    def confirm(self, model: str) -> bool:
+        """Ask whether to download a model, if there is anybody to ask."""
+        if not (sys.stdin.isatty() and sys.stderr.isatty()):
+            return False
+        self._bars.stop()
+        say(f"{download_question(model)} [y/N] ", end="")
+        answer = sys.stdin.readline()
+        self._bars.start()
+        return answer.strip().lower() in ("y", "yes")
+
+
+def download_question(model: str) -> str:
+    return f"The verifier recommends {model} as the draft model. Download it from Hugging Face?"

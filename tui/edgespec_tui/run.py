@@ -20,7 +20,7 @@ def main(args: Namespace) -> None:
         raise RequestError("The prompt is empty. Give it as an argument or on standard input.")
     system = [{"role": "system", "content": args.system}] if args.system else []
     with connecting(args) as progress:
-        client = Client(**client_arguments(args), progress=progress)
+        client = Client(**client_arguments(args), progress=progress, confirm=progress.confirm)
     with client:
         report_no_drafts(client.draft_problem)
         stream = client.stream([*system, {"role": "user", "content": prompt}], **options)

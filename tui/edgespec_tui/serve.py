@@ -31,6 +31,9 @@ def main(args: Namespace) -> None:
             args.cache_tokens,
             args.token_latency and args.token_latency / 1000,
         )
+    verifier.retrieves = args.retrieval
+    if args.recommend:
+        verifier.draft = None if args.recommend == "none" else args.recommend
     asyncio.run(_serve(verifier, args))
 
 

@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 from argparse import Namespace
-from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from rich.table import Column, Table
 from edgespec._dial import Address
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
+from edgespec._model import DraftModel
 from edgespec._request import Request
 from edgespec._session import Session
 from edgespec_engines.files import Progress
@@ -29,7 +29,7 @@ from edgespec_lab.sim.world import Setup
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.messages import Welcome
 from edgespec_protocols.options import Options
-from edgespec_tui.pair import find_verifier, load_drafter
+from edgespec_tui.pair import open_pair
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import say
 
@@ -119,22 +119,19 @@ def _record(args: Namespace) -> None:
         )
     Options(seed=0, temperature=args.temperature)
     prompts = prompt_files.read_prompts(args.prompts or prompt_files.BUILT_IN)
-    with show_progress("Recording") as progress:
-        drafter = load_drafter(args, progress)
-        with closing(drafter.engine):
-            prompts = prompt_files.draw(
-                prompts, args.num_prompts, prompt_files.counter(drafter.engine.tokenizer)
-            )
-            with find_verifier(args, progress) as address:
-                target, requests = asyncio.run(_fetch(args, address, drafter, prompts, progress))
-            save(args.record, to_traces(target, drafter, requests, progress), "--record")
+    with show_progress("Recording") as progress, open_pair(args, progress) as (address, model):
+        count = prompt_files.counter(model.engine.tokenizer)
+        prompts = prompt_files.draw(prompts, args.num_prompts, count)
+        target, requests = asyncio.run(_fetch(args, address, model, prompts, progress))
+        save(args.record, to_traces(target, model, requests, progress), "--record")
     say(f"Recorded. Replay the traces with: edgespec simulate --traces {args.record}")
 
 
 async def _fetch(
-    args: Namespace, address: Address, drafter: Drafter, prompts: list[Prompt], progress: Progress
+    args: Namespace, address: Address, model: DraftModel, prompts: list[Prompt], progress: Progress
 ) -> tuple[Welcome, list[Request]]:
-    await (await Session.open(address, Drafting(drafter))).close()  # checks the pair
+    paired = await Session.open(address, Drafting(Drafter(model)))  # learns the vocabulary
+    await paired.close()
     session = await Session.open(address, None)
     try:
         requests = await fetch_replies(
@@ -142,4 +139,4 @@ async def _fetch(
         )
     finally:
         await session.close()
-    return session.target, requests
+    return paired.target, requests

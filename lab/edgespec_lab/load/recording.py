@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from edgespec._drafter import Drafter, Task
+from edgespec._drafter import Drafter
 from edgespec._pace import Outlook
 from edgespec_lab.load.records import Recording
 from edgespec_lab.load.target import Target
+from edgespec_protocols.source import Task
 from edgespec_server.calibration import Calibration
 
 _STEPS_PER_TOKEN = 8  # a device that lacks the time for them falls behind in the replay
@@ -32,6 +33,7 @@ def record(
                     request.sampler.options,
                     len(tokenizer.pieces),
                     tokenizer.end_tokens,
+                    tokenizer.pieces,
                 )
             )
             drafts = []

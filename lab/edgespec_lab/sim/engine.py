@@ -96,7 +96,10 @@ class TraceEngine:
         if path:
             nodes = self.nodes[sequence]
             self.trunks[sequence] += [nodes[node] for node in path]
-            self.nodes[sequence] = {n: nodes[n] for n in path[-1].descendants() if n in nodes}
+            below = self.nodes[sequence] = {}
+            for node, place in nodes.items():
+                if node.parent is path[-1] or node.parent in below:
+                    below[node] = place
 
     def rewind(self, sequence: int, length: int) -> int:
         self.nodes.pop(sequence, None)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 
-from edgespec._drafter import Drafter
+from edgespec._model import DraftModel
 from edgespec._request import Request
 from edgespec._session import Session
 from edgespec_engines.files import Progress
@@ -41,14 +41,14 @@ async def fetch_replies(
 
 def to_traces(
     target: Welcome,
-    drafter: Drafter,
+    model: DraftModel,
     requests: Sequence[Request],
     progress: Progress,
 ) -> Traces:
     replies = []
     for number, request in enumerate(requests):
         progress("Tracing the draft model", number, len(requests))
-        positions = trace(drafter, request.options, request.prompt_ids, request.reply.token_ids)
+        positions = trace(model, request.to_task(target), request.reply.token_ids)
         if len(positions) > 1:  # a reply of one token has no speed
             replies.append(Trace(positions))
     if not replies:
@@ -58,10 +58,10 @@ def to_traces(
     return Traces(
         FORMAT_VERSION,
         target=target.model,
-        draft=drafter.engine.name,
+        draft=model.engine.name,
         temperature=options.temperature,
         max_tokens=options.max_tokens,
         verify_seconds=tuple(round(seconds, 6) for seconds in target.step_seconds),
-        draft_seconds=tuple(round(s, 6) for s in drafter.cost.table(drafter.cost.max_size)),
+        draft_seconds=tuple(round(s, 6) for s in model.cost.table(model.cost.max_size)),
         replies=tuple(replies),
     )

@@ -8,11 +8,11 @@ import msgspec
 from msgspec import Meta
 
 from edgespec._confidence import NUM_CANDIDATES, Candidates
-from edgespec._drafter import Drafter
+from edgespec._model import DraftModel
 from edgespec_lab.local import logits_after
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Sampler
+from edgespec_protocols.source import Task
 
 BUILT_IN = Path(__file__).with_name("traces.json")
 FORMAT_VERSION = 1
@@ -50,24 +50,23 @@ class Traces(_Versioned, frozen=True):
     replies: Annotated[tuple[Trace, ...], Meta(min_length=1)]
 
 
-def trace(
-    drafter: Drafter, options: Options, prompt_ids: Sequence[int], reply: Sequence[int]
-) -> tuple[Position, ...]:
+def trace(model: DraftModel, task: Task, reply: Sequence[int]) -> tuple[Position, ...]:
     """Run the draft model along a reply, as far as its context goes."""
-    engine, sampler, positions = drafter.engine, Sampler(options, prompt_ids), []
-    vocab_size = len(engine.tokenizer.pieces)
-    room = max(engine.capacity.context_length - len(prompt_ids), 0)
-    drafter.forget()
+    engine, bridge, positions = model.engine, model.bridge_to(task), []
+    sampler, room = Sampler(task.options, task.prompt_ids), engine.capacity.context_length
+    pending = [*bridge.start, *(own for token in task.prompt_ids for own in bridge.spell(token))]
+    model.forget()
     try:
-        pending = prompt_ids
-        for count, token in enumerate(reply[:room]):
-            logits = logits_after(engine, [one if one < vocab_size else 0 for one in pending])
+        for count, token in enumerate(reply):
+            if (room := room - len(pending)) <= 0:
+                break
+            logits = bridge.project(logits_after(engine, pending))
             tokens, scores = Candidates.best_of(sampler.perturb(logits, reply[:count]))
             gaps = tuple(round(float(scores[0] - score), 2) for score in scores[1:])
             positions.append(Position(tokens.index(token) if token in tokens else MISS, gaps))
-            pending = [token]
+            pending = list(bridge.spell(token))
     finally:
-        drafter.forget()
+        model.forget()
     return tuple(positions)
 
 

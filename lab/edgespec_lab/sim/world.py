@@ -4,8 +4,9 @@ import asyncio
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 
-from edgespec._drafter import CAPACITY, Drafter
+from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
+from edgespec._model import CAPACITY, DraftModel
 from edgespec._session import Session
 from edgespec_engines.cost import StepCost
 from edgespec_engines.interface import Capacity
@@ -67,10 +68,11 @@ class World:
     ) -> AbstractAsyncContextManager[Session]:
         """Open the session of a new device, which has a link of its own."""
         table = self._setup.draft_seconds
-        capacity = replace(CAPACITY, context_length=self._context_length)
-        drafter = Drafter(
+        capacity = replace(CAPACITY, context_length=2 * self._context_length)
+        model = DraftModel(
             self._engine(capacity, table, is_draft=True), to_cost(table), self._loop.time
         )
+        drafter = Drafter(model, clock=self._loop.time)  # traces hold no text to retrieve
         drafting = Drafting(drafter, duty=self._setup.draft_duty) if drafts else None
         return connect_over(self._port, self._setup.link, seed, drafting)
 

@@ -1,0 +1,84 @@
+import random
+
+import pytest
+
+from edgespec_protocols.options import Options
+from edgespec_protocols.retrieval import Retrieval
+from edgespec_protocols.source import Task
+from edgespec_protocols.tree import DraftTree
+
+END = 0
+TEXT = list(range(100, 400))
+
+
+class Reader:
+    def __init__(self, prompt, retrieval=None, **options):
+        self.tree, self.retrieval = DraftTree(), retrieval or Retrieval()
+        self.retrieval.begin(Task(prompt, Options(seed=0, **options), 1000, {END}), self.tree)
+
+    def read(self, *tokens):
+        self.retrieval.commit(tokens)
+        self.tree.commit(*tokens)
+        self.retrieval.grow(tuple)
+        return self
+
+    def depth_along(self, tokens):
+        return len(self.tree.root.follow(tokens))
+
+
+def test_it_reaches_further_the_longer_a_copy_has_held():
+    reader = Reader(TEXT).read(*TEXT[:2])
+    assert 0 < reader.depth_along(TEXT[2:]) < 5
+    assert reader.read(*TEXT[2:150]).depth_along(TEXT[150:]) > 60
+    assert not reader.retrieval.grow(tuple)
+
+
+@pytest.mark.parametrize(
+    ("strange", "resumes_at"), [([7], 51), ([7, 8, 9], 51), ([TEXT[53]], 54), ([7, TEXT[52]], 53)]
+)
+def test_a_copy_is_picked_up_at_once_after_an_edit(strange, resumes_at):
+    assert Reader(TEXT).read(*TEXT[:50], *strange).depth_along(TEXT[resumes_at:]) > 0
+
+
+def test_a_replacement_is_foreseen_the_second_time():
+    source = [*TEXT[:60], 1, *TEXT[60:120], 1, *TEXT[120:]]
+    reader = Reader(source).read(*TEXT[:60], 2, *TEXT[60:120])
+    assert min(reader.depth_along([name, *TEXT[120:]]) for name in (1, 2)) > 1
+
+
+def test_it_goes_on_below_another_source_s_guess():
+    reader = Reader(TEXT).read(1)
+    reader.tree.add(reader.tree.add(reader.tree.root, TEXT[9], 0.9), TEXT[10], 0.9)
+    assert reader.retrieval.grow(tuple)
+    assert reader.depth_along(TEXT[9:]) > 2
+
+
+def test_it_stops_at_an_end_token_and_at_the_limit():
+    assert (
+        Reader([*TEXT[:55], END, *TEXT[55:]])
+        .read(*TEXT[:50])
+        .depth_along([*TEXT[50:55], END, TEXT[55]])
+        == 6
+    )
+    assert Reader(TEXT, max_tokens=55).read(*TEXT[:50]).depth_along(TEXT[50:]) == 4
+
+
+def test_its_chances_follow_its_record():
+    rng = random.Random(0)
+    reader, claimed, hits = Reader(rng.choices(range(1, 6), k=200)), 0, 0
+    for index, token in enumerate(rng.choices(range(1, 6), k=1200)):
+        hints = reader.tree.root.hints or {}
+        claimed += (index > 400) * sum(hints.values())
+        hits += (index > 400) * (token in hints)
+        reader.read(token)
+    assert claimed == pytest.approx(hits, rel=0.2)
+
+
+def test_a_weak_hint_yields_to_a_model_and_a_strong_one_overrules_it():
+    tree = DraftTree()
+    tree.hint(tree.root, {1: 0.3})
+    assert tree.root.children[1].confidence == 0.3
+    favourite = tree.add(tree.root, 2, 0.8)
+    assert [one.confidence for one in tree.root.children.values()] == pytest.approx([0.09, 0.728])
+    tree.hint(tree.root, {1: 0.95})
+    assert favourite.confidence < 0.1

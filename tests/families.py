@@ -42,7 +42,6 @@ def write_family(folder, family, **changes):
     config = AutoConfig.for_model(
         family,
         vocab_size=tiny.VOCAB_SIZE,
-        hidden_size=64,
         intermediate_size=96,
         num_hidden_layers=2,
         num_attention_heads=4,
@@ -51,7 +50,7 @@ def write_family(folder, family, **changes):
         max_position_embeddings=tiny.CONTEXT_LENGTH,
         initializer_range=0.2,
         eos_token_id=tiny.END_TOKEN,
-        **{"tie_word_embeddings": False} | SETTINGS[family] | changes,
+        **{"tie_word_embeddings": False, "hidden_size": 64} | SETTINGS[family] | changes,
     )
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

@@ -9,12 +9,15 @@ Dtype = Literal["f32", "bf16", "q8", "q4"]
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 DEFAULT_DRAFT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_CONTEXT_LENGTH = 8192
+DEFAULT_MAX_CONNECTIONS = 2048
+DEFAULT_MAX_REQUESTS = 128
 AUTO, RETRIEVAL = "auto", "retrieval"
 """In place of a draft model: the one that the verifier recommends, and retrieval alone."""
 
 # Other families may mix tokens outside attention, or keep their window in the mask that we replace.
 # Either would be silently wrong, so a family is listed only once it is tested.
 FAMILIES = ("llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
+TORCH_FAMILIES = (*FAMILIES, "gpt2")
 
 # A vocabulary is known by some of its tokens, which also hold for fine-tunes under any name.
 _DRAFTS_BY_TOKENS = (

@@ -10,7 +10,9 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from edgespec_engines.catalog import TORCH_FAMILIES
 from edgespec_engines.files import SPLIT_SUFFIX, Progress, parts_of
+from edgespec_engines.folder import read_json
 from edgespec_protocols.errors import ModelError
 
 _WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja")
@@ -25,10 +27,12 @@ def find_cached(model: str) -> Path | None:
     repo, _, quant = model.partition(":")
     if quant:
         snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-        firsts = _first_parts([path.as_posix() for path in snapshots.rglob("*.gguf")], quant)
-        return next(
-            (Path(one) for one in firsts if all(map(Path.exists, parts_of(Path(one))))), None
-        )
+        for snapshot in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
+            firsts = _first_parts([path.as_posix() for path in snapshot.rglob("*.gguf")], quant)
+            parts = parts_of(Path(firsts[0])) if len({*map(_stem, firsts)}) == 1 else []
+            if parts and all(part.exists() for part in parts):
+                return parts[0]
+        return None
     try:
         config = try_to_load_from_cache(repo, "config.json")
     except ValueError:  # not a valid id, which the download will report
@@ -45,15 +49,25 @@ def download(model: str, progress: Progress) -> Path:
     try:
         available = list_repo_files(repo)
         names = _gguf_files(repo, quant, available) if quant else _folder_files(repo, available)
-        paths = [
-            hf_hub_download(repo, name, tqdm_class=_bar(f"Downloading {repo} {name}", progress))
-            for name in names
-        ]
+        paths: list[str] = []
+        for name in names:
+            bar = _bar(f"Downloading {repo} {name}", progress)
+            paths.append(hf_hub_download(repo, name, tqdm_class=bar))
+            if name == "config.json":  # before gigabytes are spent on it
+                _check_family(repo, Path(paths[-1]))
     except ModelError:
         raise
     except Exception as error:  # the hub client passes on the errors of whichever HTTP library
         raise ModelError(_explain(repo, error)) from None
     return Path(paths[0]) if quant else Path(paths[0]).parent
+
+
+def _check_family(repo: str, config: Path) -> None:
+    if (family := read_json(config).get("model_type")) not in TORCH_FAMILIES:
+        raise ModelError(
+            f"No engine runs the safetensors of {repo!r}, whose architecture is {family!r}. "
+            "Use a GGUF repository of it, as OWNER/NAME:QUANT."
+        )
 
 
 def _is_complete(folder: Path) -> bool:
@@ -62,7 +76,8 @@ def _is_complete(folder: Path) -> bool:
     if not shards or not all((folder / name).exists() for name in _REQUIRED):
         return False
     _, sharded, total = shards[0].stem.rpartition("-of-")
-    return not sharded or (total.isdigit() and len(shards) == int(total))
+    has_index = (folder / "model.safetensors.index.json").exists()
+    return not sharded or (has_index and total.isdigit() and len(shards) == int(total))
 
 
 def _folder_files(repo: str, available: Sequence[str]) -> list[str]:
@@ -147,6 +162,11 @@ def _bar(label: str, progress: Progress) -> Any:
             self.n += n or 0
             if self.total:
                 progress(label, int(self.n), int(self.total))
+
+        def update_transfer(self, *_: object, **__: object) -> None:
+            """Without these two, the hub client would report through a second bar as well."""
+
+        set_transfer_postfix_str = update_transfer
 
     # Its own lock would be one between processes, which fails under a full-screen program.
     ReportingBar.set_lock(threading.RLock())

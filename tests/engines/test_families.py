@@ -30,6 +30,12 @@ UNWINDOWED = {"use_sliding_window": False, "layer_types": ["full_attention"] * 2
 CASES = [
     *((family, engine, {}) for family in FAMILIES for engine in ("torch", "mlx")),
     ("gpt2", "torch", {}),
+    ("gemma3_text", "mlx", {"hidden_size": 72}),  # whose root bf16 cannot hold
+    (
+        "qwen2",
+        "mlx",
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}},
+    ),
     *((family, "llama", {}) for family in ("llama", "gemma2", "gemma3_text")),
     *((family, "llama", UNWINDOWED) for family in ("qwen2", "qwen3")),
     ("mistral", "llama", {"sliding_window": None}),

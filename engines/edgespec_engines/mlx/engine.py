@@ -28,7 +28,9 @@ class MlxEngine:
         config = read_json(model.path / "config.json")
         try:
             module = _read(model, config)
-            self._network: Network | None = Network(module, settings.windows(config))
+            self._network: Network | None = Network(
+                module, settings.windows(config), _embedding_scale(model, config)
+            )
             self.capacity = capacity.within(config["max_position_embeddings"])
         except Exception as error:  # mlx-lm passes on whatever a bad file causes
             cause = str(error).partition("\n")[0]
@@ -75,6 +77,14 @@ def _read(model: Model, config: settings.Config) -> Any:
         quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
     mx.eval(module.parameters())
     return module
+
+
+def _embedding_scale(model: Model, config: settings.Config) -> float:
+    """mlx-lm rounds Gemma 3's own scale to bf16 even in float32. This undoes that."""
+    if (config["model_type"], model.dtype) != ("gemma3_text", "f32"):
+        return 1
+    exact: float = config["hidden_size"] ** 0.5
+    return exact / float(mx.array(exact, mx.bfloat16))
 
 
 def _can_quantize(_path: str, module: Any) -> bool:

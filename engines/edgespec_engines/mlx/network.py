@@ -37,8 +37,9 @@ class _Attention:
 
 
 class Network:
-    def __init__(self, module: Any, windows: Sequence[int | None]) -> None:
+    def __init__(self, module: Any, windows: Sequence[int | None], embedding_scale: float) -> None:
         self._module = module
+        self._embedding_scale = embedding_scale
         self._layers = []
         for layer, window in zip(module.layers, windows, strict=True):
             layer.self_attn = _Attention(layer.self_attn, window)
@@ -55,7 +56,12 @@ class Network:
         for layer in self._layers:
             layer.prepare(positions, cells, rows.span, masks[layer.window])
         self._output_rows = mx.array(rows.output_rows or [0])
-        logits: mx.array = self._module(mx.array([rows.tokens]))[0].astype(mx.float32)
+        tokens, given = mx.array([rows.tokens]), {}
+        if self._embedding_scale != 1:
+            given["input_embeddings"] = (
+                self._module.model.embed_tokens(tokens) * self._embedding_scale
+            )
+        logits: mx.array = self._module(tokens, **given)[0].astype(mx.float32)
         # Nothing may stay lazy, since the next pass may come from another thread.
         mx.eval([layer.arrays for layer in self._layers], [logits] if rows.output_rows else [])
         return logits if rows.output_rows else None

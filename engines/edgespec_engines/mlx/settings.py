@@ -23,9 +23,13 @@ def why_unfit(config: Config) -> str | None:
     if config.get("use_bidirectional_attention") or config.get("model_file"):
         return "it does not write left to right, or needs code of its own"
     rope = _rope(config, "full_attention")
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind not in ("default",) + (() if family in _UNSCALED else ("linear", "llama3", "yarn")):
-        return f"it scales RoPE by the {kind!r} method"
+    known = ("default",) if family in _UNSCALED else ("default", "linear", "llama3", "yarn")
+    if (
+        rope["rope_type"] not in known
+        or rope.get("attention_factor")
+        or rope.get("truncate") is False
+    ):
+        return f"it scales RoPE by the {rope['rope_type']!r} method, in a way that mlx-lm does not"
     return None
 
 
@@ -48,14 +52,17 @@ def windows(config: Config) -> list[int | None]:
 
 def overrides(config: Config) -> Config:
     """Return the config's facts under the names that mlx-lm reads."""
-    family, rope = config["model_type"], dict(_rope(config, "full_attention"))
+    family, rope = config["model_type"], _rope(config, "full_attention")
     found: Config = {
         "tie_word_embeddings": config.get("tie_word_embeddings", family.startswith("gemma")),
         "layer_types": None,  # we apply the windows ourselves
     }
-    if "rope_theta" in rope:
-        found |= {"rope_theta": rope.pop("rope_theta"), "rope_parameters": None}
-        found["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    if theta := rope.pop("rope_theta", None):
+        found["rope_theta"] = theta
+    found |= {
+        "rope_scaling": None if rope["rope_type"] == "default" else rope,
+        "rope_parameters": None,
+    }
     if family == "gemma3_text" and None in (layers := windows(config)):
         found["sliding_window_pattern"] = layers.index(None) + 1
         if theta := _rope(config, "sliding_attention").get("rope_theta"):
@@ -66,5 +73,10 @@ def overrides(config: Config) -> Config:
 
 
 def _rope(config: Config, layer_type: str) -> Config:
-    rope: Config = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    return dict(rope.get(layer_type, rope))
+    """Both spellings as one. Where they differ the older wins, as it does in transformers."""
+    newer: Config = config.get("rope_parameters") or {}
+    older = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
+    rope: Config = {**newer.get(layer_type, newer), **older}
+    rope["rope_type"] = older.get("type") or rope.get("rope_type") or rope.get("type", "default")
+    rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+    return rope

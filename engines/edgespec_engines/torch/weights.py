@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from edgespec_engines.catalog import FAMILIES
+from edgespec_engines.catalog import TORCH_FAMILIES
 from edgespec_engines.files import Model
 from edgespec_engines.torch.matmul import load_kernel
 from edgespec_engines.torch.network import Network, register_attention
@@ -14,8 +14,6 @@ from edgespec_engines.torch.packing import pack_weights
 from edgespec_protocols.errors import ModelError
 
 logger = logging.getLogger(__name__)
-
-_FAMILIES = (*FAMILIES, "gpt2")
 
 
 def load_network(model: Model) -> Network:
@@ -64,8 +62,8 @@ def _read(model: Model, device_map: Any) -> Any:
 
 
 def _why_inexact(config: Any) -> str | None:
-    if config.model_type not in _FAMILIES:
-        return f"its architecture is {config.model_type!r}, not one of {', '.join(_FAMILIES)}"
+    if config.model_type not in TORCH_FAMILIES:
+        return f"its architecture is {config.model_type!r}, not one of {', '.join(TORCH_FAMILIES)}"
     if getattr(config, "quantization_config", None):
         return "it is already quantised, which may let the requests in a pass change each other"
     if getattr(config, "use_bidirectional_attention", False):

@@ -17,7 +17,7 @@ from edgespec._pace import Outlook, Pace
 from edgespec._stats import Stats
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import EdgespecError
-from edgespec_protocols.messages import Commit
+from edgespec_protocols.messages import Commit, Step
 from edgespec_protocols.source import Task
 
 logger = logging.getLogger("edgespec")
@@ -26,6 +26,7 @@ logger = logging.getLogger("edgespec")
 _MAX_BYTES_PER_PASS = 1900
 _MAX_BACKLOG_PASSES = 0.5
 _MIN_BACKLOG_S = 0.06  # in which the slowest useful uplink carries one small block
+_USELESS_HIT_RATE = 0.15
 _JITTER_MARGIN = 0.5  # standard deviations
 
 
@@ -89,7 +90,14 @@ class Drafting:
         if self._jobs and job is self._jobs[0] and not is_prefill:
             job.pace.observe(commit.step)
             if now - commit.step.seconds - job.link.rtt_s >= job.caught_up_at:
-                self.fallback.count_pass(commit.step)
+                model, step = self.drafter.model, commit.step
+                if (
+                    self.drafter.retrieval
+                    and model
+                    and model.confidence.hit_rate < _USELESS_HIT_RATE
+                ):
+                    step = Step(step.seconds, step.seconds)  # whatever was gained is retrieval's
+                self.fallback.count_pass(step)
         self._update()
 
     def end(self, job: Job) -> None:
@@ -148,8 +156,11 @@ class Drafting:
         seconds = 0 if is_resting else _now() - started
         job.stats.draft_s += seconds
         self.fallback.count_work(seconds)
-        if not self._is_resting(job) and self.drafter.model and self.drafter.model.is_caught_up:
-            job.caught_up_at = min(job.caught_up_at, _now())
+        if (model := self.drafter.model) and not self._is_resting(job):
+            if model.is_caught_up:
+                job.caught_up_at = min(job.caught_up_at, _now())
+            elif model.is_far_behind:  # its window is being refilled
+                job.caught_up_at = math.inf
         if block is not None:
             if block.nodes and job in self._jobs:
                 job.num_bytes_since_commit += job.send(block)

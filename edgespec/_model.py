@@ -65,6 +65,10 @@ class DraftModel:
     def is_caught_up(self) -> bool:
         return not self._pending_ids
 
+    @property
+    def is_far_behind(self) -> bool:
+        return len(self._pending_ids) > 4 * self.engine.capacity.max_batch
+
     def bridge_to(self, task: Task) -> Bridge:
         vocabulary = task.vocab_size, task.pieces
         if self._bridge is None or self._bridge[0] != vocabulary:

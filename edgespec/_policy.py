@@ -22,6 +22,7 @@ _MIN_VALUE = 0.002
 # Passes seldom end where they are expected to, so a node is sent if it might come near the price.
 _SENT_SHARE_OF_PRICE = 0.25
 _MIN_SENT_CONFIDENCE = 0.03
+_CHANGE_WORTH_TELLING = 0.1  # once a second source has had its say
 _BLOCK_BYTES = 25
 _NODE_BYTES = 6
 
@@ -56,6 +57,8 @@ class TreePolicy:
     def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
         self._tree, self._can_expand = tree, can_expand
         self._sent_at: dict[Node, float] = {}
+        self._told: dict[Node, float] = {}
+        """The confidence with which each was last sent."""
 
     def to_expand(self, outlook: Outlook, cost: StepCost) -> list[Node]:
         first_pass, values = outlook.first_pass(outlook.now + cost.seconds(1)), {}
@@ -79,9 +82,12 @@ class TreePolicy:
         wanted = [
             one
             for one in forecasts
-            if one.node not in sent_at
-            and one.node.confidence >= floor
-            and one.due_pass >= first_pass
+            if one.due_pass >= first_pass
+            and (
+                abs(one.node.confidence - self._told[one.node]) > _CHANGE_WORTH_TELLING
+                if one.node in sent_at
+                else one.node.confidence >= floor
+            )
         ]
         room = min((outlook.room_bytes - _BLOCK_BYTES) / _NODE_BYTES, MAX_BLOCK_NODES)
         block: dict[Node, float] = {}
@@ -90,6 +96,9 @@ class TreePolicy:
             if len(block) + len(path) <= room:
                 block |= path
         self._sent_at = block | sent_at
+        self._told = {
+            node: node.confidence if node in block else self._told[node] for node in self._sent_at
+        }
         return list(block)
 
     def _forecast(self, outlook: Outlook) -> Iterator[_Forecast]:

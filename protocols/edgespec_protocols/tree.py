@@ -4,6 +4,7 @@ The drafter grows one, and the verifier rebuilds its own from the blocks that ar
 """
 
 import heapq
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -11,6 +12,8 @@ from itertools import count
 from edgespec_protocols.block import Block, BlockNode
 
 MAX_TREE_NODES = 2048
+
+_MIN_CHANCE = 0.004  # the wire's smallest step
 
 
 @dataclass(eq=False, slots=True)
@@ -58,13 +61,28 @@ def _as_claimed(parent: Node, _depth: int) -> Iterable[float]:
 
 
 def _mix(parent: Node) -> None:
-    """Against claims, a hint weighs its chance squared: a model has seen what a weak one saw."""
-    if parent.hints:
-        power = 2 if any(child.claim for child in parent.children.values()) else 1
-        weights = {token: chance**power for token, chance in parent.hints.items()}
-        rest = 1 - sum(weights.values())
-        for token, child in parent.children.items():
-            child.confidence = weights.get(token, 0) + rest * child.claim
+    """Settle the children's confidences, if there are hints as well as claims.
+
+    A hint raises its token to the mean of both log-odds, so either source can cast doubt on it.
+    It never lowers a claim: a model has seen all that a weak hint goes by.
+    """
+    if not parent.hints:
+        return
+    children = parent.children
+    pooled = dict(parent.hints)
+    if any(child.claim for child in children.values()):
+        for token, chance in parent.hints.items():
+            claim = children[token].claim
+            odds = math.sqrt(_odds(chance) * _odds(claim))
+            pooled[token] = max(claim, odds / (1 + odds))
+    claimed = sum(children[token].claim for token in pooled)
+    scale = max(1 - sum(pooled.values()), 0) / max(1 - claimed, _MIN_CHANCE)
+    for token, child in children.items():
+        child.confidence = pooled.get(token, min(scale, 1) * child.claim)
+
+
+def _odds(chance: float) -> float:
+    return max(chance, _MIN_CHANCE) / max(1 - chance, _MIN_CHANCE)
 
 
 class DraftTree:

@@ -151,6 +151,14 @@ def test_nodes_that_the_verifier_will_have_passed_are_not_sent_alone():
     assert policy.to_send(far) == []
 
 
+def test_a_node_is_sent_again_once_its_confidence_has_changed_much():
+    policy, chain = policy_over([0.9] * 3)
+    assert policy.to_send(Outlook()) == chain
+    for confidence, expected in [(0.85, []), (0.3, chain[:2]), (0.3, [])]:
+        chain[1].confidence = confidence
+        assert policy.to_send(Outlook()) == expected
+
+
 def test_what_found_no_room_is_sent_later_if_it_is_still_of_use():
     policy, chain = policy_over([0.9] * 3)
     assert policy.to_send(Outlook(room_bytes=0)) == []

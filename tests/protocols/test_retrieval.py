@@ -74,11 +74,20 @@ def test_its_chances_follow_its_record():
     assert claimed == pytest.approx(hits, rel=0.2)
 
 
-def test_a_weak_hint_yields_to_a_model_and_a_strong_one_overrules_it():
+@pytest.mark.parametrize(
+    ("hint", "claims", "expected"),
+    [
+        (0.3, {}, [0.3]),
+        (0.3, {1: 0.8}, [0.8]),
+        (0.3, {2: 0.8}, [0.04, 0.77]),
+        (0.99, {1: 0.02, 2: 0.9}, [0.59, 0.38]),
+        (0.99, {1: 0.9, 2: 0.05}, [0.97, 0.02]),
+    ],
+)
+def test_hints_and_claims_are_pooled(hint, claims, expected):
     tree = DraftTree()
-    tree.hint(tree.root, {1: 0.3})
-    assert tree.root.children[1].confidence == 0.3
-    favourite = tree.add(tree.root, 2, 0.8)
-    assert [one.confidence for one in tree.root.children.values()] == pytest.approx([0.09, 0.728])
-    tree.hint(tree.root, {1: 0.95})
-    assert favourite.confidence < 0.1
+    tree.hint(tree.root, {1: hint})
+    for token, claim in claims.items():
+        tree.add(tree.root, token, claim)
+    confidences = [one.confidence for one in tree.root.children.values()]
+    assert confidences == pytest.approx(expected, abs=0.01)

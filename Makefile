@@ -6,7 +6,7 @@ BIN := .venv/bin
 chat: install
 	@$(BIN)/edgespec chat $(ARGS)
 
-test: lint
+test: lint .venv/nginx
 	$(BIN)/pytest tests/protocols --cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
 	$(BIN)/pytest --ignore=tests/protocols --numprocesses=2 --dist=worksteal
 
@@ -21,6 +21,11 @@ lint: .venv/dev-installed
 	$(BIN)/lint-imports --no-logo
 
 install: .venv/installed
+
+# For the test of replicas behind a proxy, which is skipped where no nginx is to be had.
+# Debian's package is only unpacked, so that no service starts.
+.venv/nginx: | .venv/installed
+	-command -v nginx || (cd .venv && apt-get download -qq nginx && dpkg -x nginx_*.deb nginx)
 
 .venv/installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "edgespec needs Python 3.11 or later. Try: make PYTHON=python3.12")'

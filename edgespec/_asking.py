@@ -1,5 +1,6 @@
 """From the arguments of a client's call to a checked request."""
 
+import math
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -55,6 +56,6 @@ def parse_options(values: Mapping[str, Any]) -> Options:
 
 
 def check_timeout(timeout: object) -> float | None:
-    if timeout is None or (isinstance(timeout, int | float) and timeout > 0):
+    if timeout is None or (isinstance(timeout, int | float) and 0 < timeout < math.inf):
         return timeout
     raise RequestError(f"timeout is {timeout!r}, but must be a positive number of seconds.")

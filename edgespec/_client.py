@@ -1,6 +1,7 @@
 """The two clients. They differ only in how they wait."""
 
 import asyncio
+import os
 import threading
 from concurrent.futures import Future
 from typing import Self, TypeVar, Unpack
@@ -31,6 +32,7 @@ class _BaseClient:
         server: str | None = None,
         *,
         api_key: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
         timeout: float | None = None,
         draft: str | None = AUTO,
         draft_engine: EngineName | None = None,
@@ -47,6 +49,7 @@ class _BaseClient:
         Args:
             server: A verifier's `ws://HOST:PORT`. Without it, one is started on this machine.
             api_key: The key that `server` asks for.
+            ca_file: A PEM file of the authority that signed its certificate, if that is private.
             timeout: The seconds that a whole reply may take. By default there is no limit.
             draft: The draft model (a hub id, a folder or a GGUF file), "auto" for the one that
                 the verifier recommends, "retrieval" for retrieval alone, or None to draft nothing.
@@ -67,6 +70,7 @@ class _BaseClient:
         self._settings = Settings(
             server=server,
             api_key=api_key,
+            ca_file=ca_file,
             draft=draft,
             draft_engine=draft_engine,
             draft_threads=draft_threads,

@@ -5,6 +5,7 @@ caller's own loop is, and any thread or loop may use it.
 """
 
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,6 +39,7 @@ class Settings:
 
     server: str | None
     api_key: str | None
+    ca_file: str | os.PathLike[str] | None
     draft: str | None
     draft_engine: EngineName | None
     draft_threads: int | None
@@ -52,6 +54,11 @@ class Settings:
     def __post_init__(self) -> None:
         if self.server is not None:
             check_not_embedded(self.model, self.engine, self.dtype, self.threads)
+        for name, count in {"threads": self.threads, "draft_threads": self.draft_threads}.items():
+            if count is not None and not (isinstance(count, int) and 1 <= count <= 512):
+                raise RequestError(
+                    f"{name} is {count!r}, but must be a whole number from 1 to 512."
+                )
         if not 0.01 <= self.draft_duty <= 1:
             raise RequestError(f"draft_duty is {self.draft_duty}, but must be between 0.01 and 1.")
 
@@ -112,7 +119,7 @@ class Device:
     def _start_verifier(self, resources: ExitStack) -> Callable[[], Address]:
         given = self._settings
         if (url := given.server) is not None:
-            return lambda: Address(url, given.api_key)
+            return lambda: Address(url, given.api_key, ca_file=given.ca_file)
         taken = 0 if given.draft in (None, RETRIEVAL) else self._draft_threads
         embedded = EmbeddedVerifier(
             given.model, given.engine, given.dtype, given.threads, taken, given.progress
@@ -132,6 +139,7 @@ class Device:
                 check_recommendation(name, given.confirm)
             model = prepare(name, None, given.progress, engine=given.draft_engine, is_draft=True)
             return DraftModel.load(model, self._draft_threads)
-        except ModelError as error:
-            self.draft_problem = str(error)
+        except Exception as error:  # a broken native library can raise anything
+            is_expected = isinstance(error, ModelError)
+            self.draft_problem = str(error) if is_expected else f"It did not load: {error!r}."
             return None

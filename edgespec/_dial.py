@@ -2,8 +2,11 @@
 
 import ipaddress
 import os
+import re
+import ssl
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
@@ -25,42 +28,66 @@ class Address:
     api_key: str | None = field(default=None, repr=False)
     check: Callable[[], None] = lambda: None
     """Raises if the verifier is known to be gone for good."""
+    ca_file: str | os.PathLike[str] | None = None
+    """The authority to trust instead of the system's."""
 
 
 async def dial(address: Address) -> ClientConnection:
     """Connect to a verifier, or raise `LinkError`."""
     url, api_key = address.url, address.api_key
     try:
-        host = parse_uri(url).host
+        uri = parse_uri(url)
     except (InvalidURI, ValueError):
         raise LinkError(f"{url!r} is not a verifier's address. Use ws://HOST:PORT.") from None
+    if api_key and not re.fullmatch(r"[!-~]+", api_key):
+        raise LinkError("The API key has spaces or characters beyond ASCII. Copy it again.")
     address.check()
+    tls: dict[str, Any] = {"ssl": _trust(address.ca_file, uri.secure)} if address.ca_file else {}
+    remedy = "Check the address, and that `edgespec serve` is running there."
     try:
         return await connect(
             url,
             additional_headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            proxy=None if _is_loopback(host) else True,  # proxy variables would capture loopback
+            proxy=None
+            if _is_loopback(uri.host)
+            else True,  # proxy variables would capture loopback
             compression=None,
             max_size=MAX_FRAME_BYTES,
             open_timeout=OPEN_TIMEOUT_S,
             ping_interval=None,  # the channel pings, and knows better how long to wait
             close_timeout=1,
+            max_queue=4,
+            **tls,
         )
     except InvalidStatus as error:
         status = error.response.status_code
         if status == 401:
             raise LinkError(f"The verifier at {url} wants a valid API key. Pass its key.") from None
         cause = f"it answered HTTP {status}"
+        if status == 429:
+            remedy = "This key has too many connections. Close some."
+    except ssl.SSLCertVerificationError as error:
+        cause = f"its certificate is not trusted ({error.verify_message})"
+        remedy = (
+            "Check the host name. For a private authority, give its certificate as the CA file."
+        )
     except TimeoutError:
         cause = f"no answer in {OPEN_TIMEOUT_S} s"
     except ConnectionError as error:
         cause = os.strerror(error.errno) if error.errno else "the connection was dropped"
     except (OSError, ValueError, ImportError, WebSocketException) as error:
         cause = str(error)
-    raise UnreachableError(
-        f"Cannot reach a verifier at {url}: {cause}. "
-        "Check the address, and that `edgespec serve` is running there."
-    )
+    raise UnreachableError(f"Cannot reach a verifier at {url}: {cause}. {remedy}")
+
+
+def _trust(ca_file: str | os.PathLike[str], is_secure: bool) -> ssl.SSLContext:
+    if not is_secure:
+        raise LinkError("A CA file is given, but the address is not encrypted. Use wss://.")
+    try:
+        return ssl.create_default_context(cafile=os.path.expanduser(ca_file))
+    except OSError as error:
+        cause = "it is not PEM" if isinstance(error, ssl.SSLError) else error.strerror
+        raise LinkError(f"Cannot use the CA file {ca_file}: {cause}. Check it.") from None
 
 
 def _is_loopback(host: str) -> bool:

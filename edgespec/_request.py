@@ -9,10 +9,12 @@ import msgspec
 from edgespec._drafting import Job
 from edgespec._reply import Chunk, Reply
 from edgespec._thinking import ThinkingSplitter
-from edgespec_protocols.errors import EdgespecError
+from edgespec_protocols.errors import EdgespecError, ProtocolError
 from edgespec_protocols.messages import ChatMessage, Commit, Generate, Logprobs, Started, Welcome
 from edgespec_protocols.options import Options
 from edgespec_protocols.source import Task
+
+_MAX_REPLY_CHARS = 2**23
 
 Prompt = Sequence[ChatMessage] | str
 """A chat, or raw text to continue."""
@@ -58,6 +60,20 @@ class Request:
             stats.prompt_tokens, stats.cached_tokens = len(started.prompt_ids), started.num_cached
             if not isinstance(self.prompt, str):
                 self._splitter = ThinkingSplitter("thinking" if started.is_thinking else "opening")
+
+    def check(self, commit: Commit, target: Welcome) -> None:
+        """Raise `ProtocolError` for more than an honest verifier could send."""
+        reply, room = self.reply, target.context_length - len(self.prompt_ids)
+        num_chars = len(reply.text) + len(reply.reasoning) + len(commit.text)
+        if (
+            len(reply.token_ids) + len(commit.tokens) > min(self.options.max_tokens or room, room)
+            or num_chars > _MAX_REPLY_CHARS
+            or max(commit.tokens) >= target.vocab_size
+            or len(commit.logprobs) != (self.options.logprobs is not None) * len(commit.tokens)
+        ):
+            raise ProtocolError(
+                "The verifier sent more than the reply can hold, or not its tokens."
+            )
 
     def commit(self, commit: Commit) -> None:
         """Deliver the drafted tokens of a pass, and then the one that the pass added."""

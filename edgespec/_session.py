@@ -208,6 +208,7 @@ class Session:
                 request.start(message)
                 self._begin_drafting(request, message.request_id, self.channel)
             case Commit():
+                request.check(message, self.target)
                 request.lost_s = 0
                 count_commit(reply.stats, message, self._loop.time() - request.asked_at)
                 if self._drafting and request.job:

@@ -16,6 +16,7 @@ from edgespec._loop import BackgroundLoop
 from edgespec_engines.files import Model
 from edgespec_engines.interface import Capacity
 from edgespec_engines.loading import load, prepare
+from edgespec_server.access import Access, Keys
 from edgespec_server.daemon import listen
 from tests import tiny
 from tests.harness import make_verifier
@@ -114,11 +115,12 @@ def start_daemon(open_engine):
         loop = BackgroundLoop()
         stack.callback(loop.close)
 
-        def start(verifier, api_key=None):
-            daemon = listen(verifier, "127.0.0.1", 0, api_key)
-            port = loop.run(daemon.__aenter__())
-            stack.callback(lambda: loop.run(daemon.__aexit__(None, None, None)))
-            return f"ws://127.0.0.1:{port}"
+        def start(verifier, api_key=None, tls=None, **access):
+            access.setdefault("keys", Keys([api_key] if api_key else []))
+            listening = listen(verifier, "127.0.0.1", 0, Access(**access), tls)
+            daemon = loop.run(listening.__aenter__())
+            stack.callback(lambda: loop.run(listening.__aexit__(None, None, None)))
+            return f"{'wss' if tls else 'ws'}://127.0.0.1:{daemon.port}"
 
         yield start
 

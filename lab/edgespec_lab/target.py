@@ -62,10 +62,10 @@ def _main(pipe: Connection, model: Model, threads: int) -> None:
 
 
 async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
-    async with listen(verifier, "127.0.0.1", 0) as port:
+    async with listen(verifier, "127.0.0.1", 0) as daemon:
         with suppress(EOFError, OSError):
             tokenizer = verifier.engine.tokenizer
-            pipe.send((port, tuple(tokenizer.pieces), tokenizer.end_tokens))
+            pipe.send((daemon.port, tuple(tokenizer.pieces), tokenizer.end_tokens))
             while True:
                 chat, verifier.waits, is_cold = await asyncio.to_thread(pipe.recv)
                 verifier.calibration = Calibration()  # earlier trials showed it this very reply

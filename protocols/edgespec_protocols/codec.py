@@ -1,5 +1,7 @@
 """Messages to frames and back. A frame is one byte that names the encoding, then the payload."""
 
+from contextlib import suppress
+
 import msgspec
 import zstandard
 
@@ -45,6 +47,15 @@ def decode(frame: bytes | str) -> Message:
         return _decoder.decode(_decompress(payload) if encoding == _ZSTD else payload)
     except (ValueError, OverflowError, RecursionError, zstandard.ZstdError) as error:
         raise ProtocolError(f"Malformed frame: {str(error)[:200]}.") from None
+
+
+def payload_bytes(frame: bytes | str) -> int:
+    """Return how much decoding a frame would go through, without doing so."""
+    with suppress(zstandard.ZstdError):
+        if isinstance(frame, bytes) and frame[:1] == _ZSTD:
+            size = zstandard.frame_content_size(frame[1:32])
+            return size if 0 <= size <= MAX_PAYLOAD_BYTES else len(frame)  # or it is refused
+    return len(frame)
 
 
 def _decompress(payload: bytes) -> bytes:

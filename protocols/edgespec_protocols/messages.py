@@ -2,18 +2,33 @@
 
 Each is a msgpack array: its tag, then its fields in order. A later release may only append fields
 that have defaults, since older peers skip what they do not know.
+
+A byte of msgpack can become a whole Python object, so whatever a peer can repeat has a bound.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 VERSION = 1
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+MAX_CONTEXT_LENGTH = 2**21
+MAX_ERROR_CHARS = 4096
 
 Count = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=2**32)]
 FinishReason = Literal["stop", "length", "cancelled"]
+Name = Annotated[str, Meta(max_length=1024)]
+Text = Annotated[str, Meta(max_length=2**18)]
+Reason = Annotated[str, Meta(max_length=MAX_ERROR_CHARS)]
+Piece = Annotated[bytes, Meta(max_length=1024)]
+Ids = Annotated[tuple[Count, ...], Meta(max_length=MAX_CONTEXT_LENGTH)]
+_Scalar = bool | int | float | str | None
+OptionValue = (
+    _Scalar
+    | Annotated[list[_Scalar], Meta(max_length=1024)]
+    | Annotated[dict[str | int, _Scalar], Meta(max_length=1024)]
+)
 
 
 class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,7 +40,7 @@ class Candidate(Struct, frozen=True, array_like=True):
     """A token with the target's log-probability of it, before penalties and temperature."""
 
     token_id: Count
-    piece: bytes
+    piece: Piece
     """Its bytes, which may be part of a character."""
     logprob: float
 
@@ -33,7 +48,7 @@ class Candidate(Struct, frozen=True, array_like=True):
 class Logprobs(Candidate, frozen=True):
     """A token of the reply, and its rivals."""
 
-    top: tuple[Candidate, ...]
+    top: Annotated[tuple[Candidate, ...], Meta(max_length=64)]
     """The likeliest tokens at its position, best first."""
 
 
@@ -55,7 +70,7 @@ class _Message(Struct, frozen=True, array_like=True, tag=str.lower):
 
 
 class Hello(_Message, frozen=True):
-    versions: tuple[Count, ...]
+    versions: Annotated[tuple[Count, ...], Meta(max_length=64)]
     vocabulary_digest: bytes | None = None
     """That of the draft model, if there is one."""
     session_id: Annotated[bytes, Meta(min_length=16, max_length=64)] | None = None
@@ -64,28 +79,28 @@ class Hello(_Message, frozen=True):
 
 class Welcome(_Message, frozen=True):
     version: Count
-    model: str
-    context_length: Count
+    model: Name
+    context_length: Annotated[int, Meta(ge=1, le=MAX_CONTEXT_LENGTH)]
     vocab_size: Count
-    end_tokens: tuple[Count, ...]
-    fingerprint: str
+    end_tokens: Annotated[tuple[Count, ...], Meta(max_length=1024)]
+    fingerprint: Name
     """The same on all verifiers that would give the same replies, up to rounding."""
-    step_seconds: Annotated[tuple[Seconds, ...], Meta(min_length=1)]
+    step_seconds: Annotated[tuple[Seconds, ...], Meta(min_length=1, max_length=256)]
     """The time of a pass of one token, two tokens, and so on."""
-    pieces: tuple[bytes, ...] | None = None
+    pieces: Annotated[tuple[Piece, ...], Meta(max_length=2**20)] | None = None
     """The target's vocabulary, sent only when the client's digest differs."""
-    draft: str | None = None
+    draft: Name | None = None
     """The hub id of a draft model that suits the target."""
 
 
 class Generate(_Message, frozen=True):
     request_id: Count
-    messages: tuple[ChatMessage, ...]
-    options: dict[str, Any]
-    """Left unchecked here, so that a bad option fails its request and not the connection."""
-    prompt_ids: tuple[Count, ...] = ()
+    messages: Annotated[tuple[ChatMessage, ...], Meta(max_length=2**16)]
+    options: Annotated[dict[str, OptionValue], Meta(max_length=64)]
+    """Only the shape is checked here, so a bad option fails its request, not the connection."""
+    prompt_ids: Ids = ()
     """To resume a reply: those of its `Started`, which then stand in for `messages`."""
-    reply_ids: tuple[Count, ...] = ()
+    reply_ids: Ids = ()
     """To resume a reply: the tokens that it has."""
     text: str | None = None
     """Raw text to continue, which then stands in for `messages`."""
@@ -93,7 +108,7 @@ class Generate(_Message, frozen=True):
 
 class Started(_Message, frozen=True):
     request_id: Count
-    prompt_ids: Annotated[tuple[Count, ...], Meta(min_length=1)]
+    prompt_ids: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_CONTEXT_LENGTH)]
     num_cached: Count
     is_thinking: bool = False
     """Whether the prompt ends in an open block of reasoning."""
@@ -108,8 +123,8 @@ class Commit(_Message, frozen=True):
     """The outcome of one pass."""
 
     request_id: Count
-    tokens: Annotated[tuple[Count, ...], Meta(min_length=1)]
-    text: str
+    tokens: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=256)]
+    text: Text
     num_accepted: Count
     """How many of `tokens`, from the first, were drafted."""
     num_drafted: Count
@@ -117,7 +132,7 @@ class Commit(_Message, frozen=True):
     draft_depth: Annotated[int, Meta(ge=0, le=255)]
     """The depth of the deepest of those nodes."""
     step: Step = Step()
-    logprobs: tuple[Logprobs, ...] = ()
+    logprobs: Annotated[tuple[Logprobs, ...], Meta(max_length=256)] = ()
     num_accepted_chars: Count = 0
     """How much of `text` the drafted tokens released."""
 
@@ -129,7 +144,7 @@ class Cancel(_Message, frozen=True):
 class Finished(_Message, frozen=True):
     request_id: Count
     reason: FinishReason
-    text: str
+    text: Text
     """Text that was held back until now."""
 
 
@@ -137,15 +152,15 @@ class Refused(_Message, frozen=True):
     """One request has failed."""
 
     request_id: Count
-    code: str
-    message: str
+    code: Name
+    message: Reason
 
 
 class Fatal(_Message, frozen=True):
     """The connection has failed, and closes next."""
 
-    code: str
-    message: str
+    code: Name
+    message: Reason
 
 
 ClientMessage = Hello | Generate | Draft | Cancel

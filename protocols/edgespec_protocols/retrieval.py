@@ -17,6 +17,7 @@ _MIN_CHANCE = 0.1
 _MIN_SURVIVAL = 0.1
 _MAX_DEPTH = 96
 _MAX_TREE_NODES = 512
+_MAX_INDEXED_TOKENS = 2**16
 
 Role = Literal["best", "rival", "replaced", "replacement"]
 
@@ -45,7 +46,7 @@ class Retrieval:
 
     def begin(self, task: Task, tree: DraftTree) -> None:
         self._task, self._tree = task, tree
-        self._matcher = Matcher([*task.prompt_ids, *tree.committed])
+        self._matcher = Matcher([*task.prompt_ids, *tree.committed][-_MAX_INDEXED_TOKENS:])
         self._matches: dict[Node, Match] = {}
         self._replacements: dict[int, int] = {}
         """What this reply has written instead of a token, in the middle of a copy."""

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from edgespec_engines.files import Model
 from edgespec_protocols.errors import EdgespecError
+from edgespec_server.access import Access, Keys
 from edgespec_server.daemon import listen
 from edgespec_server.verifier import Verifier
 
@@ -30,8 +31,8 @@ def main() -> None:
 
 
 async def _serve(verifier: Verifier, api_key: str) -> None:
-    async with listen(verifier, "127.0.0.1", 0, api_key) as port:
-        print(json.dumps({"port": port}), flush=True)
+    async with listen(verifier, "127.0.0.1", 0, Access(Keys([api_key]))) as daemon:
+        print(json.dumps({"port": daemon.port}), flush=True)
         await asyncio.Future()
 
 

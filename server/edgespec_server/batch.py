@@ -13,7 +13,7 @@ from edgespec_server.cache import Cache, Trunk
 from edgespec_server.request import Request
 from edgespec_server.scheduler import Scheduler
 
-MAX_QUEUED_REQUESTS = 64
+MAX_QUEUED_REQUESTS = 256
 
 _HEADROOM_TOKENS = 16  # per running request, so that one that joins is not preempted at once
 
@@ -23,9 +23,19 @@ class Batch:
         self.cache = Cache(engine)
         self.running: dict[Request, Trunk] = {}
         """Oldest first."""
+        self.num_preemptions = 0
         self._queue: deque[Request] = deque()
         self._scheduler = scheduler
         self._cache_tokens = engine.capacity.cache_tokens
+
+    @property
+    def num_queued(self) -> int:
+        return len(self._queue)
+
+    @property
+    def cache_share(self) -> float:
+        """That of the running requests. Any thread may ask."""
+        return sum(request.length for request in list(self.running)) / self._cache_tokens
 
     def enqueue(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this at any time."""
@@ -43,7 +53,7 @@ class Batch:
             self.preempt(next(reversed(self.running)))
         while self._queue and self._can_join(self._queue[0]):
             request = self._queue.popleft()
-            trunk = self.running[request] = self.cache.acquire(request.token_ids)
+            trunk = self.running[request] = self.cache.acquire(request.token_ids, request.owner)
             request.start(num_cached=len(trunk.ids))
         self.cache.shrink_idle(self._free_tokens())
 
@@ -56,6 +66,7 @@ class Batch:
     def preempt(self, request: Request) -> None:
         self.remove(request)
         self._queue.appendleft(request)
+        self.num_preemptions += 1
 
     def _free_tokens(self) -> int:
         return self._cache_tokens - sum(request.length for request in self.running)

@@ -1,7 +1,8 @@
 """Which tokens the engine's cache holds, and for whom.
 
 A trunk outlives its request. It then lies idle, for the next turn of the chat or the same request
-after a preemption, until its room is needed.
+after a preemption, until its room is needed. Only its owner's requests can reuse it: how much of a
+prompt was cached shows in the time to the first token, and would give away what others have asked.
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ _MAX_CUT_TOKENS = 32
 class Trunk:
     sequence: int
     ids: list[int] = field(default_factory=list)
+    owner: object = None
 
 
 class Cache:
@@ -33,9 +35,12 @@ class Cache:
     def num_idle_tokens(self) -> int:
         return sum(len(trunk.ids) for trunk in self._idle)
 
-    def acquire(self, token_ids: Sequence[int]) -> Trunk:
-        """Return an idle trunk that holds the longest prefix of `token_ids` cached anywhere."""
-        lengths = {trunk: reusable_length(trunk.ids, token_ids) for trunk in self._trunks}
+    def acquire(self, token_ids: Sequence[int], owner: object) -> Trunk:
+        """Return an idle trunk with the longest prefix of `token_ids` that `owner` has cached."""
+        lengths = {
+            trunk: reusable_length(trunk.ids, token_ids) if trunk.owner is owner else 0
+            for trunk in self._trunks
+        }
         source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
         length = lengths[source]
         # A trunk that would lose much is another chat's, which only shares a system prompt.
@@ -44,6 +49,7 @@ class Cache:
         )
         trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
         self._idle.remove(trunk)
+        trunk.owner = owner
         if trunk is source:
             self.cut(trunk, length)
         else:

@@ -2,16 +2,19 @@
 
 import asyncio
 import logging
+import traceback
 from contextlib import suppress
+from functools import partial
 
-from websockets.asyncio.server import ServerConnection
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
+from edgespec_protocols import codec
 from edgespec_protocols.block import Block
 from edgespec_protocols.connection import Connection, Role
-from edgespec_protocols.errors import BusyError, ProtocolError, RequestError
+from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError
 from edgespec_protocols.messages import (
+    MAX_ERROR_CHARS,
     VERSION,
     Cancel,
     Draft,
@@ -26,56 +29,101 @@ from edgespec_protocols.messages import (
     Welcome,
 )
 from edgespec_protocols.retrieval import Retrieval
+from edgespec_server import limits
+from edgespec_server.access import Account
+from edgespec_server.calibration import Calibration
+from edgespec_server.ledger import Ledger
+from edgespec_server.metrics import Metrics
 from edgespec_server.request import Request
+from edgespec_server.transport import Socket
 from edgespec_server.worker import Worker
 
 logger = logging.getLogger(__name__)
+
+Sessions = dict[tuple[Account, bytes], "Peer"]
+"""Each client's latest connection."""
 
 _NUM_TOLD_SIZES = 33
 
 
 class Peer:
     def __init__(
-        self, socket: ServerConnection, worker: Worker, sessions: dict[bytes, "Peer"]
+        self,
+        socket: Socket,
+        worker: Worker,
+        sessions: Sessions,
+        metrics: Metrics,
+        max_requests: int,
     ) -> None:
-        """`sessions` is shared by all peers, and holds each client's latest."""
+        assert socket.account is not None
+        self.socket = socket
+        self.num_requests = 0
+        self._account, self._max_requests = socket.account, max_requests
         self._sessions = sessions
         self._session_id: bytes | None = None
-        self._socket = socket
         self._worker = worker
+        self._metrics = metrics
         self._engine = worker.verifier.engine
-        # Its requests share one record, so that a new request wipes no slate clean.
-        self._calibration = worker.verifier.calibration.fork()
+        self._calibration: Calibration | None = None
         self._loop = asyncio.get_running_loop()
         self._connection = Connection(Role.SERVER)
+        self._allowance = limits.Allowance(self._loop.time())
+        self._is_greeted = False
+        self._idle_since = self._loop.time()
         self._requests: dict[int, Request] = {}
-        self._outbox: asyncio.Queue[ServerMessage] = asyncio.Queue()
+        self._outbox: asyncio.Queue[ServerMessage | tuple[CloseCode, str]] = asyncio.Queue()
+        """Messages, and at last how to close."""
+        self._is_dismissed = False
 
     async def serve(self) -> None:
         """Serve until the connection ends. Whatever it leaves unfinished is cancelled."""
         writer = asyncio.create_task(self._write())
         try:
-            async for frame in self._socket:
-                await self._handle(self._connection.receive(frame))
+            async for frame in self.socket:
+                self._allowance.spend(self._loop.time(), codec.payload_bytes(frame))
+                if not self._is_dismissed:
+                    await self._handle(self._connection.receive(frame))
+                await asyncio.sleep(0)  # a full socket would otherwise keep the loop to itself
         except ProtocolError as error:
-            logger.warning("Closing a connection: %s", error)
-            self._cancel_all()
-            self._outbox.put_nowait(Fatal(error.code, str(error)))
+            self.socket.note_refusal("protocol")
+            self._outbox.put_nowait(Fatal(error.code, str(error)[:MAX_ERROR_CHARS]))
+            self.dismiss(CloseCode.PROTOCOL_ERROR, "")
             await writer
-        except ConnectionClosed:
-            pass
+        except ConnectionClosed as closed:
+            if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
+                self.socket.note_refusal("frame_size")
         finally:
-            self._cancel_all()
+            self.dismiss(CloseCode.NORMAL_CLOSURE, "")
             writer.cancel()
-            if self._session_id and self._sessions.get(self._session_id) is self:
-                del self._sessions[self._session_id]
+            if self._session_id and self._sessions.get((self._account, self._session_id)) is self:
+                del self._sessions[self._account, self._session_id]
+
+    def check(self, now: float) -> None:
+        """Apply the limits that go by the clock."""
+        self.socket.check(now)
+        idle_s = 0 if self.num_requests else now - self._idle_since
+        if self._account.is_revoked:
+            self.dismiss(CloseCode.POLICY_VIOLATION, "The API key has been revoked.")
+        elif not self._is_greeted and idle_s > limits.HANDSHAKE_S:
+            self.dismiss(CloseCode.POLICY_VIOLATION, f"No hello came in {limits.HANDSHAKE_S} s.")
+        elif idle_s > limits.IDLE_S:
+            self.dismiss(CloseCode.GOING_AWAY, f"No request came in {limits.IDLE_S} s.")
+
+    def dismiss(self, code: CloseCode, reason: str) -> None:
+        """Close after what is queued. The client hears no more of its requests, so it resumes."""
+        if not self._is_dismissed:
+            self._is_dismissed = True
+            self._outbox.put_nowait((code, reason))
+            for request in self._requests.values():
+                request.cancel()
 
     async def _handle(self, message: Message | None) -> None:
         match message:
             case Hello():
                 self._take_over(message.session_id)
                 # Sent before the next frame is read, so a request may follow its hello at once.
-                await self._socket.send(self._connection.send(self._welcome(message)))
+                await self._send(self._welcome(message))
+                self._is_greeted = True
             case Generate():
                 await self._generate(message)
             case Draft() if message.request_id in self._requests:
@@ -86,9 +134,10 @@ class Peer:
     def _take_over(self, session_id: bytes | None) -> None:
         """The client's last connection may look open here, with replies that nobody will read."""
         if session_id:
-            if earlier := self._sessions.get(session_id):
-                earlier._socket.transport.abort()
-            self._session_id, self._sessions[session_id] = session_id, self
+            if earlier := self._sessions.get((self._account, session_id)):
+                self._calibration = earlier._calibration
+                earlier.socket.transport.abort()
+            self._session_id, self._sessions[self._account, session_id] = session_id, self
 
     def _welcome(self, hello: Hello) -> Welcome:
         if VERSION not in hello.versions:
@@ -111,33 +160,70 @@ class Peer:
         )
 
     async def _generate(self, message: Generate) -> None:
-        tokenizer, length = self._engine.tokenizer, self._engine.capacity.context_length
-        sources = [Retrieval()] if self._worker.verifier.retrieves else []
+        facts = self.socket.facts
+        facts["request"] = label = f"{facts['connection']}-{message.request_id}"
+        ledger = Ledger(self._metrics, facts, self._loop.time)
+        self._count_requests(+1)
         try:
-            request = await asyncio.to_thread(
-                Request, message, tokenizer, length, self._calibration, self._post, sources
-            )
+            if self._account.num_requests > self._max_requests:
+                raise BusyError(f"This key has {self._max_requests} requests open. Wait for some.")
+            request = await asyncio.to_thread(self._make_request, message, ledger)
+            request.owner, request.label = self._account, label
+            if self._is_dismissed:
+                request.cancel()
             self._worker.submit(request)
             self._requests[message.request_id] = request
-        except (RequestError, BusyError) as error:
-            self._outbox.put_nowait(Refused(message.request_id, error.code, str(error)))
+            self._metrics.resumes.inc(bool(message.prompt_ids))
+        except Exception as error:
+            if not isinstance(error, EdgespecError):  # without its words, which may be the prompt's
+                trace = "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
+                logger.error("A request could not be read", extra={**facts, "traceback": trace})
+                error = EdgespecError(f"The verifier failed on request {label}. See its log.")
+            self._metrics.refusals.labels(error.code).inc()
+            self._deliver(
+                ledger, Refused(message.request_id, error.code, str(error)[:MAX_ERROR_CHARS])
+            )
 
-    def _post(self, message: ReplyMessage) -> None:
+    def _make_request(self, message: Generate, ledger: Ledger) -> Request:
+        verifier = self._worker.verifier
+        # Its requests share one record, so that a new request wipes no slate clean.
+        self._calibration = self._calibration or verifier.calibration.fork()
+        return Request(
+            message,
+            self._engine.tokenizer,
+            self._engine.capacity.context_length,
+            self._calibration,
+            partial(self._post, ledger),
+            [Retrieval()] if verifier.retrieves else [],
+        )
+
+    def _count_requests(self, change: int) -> None:
+        self.num_requests += change
+        self._account.num_requests += change
+        self._idle_since = self._loop.time()
+
+    def _post(self, ledger: Ledger, message: ReplyMessage) -> None:
         """Take a message from the verifier's thread."""
         with suppress(RuntimeError):  # the loop has closed, as the daemon shuts down
-            self._loop.call_soon_threadsafe(self._outbox.put_nowait, message)
+            self._loop.call_soon_threadsafe(self._deliver, ledger, message)
+
+    def _deliver(self, ledger: Ledger, message: ReplyMessage) -> None:
+        ledger.note(message)
+        if isinstance(message, Finished | Refused):
+            self._requests.pop(message.request_id, None)
+            self._count_requests(-1)
+        if self.socket.paused and self._outbox.qsize() >= limits.MAX_UNSENT_MESSAGES:
+            self.socket.drop("not_reading")
+        elif not self._is_dismissed:
+            self._outbox.put_nowait(message)
 
     async def _write(self) -> None:
         with suppress(ConnectionClosed):
-            while True:
-                message = await self._outbox.get()
-                if isinstance(message, Finished | Refused):
-                    self._requests.pop(message.request_id, None)
-                await self._socket.send(self._connection.send(message))
-                if isinstance(message, Fatal):
-                    await self._socket.close(CloseCode.PROTOCOL_ERROR)
-                    return
+            while not isinstance(item := await self._outbox.get(), tuple):
+                await self._send(item)
+            await self.socket.close(*item)
 
-    def _cancel_all(self) -> None:
-        for request in self._requests.values():
-            request.cancel()
+    async def _send(self, message: ServerMessage) -> None:
+        frame = self._connection.send(message)
+        self._metrics.sent_bytes.inc(len(frame))
+        await self.socket.send(frame)

@@ -29,11 +29,18 @@ from edgespec_server.scheduler import Offer
 from edgespec_server.text import ReplyText
 
 _MAX_WAITING_BLOCKS = 256
-_MAX_CHARS_PER_TOKEN = 128  # generous; it only spares the tokenizer a hopeless prompt
+_MAX_MERGED_NODES = 1024  # per pass, which all requests wait for
+_MAX_MESSAGES = 4096
+_MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt
 
 
 class Request:
     """`receive` and `cancel` may be called from any thread. The rest belongs to the verifier's."""
+
+    owner: object = None
+    """Cached tokens are shared only among requests with the same one."""
+    label = ""
+    """Its id in the log."""
 
     def __init__(
         self,
@@ -88,8 +95,12 @@ class Request:
 
     def merge_drafts(self) -> None:
         """Bring the blocks that have arrived into the tree, and add our own drafts."""
-        for _ in range(len(self._blocks)):
-            self.tree.merge(self._blocks.popleft(), len(self._tokenizer.pieces))
+        blocks = [self._blocks.popleft() for _ in range(len(self._blocks))]
+        excess = sum(len(block.nodes) for block in blocks) - _MAX_MERGED_NODES
+        for block in blocks:
+            if excess <= 0:
+                self.tree.merge(block, len(self._tokenizer.pieces))
+            excess -= len(block.nodes)
         for source in self._sources:
             source.grow(tuple)
 
@@ -136,7 +147,10 @@ class Request:
         return tokens
 
     def refuse(self) -> None:
-        message = "The verifier failed on this request, perhaps for lack of memory. See its log."
+        message = (
+            "The verifier failed on this request, perhaps for lack of memory. "
+            f"See its log, under {self.label}."
+        )
         self._send(Refused(self.request_id, VerifierError.code, message))
 
     def finish(self) -> None:
@@ -172,7 +186,11 @@ class Request:
 
 
 def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> list[int]:
-    num_chars = sum(len(turn.content) for turn in message.messages) + len(message.text or "")
+    if (count := len(message.messages)) > _MAX_MESSAGES:
+        raise RequestError(f"The chat has {count} messages. Send at most {_MAX_MESSAGES}.")
+    num_chars = len(message.text or "") + sum(
+        len(m.role) + len(m.content) for m in message.messages
+    )
     if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
         raise _too_long(f"{num_chars} characters", context_length)
     prompt_ids = list(message.prompt_ids)

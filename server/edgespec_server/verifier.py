@@ -52,7 +52,7 @@ class Verifier:
         self.calibration = Calibration()
         """What each connection forks its own from."""
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, token_latency_s)
-        self._batch = Batch(engine, self._scheduler)
+        self.batch = Batch(engine, self._scheduler)
 
     @classmethod
     def load(
@@ -77,12 +77,12 @@ class Verifier:
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""
-        self._batch.enqueue(request)
+        self.batch.enqueue(request)
 
     def step(self) -> bool:
         """Run at most one pass, and send what came of it. Returns False if there was no work."""
-        self._batch.refresh()
-        requests = list(self._batch.running)
+        self.batch.refresh()
+        requests = list(self.batch.running)
         if self.is_broken:
             self._test_engine()
         if self.is_broken or not requests:
@@ -106,14 +106,14 @@ class Verifier:
 
     def forget(self) -> None:
         """Drop the tokens of past requests, so that the next prompt is computed from its start."""
-        self._batch.cache.shrink_idle(0)
+        self.batch.cache.shrink_idle(0)
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
         return self._scheduler.admit([request.offer() for request in decoding], num_tokens)
 
     def _plan(self, requests: Sequence[Request]) -> tuple[list[Feed], list[Admitted]]:
-        trunks = self._batch.running
+        trunks = self.batch.running
         pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
         for request in requests:
             request.merge_drafts()
@@ -152,14 +152,14 @@ class Verifier:
         ]
 
     def _settle(self, request: Request, feed: Feed, output: Output, step: Step) -> None:
-        trunk, root = self._batch.running[request], request.tree.root
+        trunk, root = self.batch.running[request], request.tree.root
         trunk.ids += feed.tokens
         if feed.needs_logits:
             # The last token stays out of the cache: it is the next pass's input.
             *accepted, _ = request.commit(feed, output, step)
             self.engine.keep(trunk.sequence, root.follow(accepted))
             trunk.ids += accepted
-            self._batch.cache.cut(trunk, len(trunk.ids))
+            self.batch.cache.cut(trunk, len(trunk.ids))
 
     def _recover(self, requests: Sequence[Request]) -> None:
         """Start over after a failed pass, with more memory.
@@ -167,10 +167,10 @@ class Verifier:
         The idle trunks give way first, or else the youngest request. If a pass fails again, the
         longest request is the likelier cause, and would go on failing all others.
         """
-        cache, longest = self._batch.cache, max(requests, key=lambda request: request.length)
+        cache, longest = self.batch.cache, max(requests, key=lambda request: request.length)
         had_idle_tokens = cache.num_idle_tokens > 0
         cache.shrink_idle(0)
-        for trunk in self._batch.running.values():
+        for trunk in self.batch.running.values():
             cache.cut(trunk, 0)
         if longest.has_met_failure:
             self._fail(longest)
@@ -192,7 +192,7 @@ class Verifier:
         self.is_broken = not has_run
 
     def _fail(self, request: Request) -> None:
-        logger.exception("A request failed")
-        self._batch.cache.cut(self._batch.running[request], 0)
-        self._batch.remove(request)
+        logger.exception("A request failed", extra={"request": request.label})
+        self.batch.cache.cut(self.batch.running[request], 0)
+        self.batch.remove(request)
         request.refuse()

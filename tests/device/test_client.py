@@ -68,7 +68,7 @@ def test_leaving_the_loop_cancels_and_nothing_leaks_into_the_next_reply(
         break
     assert stream.reply.finish_reason == "cancelled"
     assert stream.reply.token_ids
-    wait_until(lambda: not verifier._batch.running)
+    wait_until(lambda: not verifier.batch.running)
     assert len(feeds) < 25
     assert client.chat(PROMPT, **OPTIONS).token_ids == truth
 
@@ -156,14 +156,24 @@ def test_loopback_ignores_proxy_variables(url, monkeypatch):
             assert client.model == "tiny"
 
 
-def test_a_garbled_frame_raises_and_the_verified_text_stays():
+@pytest.mark.parametrize(
+    "frame",
+    [
+        b"junk",
+        encode(Commit(0, (5,) * 15, "past the context", 0, 0, 0)),
+        encode(Commit(0, (16,), "past the vocabulary", 0, 0, 0)),
+        encode(Commit(0, (5,), "x" * 2**20, 0, 0, 0)),
+    ],
+    ids=["junk", "tokens", "id", "text"],
+)
+def test_a_frame_that_no_verifier_could_send_raises_and_the_verified_text_stays(frame):
     def fake_verifier(connection):
         connection.recv()
         connection.send(encode(Welcome(1, "fake", 16, 16, (), "f", (0.1,))))
         connection.recv()
         connection.send(encode(Started(0, (1,), 0)))
         connection.send(encode(Commit(0, (5,), "so far", 0, 0, 0)))
-        connection.send(b"junk")
+        connection.send(frame)
 
     with serve(fake_verifier, "127.0.0.1", 0) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

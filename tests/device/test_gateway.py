@@ -12,6 +12,7 @@ import openai
 import pytest
 
 from edgespec import Client
+from tests.daemons import run_daemon
 from tests.harness import CHAT, script, spy_on, wait_until
 
 MESSAGES = [{"role": "user", "content": CHAT[0].content}]
@@ -134,8 +135,16 @@ def test_a_reader_that_leaves_frees_the_verifier(port, verifier, stream):
     connection.request("POST", "/v1/chat/completions", body, {"Authorization": "Bearer key"})
     wait_until(lambda: len(feeds) > 4)
     connection.close()
-    wait_until(lambda: not verifier._batch.running)
+    wait_until(lambda: not verifier.batch.running)
     assert len(feeds) < 100
+
+
+def test_the_gateway_follows_its_verifier_to_another_model(start_gateway, target_path, draft_path):
+    with run_daemon(target_path) as first:
+        port = start_gateway(f"ws://127.0.0.1:{first.port}")
+    with run_daemon(draft_path, port=first.port):
+        statuses = [fetch(port, "POST", "/v1/chat/completions", json.dumps(ASK))[0] for _ in "ab"]
+    assert statuses == [502, 200]
 
 
 def test_only_those_who_may_get_in(port):

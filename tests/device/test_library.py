@@ -46,7 +46,7 @@ async def test_every_way_out_of_an_async_stream_frees_the_verifier(url, verifier
                 await asyncio.to_thread(wait_until, lambda: stream.reply.token_ids)
         else:
             await asyncio.wait([asyncio.create_task(read())])
-        await asyncio.to_thread(wait_until, lambda: not verifier._batch.running)
+        await asyncio.to_thread(wait_until, lambda: not verifier.batch.running)
         assert stream.reply.finish_reason == "cancelled"
         assert 0 < stream.reply.usage.completion_tokens < len(feeds) + 1 < 100
 
@@ -103,7 +103,7 @@ def test_a_timeout_cancels_and_keeps_what_arrived(url, verifier):
         with pytest.raises(ReplyTimeoutError, match="over 1 s"):
             list(stream)
         assert stream.reply.finish_reason == "cancelled"
-        wait_until(lambda: not verifier._batch.running)
+        wait_until(lambda: not verifier.batch.running)
         assert client.chat(PROMPT, **OPTIONS, timeout=60).finish_reason == "length"
         with pytest.raises(RequestError, match="timeout is 0"):
             client.chat(PROMPT, timeout=0)

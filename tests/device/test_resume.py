@@ -1,8 +1,5 @@
 """Replies that outlive a real daemon."""
 
-import re
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,18 +7,10 @@ import psutil
 import pytest
 
 from edgespec import Client, LinkError, VerifierError
+from tests.daemons import run_daemon
 from tests.harness import CHAT, plain_reply
 
 OPTIONS = {"temperature": 0.8, "seed": 3, "max_tokens": 200, "frequency_penalty": 0.3}
-# The tiny model would have finished before anything could kill it.
-SLOW_DAEMON = """
-import sys, time
-from edgespec_server.verifier import Verifier
-from edgespec_tui.cli import main
-step = Verifier.step
-Verifier.step = lambda self: (time.sleep(0.01), step(self))[1]
-main(sys.argv[1:])
-"""
 
 
 @pytest.fixture
@@ -29,13 +18,8 @@ def serve():
     with ExitStack() as stack:
 
         def start(model: Path, port=0):
-            command = [sys.executable, "-c", SLOW_DAEMON, "serve", model, "--port", str(port)]
-            daemon = subprocess.Popen(
-                [*command, "--threads", "1"], stderr=subprocess.PIPE, text=True
-            )
-            stack.enter_context(daemon)
-            stack.callback(daemon.kill)
-            return daemon, int(re.search(r"ws://\S+:(\d+)", daemon.stderr.readline())[1])
+            daemon = stack.enter_context(run_daemon(model, port=port))
+            return daemon, daemon.port
 
         yield start
 

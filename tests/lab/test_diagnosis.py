@@ -5,7 +5,6 @@ from edgespec_lab.diagnosis import diagnose, measure_link
 from edgespec_lab.shape import parse_shape
 from edgespec_lab.sim.speed import assumed_drafter, assumed_verifier
 from edgespec_tui.cli import main
-from tests import tiny
 from tests.sim.helpers import Listener, cpu, good, make_traces, play, useless
 
 

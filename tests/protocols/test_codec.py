@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edgespec_protocols import errors
-from edgespec_protocols.codec import MAX_PAYLOAD_BYTES, decode, encode
+from edgespec_protocols.codec import MAX_PAYLOAD_BYTES, decode, encode, payload_bytes
 from edgespec_protocols.errors import ProtocolError, RequestError
 from edgespec_protocols.messages import (
     Cancel,
@@ -57,6 +57,11 @@ def plain(value):
 @pytest.mark.parametrize("message", MESSAGES, ids=lambda message: type(message).__name__)
 def test_messages_survive_the_round_trip(message):
     assert decode(encode(message)) == message
+
+
+def test_a_frame_s_cost_is_known_before_it_is_decoded():
+    assert 1000 < payload_bytes(encode(Draft(0, bytes(1000)))) < 1020
+    assert [payload_bytes(frame) for frame in (b"\x00abc", b"\x01abc", "text")] == [4] * 3
 
 
 def test_the_layout_on_the_wire_is_fixed():

@@ -62,7 +62,7 @@ def test_replies_are_the_same_in_any_batch(
     monkeypatch.setattr(Batch, "preempt", lambda b, r: (preempted.append(r), preempt(b, r)))
 
     while verifier.step() or waiting:
-        assert sum(len(trunk.ids) for trunk in verifier._batch.cache._trunks) <= cache_tokens + 48
+        assert sum(len(trunk.ids) for trunk in verifier.batch.cache._trunks) <= cache_tokens + 48
         if waiting and rng.random() < 0.4:
             users.append(waiting.pop().join(verifier))
         for user in users:

@@ -63,7 +63,7 @@ def test_a_connection_that_ends_mid_reply_frees_the_verifier(url, verifier, fare
         if farewell:
             socket.send(encode(farewell))
             assert "draft block" in receive(socket, Fatal).message
-    wait_until(lambda: not verifier._batch.running)
+    wait_until(lambda: not verifier.batch.running)
     assert len(feeds) < 100
 
 

@@ -95,7 +95,8 @@ def test_logprobs_are_the_target_s_for_every_token(verifier, truth):
     ("chat", "message"),
     [
         ([ChatMessage("user", "x" * 300)], "has 318 tokens, and the context holds 256"),
-        ([ChatMessage("user", "x" * 10**6)], "has 1000000 characters"),
+        ([ChatMessage("user", "x" * 10**6)], "has 1000004 characters"),
+        ([ChatMessage("", "")] * 4097, "4097 messages"),
         ([], "empty"),
     ],
 )

@@ -28,8 +28,8 @@ def text_of(tokens):
 
 
 def assert_clean(verifier):
-    assert not verifier._batch.running
-    assert not verifier._batch._queue
+    assert not verifier.batch.running
+    assert not verifier.batch._queue
     assert not any(verifier.engine.nodes.values())
     verifier.forget()
     assert not verifier.engine.trunks
@@ -70,7 +70,7 @@ def disturbed_run(seed):
                     assert (reply.token_ids, reply.text) == (tokens, text_of(tokens))
             for _ in range(30):  # a cancel may die with its link, until the daemon's ping finds out
                 await asyncio.sleep(2)
-                if not world.verifier._batch.running:
+                if not world.verifier.batch.running:
                     break
             assert not session._requests
             assert not session._drafting._jobs
@@ -196,7 +196,7 @@ def test_a_cancel_frees_the_verifier_within_one_step_and_touches_no_other(phase)
             assert bool(listener.reply.token_ids) == (phase == "decoding")
             session.cancel(listener.request)
             await asyncio.sleep(0.025 + 0.45)
-            assert len(world.verifier._batch.running) + len(world.verifier._batch._queue) == 1
+            assert len(world.verifier.batch.running) + len(world.verifier.batch._queue) == 1
             assert await other.end is None
             assert other.reply.token_ids == truth(LONG, 1)
 

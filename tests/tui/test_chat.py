@@ -245,6 +245,15 @@ async def test_a_server_that_turns_us_away_is_explained_and_the_prompt_kept(
     assert (prompt.text, "API key" in reply.details.error) == ("Hello", True)
 
 
+async def test_the_chat_asks_before_it_downloads_what_a_server_names(chat, verifier):
+    verifier.draft = "owner/not-downloaded"
+    async with chat("--draft", "auto") as user:
+        await user.sees("recommends owner/not-downloaded")
+        await user.press("enter")
+        await user.sees("Going on without the draft model")
+        await user.sees("ready")
+
+
 def test_killing_the_chat_mid_reply_loses_no_saved_message(url, verifier, store, tmp_path):
     script(verifier, "Done", LONG)
     spy_on(verifier.engine, delay_s=0.02)

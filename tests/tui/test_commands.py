@@ -31,7 +31,11 @@ def test_serve_and_run_work_as_two_processes(verifier, target_path, draft_path):
             output = subprocess.check_output([EDGESPEC, "run", PROMPT, "--json", *flags.split()])
         finally:
             daemon.terminate()
-        assert (daemon.wait(), daemon.stderr.read()) == (0, "")
+        assert daemon.wait() == 0
+        log = [json.loads(line) for line in daemon.stderr]
+    assert [line["message"] for line in log] == ["A request ended", "Draining", "Drained"]
+    assert log[0].items() >= {"key": "key 1", "outcome": "length", "reply_tokens": 30}.items()
+    assert log[0]["request"] == f"{log[0]['connection']}-0"
     reply = json.loads(output)
     assert reply["token_ids"] == plain_reply(verifier.engine, seed=5, max_tokens=30)
     assert reply.keys() == {"text", "token_ids", "finish_reason", "seed", "stats"}
@@ -55,6 +59,11 @@ def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, cap
     ("command", "message"),
     [
         ("run hi --model ./missing", "no file or folder './missing'"),
+        ("serve {model} --host 0.0.0.0", "or else --allow-anonymous"),
+        ("serve {model} --api-key-file missing", "Cannot read the keys"),
+        ("serve {model} --api-key a,", "key 2 is not"),
+        ("serve {model} --tls-cert {model}", "Cannot use the certificate"),
+        ("run hi --server {url} --ca-file x --draft none", "Use wss://"),
         ("serve", "Name a model"),
         ("gateway --port {port}", "Address already in use"),
         ("chat", "needs a terminal"),

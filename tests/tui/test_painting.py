@@ -7,7 +7,7 @@ from rich.style import Style
 from edgespec import Chunk
 from edgespec_tui.chat.history import Message
 from edgespec_tui.chat.markdown import Blocks, Look, text_of
-from edgespec_tui.chat.scene import Scene, paint
+from edgespec_tui.chat.scene import Scene, copyable, paint
 
 GREEN = Style(color="green")
 LOOK = Look(30, True, Style(), Style(dim=True), Style(bgcolor="#101010"), GREEN, False)
@@ -44,3 +44,4 @@ def test_a_guess_is_dimmed_and_takes_the_same_room_whatever_its_length():
     short, long = (painted(message, guess=guess) for guess in (" is", " is" + " blue" * 30))
     assert [text_of(line) for line in short] == ["The sky is", ""]
     assert (len(long), short[0][-1].style) == (2, LOOK.muted)
+    assert [*map(copyable, long)] == ["The sky", ""]

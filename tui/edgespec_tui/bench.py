@@ -14,7 +14,7 @@ from edgespec_lab.shape import Shape, parse_shape
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.options import Options
 from edgespec_tui import bench_load, bench_single
-from edgespec_tui.arguments import BENCH_MODES, LOAD_MODES
+from edgespec_tui.arguments.lab import BENCH_MODES, LOAD_MODES
 from edgespec_tui.progress import show_progress
 
 

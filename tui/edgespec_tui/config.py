@@ -16,7 +16,8 @@ import platformdirs
 
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.options import Options
-from edgespec_tui.arguments import CONFIGURED_COMMANDS, nonempty_key
+from edgespec_tui.arguments import CONFIGURED_COMMANDS
+from edgespec_tui.arguments.shared import nonempty_key
 from edgespec_tui.terminal import say
 
 FORMAT_VERSION = 1
@@ -46,7 +47,7 @@ def configure(args: Namespace, argv: Sequence[str], parsers: Mapping[str, Argume
     given = {name: value for name, value in vars(parsed).items() if value is not None}
     path = args.config or os.environ.get(f"{_PREFIX}CONFIG")
     file = _read_file(
-        Path(os.path.expanduser(path or _default_path())), flags, must_exist=bool(path)
+        Path(os.path.expanduser(path or _default_path())), flags, own, must_exist=bool(path)
     )
     layers = [given, _read_variables(own, _merged(flags.values())), file.commands[args.command]]
     layers.append(file.top)
@@ -89,6 +90,7 @@ def _keep_to_one_verifier(layers: list[Layer]) -> None:
     for depth, layer in enumerate(lower, 1):
         if "server" in layer and layer.pop("server") != chosen.get("server"):
             layer.pop("api_key", None)
+            layer.pop("ca_file", None)
             for table in layers[max(index + 1, len(layers) - 2) : index + depth]:
                 table.pop("api_key", None)  # a command's table goes with the top's server
         if "server" in chosen or layer.get("model", chosen.get("model")) != chosen.get("model"):
@@ -107,7 +109,7 @@ def _read_variables(own: Flags, known: Flags) -> Layer:
     return layer
 
 
-def _read_file(path: Path, flags: Mapping[str, Flags], *, must_exist: bool) -> _File:
+def _read_file(path: Path, flags: Mapping[str, Flags], own: Flags, *, must_exist: bool) -> _File:
     document = _parse_toml(path) if must_exist or os.path.exists(path) else {}
     if (version := document.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise RequestError(
@@ -134,7 +136,7 @@ def _read_file(path: Path, flags: Mapping[str, Flags], *, must_exist: bool) -> _
         name: layer(values, f"profiles.{name}", of_profiles)
         for name, values in table(document.pop("profiles", {}), "profiles").items()
     }
-    top = layer(document, "", _merged(flags.values()), [*flags, "profiles", "version"])
+    top = layer(document, "", _merged([*flags.values(), own]), [*flags, "profiles", "version"])
     return _File(top, commands, profiles)
 
 

@@ -11,7 +11,7 @@ from edgespec_tui.progress import Display, show_progress
 from edgespec_tui.terminal import Notices, say
 
 _CLIENT_FLAGS = (
-    *("server", "api_key", "draft_engine", "draft_threads", "draft_duty"),
+    *("server", "api_key", "ca_file", "draft_engine", "draft_threads", "draft_duty"),
     *("model", "engine", "dtype", "threads"),
 )
 

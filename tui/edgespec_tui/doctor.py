@@ -68,7 +68,7 @@ def _check_install() -> None:
         torch = f"torch {version('torch')}"
     except PackageNotFoundError:
         torch = "no torch, which verifies faster (the `torch` extra)"
-    mlx = f"; MLX {version('mlx')}" if find_spec("mlx_lm") else ""
+    mlx = f"; MLX {version('mlx')}" if find_spec("mlx") and find_spec("mlx_lm") else ""
     _report("Engines", f"llama.cpp on the {'GPU' if has_gpu() else 'CPU'}; {torch}{mlx}")
     folder = cache_folder()
     try:

@@ -11,13 +11,13 @@ from edgespec._model import DraftModel
 from edgespec._pairing import ask_for_draft, check_recommendation
 from edgespec_engines.catalog import AUTO, RETRIEVAL
 from edgespec_engines.cores import default_draft_threads
-from edgespec_engines.files import Progress
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import RequestError
+from edgespec_tui.progress import Display
 
 
 @contextmanager
-def open_pair(args: Namespace, progress: Progress) -> Iterator[tuple[Address, DraftModel]]:
+def open_pair(args: Namespace, progress: Display) -> Iterator[tuple[Address, DraftModel]]:
     settings = (args.model, args.engine, args.dtype, args.threads)
     name, threads = (
         _check_named(args.draft, args.command),
@@ -26,14 +26,14 @@ def open_pair(args: Namespace, progress: Progress) -> Iterator[tuple[Address, Dr
     with ExitStack() as resources:
         if args.server:
             check_not_embedded(*settings)
-            address = Address(args.server, args.api_key)
+            address = Address(args.server, args.api_key, ca_file=args.ca_file)
         else:
             embedded = EmbeddedVerifier(*settings, threads, progress)
             address = resources.enter_context(closing(embedded)).wait()
         if name == AUTO:
             name = _check_named(asyncio.run(ask_for_draft(address)), args.command)
             if args.server:
-                check_recommendation(name, None)
+                check_recommendation(name, progress.confirm)
         prepared = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
         model = DraftModel.load(prepared, threads)
         resources.callback(model.engine.close)

@@ -1,28 +1,56 @@
 """`edgespec serve`: the verifier daemon."""
 
 import asyncio
+import ipaddress
 import logging
 import signal
+import socket
+import sys
 from argparse import Namespace
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import cache
 
 from edgespec_engines.catalog import DEFAULT_TARGET
 from edgespec_engines.cores import num_cores
 from edgespec_engines.loading import prepare
-from edgespec_protocols.errors import RequestError
-from edgespec_server.daemon import listen
+from edgespec_protocols.errors import RequestError, VerifierError
+from edgespec_server.access import Access, Keys
+from edgespec_server.daemon import cannot_listen, listen
+from edgespec_server.logs import start_logging
+from edgespec_server.tls import Tls
 from edgespec_server.verifier import Verifier
 from edgespec_tui.progress import show_progress
-from edgespec_tui.terminal import say
+
+logger = logging.getLogger("edgespec_server")
 
 
 def main(args: Namespace) -> None:
     if not args.model:
         raise RequestError(f"Name a model to serve, as in `edgespec serve {DEFAULT_TARGET}`.")
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    # websockets would log a traceback for every port scan.
-    logging.getLogger("websockets").setLevel(logging.CRITICAL)
-    with show_progress("Loading and profiling the model") as progress:
+    if args.tls_key and not args.tls_cert:
+        raise RequestError("--tls-key goes with a certificate. Add --tls-cert.")
+    keys = Keys([key for keys in args.api_key or () for key in keys.split(",")], args.api_key_file)
+    origins = [origin.rstrip("/") for origin in args.allow_origin or ()]
+    access = Access(keys, origins, args.max_connections, args.max_requests)
+    tls = Tls(args.tls_cert, args.tls_key) if args.tls_cert else None
+    is_public = _is_public(args.host, args.port)
+    if is_public and not (keys.are_required or args.allow_anonymous):
+        raise RequestError(
+            f"On {args.host!r}, anyone who reaches this machine could use the model. "
+            "Add --api-key or --api-key-file, or else --allow-anonymous."
+        )
+    start_logging()
+    _raise_file_limit()
+    asyncio.run(_serve(_load(args), args, access, tls, is_exposed=is_public and not tls))
+
+
+def _load(args: Namespace) -> Verifier:
+    log_once = cache(logger.info)
+    with (
+        show_progress("Loading and profiling the model")
+        if sys.stderr.isatty()
+        else nullcontext(lambda label, _done, _total: log_once("%s", label))
+    ) as progress:
         model = prepare(args.model, args.dtype, progress, engine=args.engine)
         verifier = Verifier.load(
             model,
@@ -34,17 +62,52 @@ def main(args: Namespace) -> None:
     verifier.retrieves = args.retrieval
     if args.recommend:
         verifier.draft = None if args.recommend == "none" else args.recommend
-    asyncio.run(_serve(verifier, args))
+    return verifier
 
 
-async def _serve(verifier: Verifier, args: Namespace) -> None:
-    terminated = asyncio.Event()
+async def _serve(
+    verifier: Verifier, args: Namespace, access: Access, tls: Tls | None, *, is_exposed: bool
+) -> None:
+    terminated, loop = asyncio.Event(), asyncio.get_running_loop()
     with suppress(NotImplementedError):  # on Windows
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
-    async with listen(verifier, args.host, args.port, args.api_key) as port:
+        loop.add_signal_handler(signal.SIGTERM, terminated.set)
+        loop.add_signal_handler(signal.SIGHUP, _reload, tls)
+    context = tls.context if tls else None
+    async with listen(verifier, args.host, args.port, access, context) as daemon:
         host = f"[{args.host}]" if ":" in args.host else args.host
-        say(
-            f"Serving {verifier.engine.name} on ws://{host}:{port} "
-            f"({1000 * verifier.cost.seconds(1):.0f} ms a plain step)"
+        url, step_ms = (
+            f"{'wss' if tls else 'ws'}://{host}:{daemon.port}",
+            1000 * verifier.cost.seconds(1),
         )
+        logger.info("Serving %s on %s (%.0f ms a plain step)", verifier.engine.name, url, step_ms)
+        if is_exposed:
+            logger.warning("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
         await terminated.wait()
+        await daemon.drain(args.drain_timeout)
+
+
+def _reload(tls: Tls | None) -> None:
+    try:
+        if tls:
+            tls.reload()
+            logger.info("The certificate was reloaded")
+    except VerifierError as error:
+        logger.error("The certificate stays as it was. %s", error)
+
+
+def _is_public(host: str, port: int) -> bool:
+    try:
+        found = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, error) from None
+    return not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+
+def _raise_file_limit() -> None:
+    """The usual 1,024 would be fewer connections than one key may have."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

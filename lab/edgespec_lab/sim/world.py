@@ -54,7 +54,7 @@ class World:
             engine, to_cost(table, MAX_BATCH), None, fingerprint, self._loop.time
         )
         daemon = listen(self.verifier, "127.0.0.1", self._port, start_worker=_LoopWorker)
-        self._port = await self._daemon.enter_async_context(daemon)
+        self._port = (await self._daemon.enter_async_context(daemon)).port
 
     async def stop_daemon(self) -> None:
         await self._daemon.aclose()

@@ -1,11 +1,9 @@
 """`edgespec chat`: the full-screen chat."""
 
 import gc
-import os
 import sys
 from argparse import Namespace
 from contextlib import closing
-from pathlib import Path
 
 from edgespec_protocols.errors import RequestError
 
@@ -17,7 +15,7 @@ def main(args: Namespace) -> None:
     from edgespec_tui.chat.app import ChatApp
     from edgespec_tui.chat.store import Store, default_path
 
-    with closing(Store(Path(os.path.expanduser(args.store or default_path())))) as store:
+    with closing(Store(args.store or default_path())) as store:
         app = ChatApp(args, store)
         # A full collection holds up the keys for tenths of a second, so make them small and rare.
         gc.freeze()

@@ -1,0 +1,203 @@
+"""The commands and their flags."""
+
+import argparse
+
+from edgespec_engines.catalog import (
+    DEFAULT_CONTEXT_LENGTH,
+    DEFAULT_MAX_CONNECTIONS,
+    DEFAULT_MAX_REQUESTS,
+)
+from edgespec_tui.arguments.lab import add_bench, add_simulate
+from edgespec_tui.arguments.shared import (
+    add_connection,
+    add_engine,
+    between,
+    nonempty_key,
+    user_path,
+)
+
+DEFAULT_PORT = 8765
+GATEWAY_PORT = 8766
+# Not the benchmark and the simulator, whose figures must follow from their flags alone.
+CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
+
+SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
+    "temperature": (float, "0 is greedy (default: 0.7)"),
+    "top_k": (int, "sample from the likeliest N tokens"),
+    "top_p": (float, "sample from the likeliest tokens that make up this probability"),
+    "min_p": (float, "leave out tokens below this share of the best one's probability"),
+    "repetition_penalty": (float, "above 1 discourages tokens of the prompt and the reply"),
+    "presence_penalty": (float, "subtracted from tokens that the reply already has"),
+    "frequency_penalty": (float, "subtracted once for each time that the reply has a token"),
+    "seed": (int, "repeats a reply, up to floating-point rounding (default: random)"),
+    "max_tokens": (int, "the longest reply (default: what the context has room for)"),
+}
+
+
+def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Return the parser, and that of each command."""
+    parser = argparse.ArgumentParser(
+        prog="edgespec",
+        description="Faster replies from a self-hosted model: you draft, and it verifies.",
+        epilog="A MODEL is a hub id, ID:QUANT for a GGUF file there, a folder or a GGUF file.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_flags in (
+        ("chat", "chat in the terminal", _add_chat),
+        ("run", "answer one prompt", _add_run),
+        ("gateway", "offer OpenAI's API to the tools on this machine", _add_gateway),
+        ("serve", "serve a model to devices", _add_serve),
+        ("bench", "measure the speed-up over plain streaming", add_bench),
+        ("simulate", "predict the speed-up on other hardware and links", add_simulate),
+        ("doctor", "check this set-up, and say what speed-up to expect", add_connection),
+    ):
+        # An abbreviation that works today would break with the next flag.
+        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        add_flags(command)
+        if name in CONFIGURED_COMMANDS:
+            _add_config(command, has_profiles=name != "serve")
+    return parser, commands.choices
+
+
+def _add_config(parser: argparse.ArgumentParser, *, has_profiles: bool) -> None:
+    group = parser.add_argument_group(
+        "configuration",
+        "--top-k is also the variable EDGESPEC_TOP_K and the key top_k, and so on. "
+        "Flags override variables, which override the file.",
+    )
+    group.add_argument(
+        "--config", metavar="FILE", help="(default: config.toml in your configuration folder)"
+    )
+    if has_profiles:
+        group.add_argument("--profile", metavar="NAME", help="use the file's [profiles.NAME]")
+
+
+def _add_chat(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt of new chats")
+    parser.add_argument(
+        "--store", type=user_path, metavar="FILE", help="(default: chats.db in your data folder)"
+    )
+    _add_client(parser)
+
+
+def _add_gateway(parser: argparse.ArgumentParser) -> None:
+    _add_port(parser, GATEWAY_PORT)
+    parser.add_argument("--key", type=nonempty_key, help="admit only tools with this API key")
+    _add_origins(parser)
+    _add_client(parser)
+
+
+def _add_port(parser: argparse.ArgumentParser, default: int) -> None:
+    parser.add_argument(
+        "--port", type=between(0, 65535), default=default, help="(default: %(default)s)"
+    )
+
+
+def _add_serve(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a hub id, a folder or a GGUF file"
+    )
+    add_engine(parser)
+    parser.add_argument(
+        "--context",
+        type=between(16, 2**21),
+        default=DEFAULT_CONTEXT_LENGTH,
+        metavar="N",
+        help="tokens of prompt and reply, at most the model's own limit (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--cache-tokens",
+        type=between(16, 2**24),
+        metavar="N",
+        help="tokens of KV cache that all requests share (default: as --context)",
+    )
+    parser.add_argument(
+        "--token-latency",
+        type=between(1, 10**6),
+        metavar="MS",
+        help="a time per token that no reply is slowed beyond for the sake of others",
+    )
+    parser.add_argument(
+        "--retrieval", action="store_true", help="also draft here, from each prompt and reply"
+    )
+    parser.add_argument(
+        "--recommend",
+        metavar="MODEL",
+        help="the hub id of a draft model for clients, or none (default: by the vocabulary)",
+    )
+    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines")
+    _add_port(parser, DEFAULT_PORT)
+    parser.add_argument(
+        "--drain-timeout",
+        type=between(0, 86400),
+        default=30,
+        metavar="S",
+        help="how long replies may go on after SIGTERM (default: %(default)s)",
+    )
+    _add_access(parser)
+
+
+def _add_access(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("access")
+    add = group.add_argument
+    add(
+        "--api-key",
+        type=nonempty_key,
+        action="append",
+        metavar="KEY",
+        help="or several, with commas",
+    )
+    add(
+        "--api-key-file",
+        type=user_path,
+        metavar="FILE",
+        help="a key on each line; reloaded as it changes",
+    )
+    add("--allow-anonymous", action="store_true", help="serve other machines without any key")
+    _add_origins(group)
+    add("--tls-cert", type=user_path, metavar="FILE", help="serve wss:// with this PEM chain")
+    add("--tls-key", type=user_path, metavar="FILE", help="its key (default: in the same file)")
+    for name, default in {
+        "connections": DEFAULT_MAX_CONNECTIONS,
+        "requests": DEFAULT_MAX_REQUESTS,
+    }.items():
+        summary = f"open {name} per key (default: {default})"
+        add(f"--max-{name}", type=between(1, 10**6), default=default, metavar="N", help=summary)
+
+
+def _add_origins(parser: "argparse._ActionsContainer") -> None:
+    parser.add_argument(
+        "--allow-origin",
+        action="append",
+        metavar="ORIGIN",
+        help="admit web pages from there, such as http://localhost:3000",
+    )
+
+
+def _add_run(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="(default: standard input)")
+    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
+    parser.add_argument("--json", action="store_true", help="print the reply and its stats as JSON")
+    parser.add_argument(
+        "--logprobs",
+        type=int,
+        metavar="N",
+        help="add each token's log-probability and its N likeliest rivals to the JSON",
+    )
+    _add_client(parser)
+
+
+def _add_client(parser: argparse.ArgumentParser) -> None:
+    add_connection(parser)
+    parser.add_argument(
+        "--draft-duty",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="the share of the time that the draft model may work; less saves battery (default: 1)",
+    )
+    group = parser.add_argument_group("sampling")
+    for name, (kind, summary) in SAMPLING_FLAGS.items():
+        metavar = "N" if kind is int else "X"
+        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
+    group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before TEXT")

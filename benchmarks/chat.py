@@ -1,7 +1,7 @@
 """How the chat performs, measured on the real command in a pseudo-terminal.
 
-python benchmarks/chat.py keys     # from a key to its echo, while a fast reply arrives
-python benchmarks/chat.py speed    # decoding in the chat against `run`, with the default pair
+python -m benchmarks.chat keys     # from a key to its echo, while a fast reply arrives
+python -m benchmarks.chat speed    # decoding in the chat against `run`, with the default pair
 """
 
 import fcntl

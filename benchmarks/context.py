@@ -1,0 +1,56 @@
+"""The device's own work per token, outside the draft model, by the length of the context.
+
+python -m benchmarks.context
+"""
+
+import statistics
+import time
+from pathlib import Path
+
+from edgespec._drafter import Drafter
+from edgespec._model import DraftModel
+from edgespec._pace import Outlook
+from edgespec_engines.catalog import DEFAULT_DRAFT
+from edgespec_engines.loading import prepare
+from edgespec_protocols.options import Options
+from edgespec_protocols.retrieval import Retrieval
+from edgespec_protocols.source import Task
+
+NUM_TOKENS, STEPS_PER_TOKEN, NUM_ROUNDS = 40, 2, 4
+
+
+def own_seconds(model, prompt_ids, reply):
+    engine, drafter, forward = model.engine, Drafter(model, Retrieval()), model.engine.forward
+    drafter.begin(
+        Task(prompt_ids, Options(seed=0, temperature=0), len(engine.tokenizer.pieces), ())
+    )
+    while not model.is_caught_up:
+        drafter.step(Outlook())
+    passes = []
+
+    def timed(feeds):
+        started, outputs = time.perf_counter(), forward(feeds)
+        passes.append(time.perf_counter() - started)
+        return outputs
+
+    engine.forward, started = timed, time.perf_counter()
+    for token in reply:
+        drafter.commit([token])
+        for _ in range(STEPS_PER_TOKEN + 1):  # the first is retrieval's
+            drafter.step(Outlook())
+    engine.forward = forward
+    return (time.perf_counter() - started - sum(passes)) / len(reply)
+
+
+if __name__ == "__main__":
+    model = DraftModel.load(prepare(DEFAULT_DRAFT, is_draft=True), threads=1)
+    docs = Path(__file__).parents[1] / "docs"
+    ids = model.engine.tokenizer.encode("".join(map(Path.read_text, sorted(docs.glob("*.md")))))
+    seconds = {400: [], 4000: []}
+    for number in range(NUM_ROUNDS):
+        end = 4000 + number * NUM_TOKENS
+        for length in sorted(seconds, reverse=bool(number % 2)):
+            reply = ids[end : end + NUM_TOKENS]
+            seconds[length].append(own_seconds(model, ids[end - length : end], reply))
+    for length, values in seconds.items():
+        print(f"{length} tokens of context: {1000 * statistics.mean(values):.2f} ms a token")

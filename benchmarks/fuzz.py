@@ -1,0 +1,20 @@
+"""Fuzz the frame decoder and the connection states, guided by coverage. It needs atheris.
+
+python -m benchmarks.fuzz -runs=1000000 -max_len=256
+"""
+
+import sys
+
+import atheris
+
+with atheris.instrument_imports(include=["edgespec_protocols", "edgespec_server"]):
+    from tests.fuzzing import exercise
+
+
+def run(data):
+    exercise(data)
+
+
+if __name__ == "__main__":
+    atheris.Setup(sys.argv, run)
+    atheris.Fuzz()

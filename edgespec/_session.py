@@ -13,6 +13,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Self
 
+import msgspec
+
 from edgespec._channel import Channel
 from edgespec._dial import Address, UnreachableError
 from edgespec._drafting import Drafting, Job
@@ -170,6 +172,8 @@ class Session:
                     f"{channel.target.model}, whose weights or precision are not those of the "
                     f"{self.target.model} that it served before. Connect anew to use it."
                 )
+            # Its context may differ. The vocabulary cannot, and was not sent again.
+            self.target = msgspec.structs.replace(channel.target, pieces=self.target.pieces)
             cause = "The connection keeps dropping. Check the network and the verifier's log."
             self._count_lost(waiting, self._loop.time() - started, cause)
             return channel
@@ -220,7 +224,7 @@ class Session:
                 request.add(message.text)
                 reply.finish_reason = message.reason
                 self._end(request, None)
-            case Refused() if message.code == BusyError.code and request.prompt_ids:
+            case Refused() if message.code == BusyError.code and reply.stats.reconnects:
                 # It had its place before the link failed, so it waits for another.
                 self._detach(request)
                 delay_s = self._backoff_s(request.lost_s)

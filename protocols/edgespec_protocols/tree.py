@@ -94,8 +94,7 @@ class DraftTree:
 
     def add(self, parent: Node, token: int, confidence: float) -> Node:
         """Hang a guess below `parent`, or update the confidence of the same guess."""
-        node = self._child(parent, token)
-        node.claim = node.confidence = confidence
+        node = self._claim(parent, token, confidence)
         _mix(parent)
         return node
 
@@ -156,8 +155,16 @@ class DraftTree:
                 place = self._place(above + 1)
             elif isinstance(above, Node) and token < vocab_size:
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
-                place = self.add(above, token, confidence) if has_room else None
+                place = self._claim(above, token, confidence) if has_room else None
             places.append(place)
+        for above in {place.parent for place in places if isinstance(place, Node)}:
+            if above:  # once each, or a wide tree would cost the square of its width
+                _mix(above)
+
+    def _claim(self, parent: Node, token: int, confidence: float) -> Node:
+        node = self._child(parent, token)
+        node.claim = node.confidence = confidence
+        return node
 
     def _child(self, parent: Node, token: int) -> Node:
         if token not in parent.children:

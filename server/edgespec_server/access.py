@@ -14,7 +14,7 @@ from edgespec_protocols.errors import VerifierError
 
 logger = logging.getLogger(__name__)
 
-_KEY = re.compile(r"[!-~]+")  # what survives in an HTTP header
+_KEY = re.compile(r"[!-+\--~]+")  # what survives in an HTTP header, but for the comma
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +26,7 @@ class Account:
     is_revoked: bool = False
     num_connections: int = 0
     num_requests: int = 0
+    num_unfinished_bytes: int = 0
 
 
 class Keys:
@@ -108,5 +109,7 @@ class Access:
 
 def _digest(key: str, place: str) -> bytes:
     if not _KEY.fullmatch(key):
-        raise VerifierError(f"A key must be ASCII without spaces, and {place} is not. Replace it.")
+        raise VerifierError(
+            f"A key must be ASCII without spaces or commas, and {place} is not. Replace it."
+        )
     return hashlib.sha256(key.encode()).digest()

@@ -41,6 +41,10 @@ class Daemon:
         self._sessions: Sessions = {}
         self._is_draining = False
 
+    @property
+    def is_healthy(self) -> bool:
+        return self._worker.is_healthy
+
     async def drain(self, timeout_s: float) -> None:
         """Admit nobody more, and let each client go once its replies are whole, or time is up.
 
@@ -138,6 +142,7 @@ async def listen(
                 max_size=MAX_FRAME_BYTES,
                 max_queue=4,
                 open_timeout=limits.HANDSHAKE_S,
+                ping_timeout=None,  # the socket judges that itself
                 close_timeout=2,
                 server_header=None,
                 ssl=tls,

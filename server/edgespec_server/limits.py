@@ -5,10 +5,13 @@ from edgespec_protocols.errors import ProtocolError
 HANDSHAKE_S = 10
 """For TLS, for the upgrade, and for the hello, each."""
 MAX_PENDING_HANDSHAKES = 1024
+MAX_HANDSHAKE_BYTES = 2**15
+MAX_UNFINISHED_BYTES = 64 * 2**20
+"""Of frames that are still arriving, per key."""
 IDLE_S = 15 * 60
 """Without a request. A client reconnects by itself for its next one."""
 STALL_S = 20
-"""In which a client must take some of what waits for it."""
+"""In which a client must answer a ping, and take some of what waits for it."""
 MAX_UNSENT_MESSAGES = 256
 
 _FRAMES_PER_S, _FRAME_BURST = 2000, 4000

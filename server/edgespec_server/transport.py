@@ -5,13 +5,19 @@ import logging
 from typing import Any
 
 from websockets.asyncio.server import ServerConnection
+from websockets.frames import DATA_OPCODES, Frame
+from websockets.protocol import Event
 
 from edgespec_protocols.codec import MAX_FRAME_BYTES
+from edgespec_protocols.errors import ProtocolError
 from edgespec_server import limits
 from edgespec_server.access import Account
 from edgespec_server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
+
+_SLICE_BYTES = 2**13
+_CONTROL_HEADER_BYTES = 6
 
 
 class Socket(ServerConnection):
@@ -25,6 +31,9 @@ class Socket(ServerConnection):
         self._pending = pending
         self._unsent_bytes, self._progress_at = 0, self.loop.time()
         self._reported_rtt_s = 0.0
+        self._unfinished_bytes, self._uploaded_at = 0, self.loop.time()
+        """Of the request or the message that is still arriving."""
+        self._control_allowance = limits.Allowance(self.loop.time())
 
     @property
     def facts(self) -> dict[str, object]:
@@ -36,7 +45,7 @@ class Socket(ServerConnection):
     def admit(self, account: Account) -> None:
         if not self.connection_lost_waiter.done():
             self._pending.pop(self, None)
-            self.account = account
+            self.account, self._unfinished_bytes = account, 0
             account.num_connections += 1
             self._metrics.connections.inc()
 
@@ -52,13 +61,19 @@ class Socket(ServerConnection):
         self.transport.abort()
 
     def check(self, now: float) -> None:
-        """The keepalive cannot find a client that has stopped reading: its ping would wait too."""
+        """Drop a client that has gone or stopped reading.
+
+        websockets' own timeout would miss the latter, and take a slow upload for the former.
+        """
         unsent_bytes = self.transport.get_write_buffer_size()
         if unsent_bytes == 0 or unsent_bytes < self._unsent_bytes:
             self._progress_at = now
         self._unsent_bytes = unsent_bytes
         if now - self._progress_at > limits.STALL_S:
             self.drop("not_reading")
+        for _, pinged_at in self.pending_pings.values():
+            if now - max(pinged_at, self._uploaded_at) > limits.STALL_S:
+                self.transport.abort()
         if self.latency != self._reported_rtt_s:
             self._reported_rtt_s = self.latency
             self._metrics.rtt.observe(self.latency)
@@ -73,6 +88,7 @@ class Socket(ServerConnection):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._pending.pop(self, None)
+        self._count_unfinished(-self._unfinished_bytes)
         if self.account:
             self.account.num_connections -= 1
             self._metrics.connections.dec()
@@ -80,7 +96,43 @@ class Socket(ServerConnection):
 
     def data_received(self, data: bytes) -> None:
         self._metrics.received_bytes.inc(len(data))
-        super().data_received(data)
-        # websockets answers pings whether or not the earlier pongs have left.
-        if self.transport.get_write_buffer_size() > MAX_FRAME_BYTES:
-            self.drop("not_reading")
+        # In slices, since websockets answers all pings in what it gets before we can object.
+        for start in range(0, len(data), _SLICE_BYTES):
+            piece = data[start : start + _SLICE_BYTES]
+            self._count_unfinished(len(piece))
+            if reason := self._find_excess():
+                return self.drop(reason)
+            if not self.transport.is_closing():
+                super().data_received(piece)
+        if self._unfinished_bytes:
+            self._uploaded_at = self.loop.time()
+        return None
+
+    def process_event(self, event: Event) -> None:
+        if isinstance(event, Frame) and self.account:
+            if event.fin and event.opcode in DATA_OPCODES:
+                self._count_unfinished(-self._unfinished_bytes)
+            else:  # the peer never sees these
+                if event.fin:
+                    self._count_unfinished(
+                        -min(len(event.data) + _CONTROL_HEADER_BYTES, self._unfinished_bytes)
+                    )
+                try:
+                    self._control_allowance.spend(self.loop.time(), 0)
+                except ProtocolError:
+                    self.drop("rate")
+        super().process_event(event)
+
+    def _count_unfinished(self, num_bytes: int) -> None:
+        self._unfinished_bytes += num_bytes
+        if self.account:
+            self.account.num_unfinished_bytes += num_bytes
+
+    def _find_excess(self) -> str | None:
+        if self.account is None:
+            return "handshake_size" if self._unfinished_bytes > limits.MAX_HANDSHAKE_BYTES else None
+        is_large = self._unfinished_bytes > limits.MAX_HANDSHAKE_BYTES  # spare the key's others
+        if is_large and self.account.num_unfinished_bytes > limits.MAX_UNFINISHED_BYTES:
+            return "unfinished_frames"
+        # Pongs are written whether or not the earlier ones have left.
+        return "not_reading" if self.transport.get_write_buffer_size() > MAX_FRAME_BYTES else None

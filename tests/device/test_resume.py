@@ -50,6 +50,13 @@ def test_a_reply_outlives_kill_9_but_not_a_change_of_model(
         assert calm.text.startswith(reply.text)
 
 
+def test_a_client_follows_a_restart_with_a_larger_context(target_path):
+    with run_daemon(target_path, "--context", "40", delay_s=0) as first:
+        client = Client(f"ws://127.0.0.1:{first.port}", draft=None)
+    with client, run_daemon(target_path, port=first.port, delay_s=0):
+        assert len(client.chat("Hi", seed=0, max_tokens=60).token_ids) == 60
+
+
 def test_a_dead_embedded_verifier_is_not_waited_for(target_path):
     before = set(psutil.Process().children())
     with Client(model=str(target_path), draft=None) as client:

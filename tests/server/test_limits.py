@@ -21,10 +21,18 @@ from edgespec_protocols.options import Options
 from edgespec_server import daemon, limits
 from tests.daemons import run_daemon
 from tests.harness import CHAT, chain, plain_reply, spy_on, submit, wait_until
-from tests.server.test_access import metrics
+from tests.server.test_access import get, metrics
 
 HELLO = encode(Hello((1,)))
 MEMORY_CAP = 256 * 2**20
+UPGRADE = (
+    b"GET / HTTP/1.1\r\nHost: x\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+)
+
+
+def address_of(url):
+    return "127.0.0.1", int(url.rpartition(":")[2])
 
 
 def bomb(num_bytes, *, is_declared):
@@ -127,6 +135,36 @@ def test_a_key_has_only_so_many_connections_and_requests(start_daemon, verifier)
             assert third.chat("Hi", max_tokens=1).finish_reason == "length"
 
 
+def masked(opcode, size):
+    """The header of a frame whose mask changes nothing."""
+    length = bytes([0x80 | size]) if size < 126 else b"\xff" + size.to_bytes(8, "big")
+    return bytes([0x80 | opcode]) + length + bytes(4)
+
+
+@pytest.mark.parametrize(
+    ("reason", "sends"),
+    [
+        ("rate", [masked(9, 0) * 50_000]),
+        ("unfinished_frames", [masked(2, 2**21) + bytes(2**20)] * 3),
+        ("handshake_size", [b"GET / HTTP/1.1\r\n" + (b"X: " + b"x" * 8000 + b"\r\n") * 9]),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_what_never_becomes_a_message_is_limited_too(url, monkeypatch, reason, sends):
+    monkeypatch.setattr(limits, "MAX_UNFINISHED_BYTES", 5 * 2**19)
+    with ExitStack() as stack:
+        for data in sends:
+            raw = stack.enter_context(sockets.create_connection(address_of(url), 30))
+            if reason != "handshake_size":
+                raw.sendall(UPGRADE)
+                assert b" 101 " in raw.recv(4096)
+            with suppress(ConnectionError):
+                raw.sendall(data)
+        wait_until(lambda: f'reason="{reason}"}} 1.0' in get(url, "/metrics")[1])
+        with Client(url, draft=None) as client:
+            assert client.chat("Hi", max_tokens=2).finish_reason == "length"
+
+
 def test_a_flood_of_drafts_is_cut_to_the_newest(verifier):
     request, _ = submit(verifier)
     for token in range(100):
@@ -144,9 +182,10 @@ def hasty(monkeypatch):
 
 
 def test_silent_connections_are_closed_and_a_client_comes_back(hasty, url):
-    address = ("127.0.0.1", int(url.rpartition(":")[2]))
     with ExitStack() as stack:
-        raws = [stack.enter_context(sockets.create_connection(address, 30)) for _ in range(12)]
+        raws = [
+            stack.enter_context(sockets.create_connection(address_of(url), 30)) for _ in range(12)
+        ]
         client = stack.enter_context(Client(url, draft=None))
         with connect(url, proxy=None) as mute, pytest.raises(ConnectionClosed, match="No hello"):
             mute.recv(timeout=30)
@@ -169,7 +208,7 @@ def test_a_client_that_stops_reading_is_dropped_with_its_requests(
     monkeypatch.setattr(daemon.Socket, "admit", with_small_buffer)
     feeds, raw = spy_on(verifier.engine), sockets.socket()
     raw.setsockopt(sockets.SOL_SOCKET, sockets.SO_RCVBUF, 4096)
-    raw.connect(("127.0.0.1", int(url.rpartition(":")[2])))
+    raw.connect(address_of(url))
     with connect(url, sock=raw, max_queue=1, close_timeout=0) as socket:
         socket.send(HELLO)
         for number in range(100):

@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import subprocess
+import sys
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -35,6 +36,19 @@ def test_a_drain_finishes_replies_and_admits_nobody(verifier, target_path):
             assert daemon.wait(20) == 0
     assert stream.reply.token_ids == plain_reply(verifier.engine, max_tokens=150)
     assert stream.reply.stats.reconnects == 0
+
+
+def test_a_daemon_that_stays_down_exits_for_its_supervisor(target_path):
+    code = """if True:
+        import sys
+        from edgespec_tui import cli, serve
+        serve._MAX_DOWN_S, serve.Verifier.step = 1, sys.exit
+        cli.main(["serve", sys.argv[1], "--port", "0"])
+    """
+    done = subprocess.run(
+        [sys.executable, "-c", code, target_path], capture_output=True, timeout=60
+    )
+    assert (done.returncode, b"dead or stuck" in done.stderr) == (1, True)
 
 
 @contextmanager

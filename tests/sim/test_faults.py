@@ -6,7 +6,10 @@ import random
 import msgspec
 import pytest
 
-from edgespec import LinkError
+from edgespec import LinkError, RequestError
+from edgespec_lab.sim.speed import chat_of
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.options import Options
 from edgespec._dial import Address
 from edgespec._session import PATIENCE_S
 from edgespec_lab.shape import Shape
@@ -100,6 +103,18 @@ def test_a_dead_socket_is_noticed_within_seconds():
     reply = play(LONG, cpu(), scene)
     assert (reply.token_ids, reply.stats.reconnects) == (truth(LONG), 1)
     assert reply.stats.decode_s < 80 * 0.2 + 10
+
+
+def test_an_upload_that_takes_a_minute_is_not_taken_for_a_dead_link():
+    async def scene(world):
+        async with world.connect(drafts=False) as session:
+            channel = session.channel
+            chat = [*chat_of(0), ChatMessage(random.Random(0).randbytes(90_000).hex(), "")]
+            with pytest.raises(RequestError, match="characters"):
+                await session.chat(chat, Options(seed=0))
+            assert (session.channel, now() > 60) == (channel, True)
+
+    play(SHORT, cpu("50,up=10"), scene)
 
 
 def test_drafting_goes_on_after_a_restart():

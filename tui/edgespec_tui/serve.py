@@ -3,6 +3,7 @@
 import asyncio
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import sys
@@ -15,13 +16,15 @@ from edgespec_engines.cores import num_cores
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_server.access import Access, Keys
-from edgespec_server.daemon import cannot_listen, listen
+from edgespec_server.daemon import Daemon, cannot_listen, listen
 from edgespec_server.logs import start_logging
 from edgespec_server.tls import Tls
 from edgespec_server.verifier import Verifier
 from edgespec_tui.progress import show_progress
 
 logger = logging.getLogger("edgespec_server")
+
+_MAX_DOWN_S = 60
 
 
 def main(args: Namespace) -> None:
@@ -39,6 +42,8 @@ def main(args: Namespace) -> None:
             f"On {args.host!r}, anyone who reaches this machine could use the model. "
             "Add --api-key or --api-key-file, or else --allow-anonymous."
         )
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload must not end a daemon that loads
     start_logging()
     _raise_file_limit()
     asyncio.run(_serve(_load(args), args, access, tls, is_exposed=is_public and not tls))
@@ -82,8 +87,20 @@ async def _serve(
         logger.info("Serving %s on %s (%.0f ms a plain step)", verifier.engine.name, url, step_ms)
         if is_exposed:
             logger.warning("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
+        watchdog = asyncio.create_task(_exit_if_it_stays_down(daemon))
         await terminated.wait()
+        watchdog.cancel()
         await daemon.drain(args.drain_timeout)
+
+
+async def _exit_if_it_stays_down(daemon: Daemon) -> None:
+    """A supervisor can then start it afresh. An orderly exit would wait for the stuck pass."""
+    down_s = 0
+    while down_s < _MAX_DOWN_S:
+        await asyncio.sleep(1)
+        down_s = 0 if daemon.is_healthy else down_s + 1
+    logger.critical("The verifier has been dead or stuck for %d s. Exiting", down_s)
+    os._exit(1)
 
 
 def _reload(tls: Tls | None) -> None:

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import os
+import signal
 import socket
 import threading
 from contextlib import ExitStack
@@ -24,6 +25,9 @@ from tests.harness import make_verifier
 # Tests run side by side, and on tiny models further threads would only spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 torch.set_num_threads(1)
+
+# A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton then runs its kernels' source on the CPU
@@ -106,6 +110,16 @@ def open_engine():
 @pytest.fixture
 def verifier(open_engine, target_path):
     return make_verifier(open_engine(target_path))
+
+
+@pytest.fixture(scope="session")
+def roomy_path(make_gguf):
+    return make_gguf(max_position_embeddings=2048)
+
+
+@pytest.fixture
+def roomy_verifier(open_engine, roomy_path):
+    return make_verifier(open_engine(roomy_path, 2048))
 
 
 @pytest.fixture

@@ -10,11 +10,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from edgespec_engines.catalog import FAMILIES, load_network
+from edgespec_engines.catalog import FAMILIES
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.interface import Capacity, Feed
 from edgespec_engines.torch import weights
 from edgespec_engines.torch.engine import TorchEngine
+from edgespec_engines.torch.weights import load_network
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
 from tests.engines.test_engine import grow

@@ -7,14 +7,14 @@ import msgspec
 import pytest
 
 from edgespec import LinkError, RequestError
-from edgespec_lab.sim.speed import chat_of
-from edgespec_protocols.messages import ChatMessage
-from edgespec_protocols.options import Options
 from edgespec._dial import Address
 from edgespec._session import PATIENCE_S
 from edgespec_lab.shape import Shape
 from edgespec_lab.sim.engine import TraceTokenizer
+from edgespec_lab.sim.speed import chat_of
 from edgespec_lab.sim.world import Setup
+from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.options import Options
 from edgespec_server import batch
 from tests.sim.helpers import CPU_VERIFIER, Listener, cpu, good, gpu, make_traces, now, play, truth
 

@@ -9,6 +9,7 @@ from edgespec._drafter import Drafter
 from edgespec._model import DraftModel
 from edgespec._pace import Outlook
 from edgespec_engines.cost import StepCost
+from edgespec_engines.grammar.writing import write_grammar
 from edgespec_engines.interface import Feed
 from edgespec_protocols.block import Block, BlockNode
 from edgespec_protocols.messages import ChatMessage, Commit, Finished, Generate, Refused, Started
@@ -146,6 +147,9 @@ def submit(verifier, chat=CHAT, sources=(), **values):
         transcript.messages.append,
         sources,
     )
+    if request.prompt.form:
+        grammar = write_grammar(request.prompt.form)
+        request.constrain(grammar, verifier.compiler.start(grammar))
     verifier.submit(request)
     return request, transcript
 
@@ -161,10 +165,8 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
             continue
         for message in transcript.messages[num_seen:]:
             if isinstance(message, Started):
-                size = len(tokenizer.pieces)
-                drafter.begin(
-                    Task(message.prompt_ids, options, size, tokenizer.end_tokens, tokenizer.pieces)
-                )
+                vocabulary = len(tokenizer.pieces), tokenizer.end_tokens, tokenizer.pieces
+                drafter.begin(Task(message.prompt_ids, options, *vocabulary, message.grammar))
             else:
                 drafter.commit(message.tokens)
         num_seen = len(transcript.messages)

@@ -28,3 +28,14 @@ def end_tokens(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) 
     named = generation.get("eos_token_id", config.get("eos_token_id"))
     tokens = [*named, tokenizer_eos] if isinstance(named, list) else [named, tokenizer_eos]
     return {token for token in tokens if token is not None}
+
+
+def read_templates(folder: Path) -> dict[str, str]:
+    """Return the chat templates by name, such as "default" and "tool_use"."""
+    listed = read_json(folder / "tokenizer_config.json").get("chat_template") or []
+    entries = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
+    files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
+    files["default"] = folder / "chat_template.jinja"
+    return {entry["name"]: entry["template"] for entry in entries} | {
+        name: path.read_text(encoding="utf-8") for name, path in files.items() if path.exists()
+    }

@@ -12,10 +12,11 @@ from typing import Any
 from gguf.vocab import bytes_to_unicode
 from tokenizers import Tokenizer
 
-from edgespec_engines.folder import end_tokens, read_json
+from edgespec_engines.folder import end_tokens, read_json, read_templates
 from edgespec_engines.template import ChatTemplate
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.vocabulary import vocabulary_digest
 
 
@@ -44,14 +45,19 @@ class FolderTokenizer:
 
         bos, eos = (_spelling(settings.get(name)) for name in ("bos_token", "eos_token"))
         self.end_tokens = frozenset(end_tokens(folder, config, self._tokenizer.token_to_id(eos)))
-        self._template = ChatTemplate(_template(folder, settings), bos_token=bos, eos_token=eos)
+        sources = read_templates(folder)
+        self.template = ChatTemplate(
+            sources.get("default"), sources.get("tool_use"), bos_token=bos, eos_token=eos
+        )
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         # Only the batch call releases the GIL.
         return list(self._tokenizer.encode_batch([text], add_special_tokens=with_start)[0].ids)
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        return self.encode(self._template.render(messages))
+    def encode_chat(
+        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
+    ) -> list[int]:
+        return self.encode(self.template.render(messages, tools))
 
     def reply_bytes(self, token: int) -> bytes:
         return b"" if token in self._special_tokens else self.pieces[token]
@@ -72,12 +78,3 @@ def _piece_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
 
 def _spelling(token: str | dict[str, Any] | None) -> str:
     return str(token["content"]) if isinstance(token, dict) else token or ""
-
-
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (folder / "chat_template.jinja").exists():
-        return (folder / "chat_template.jinja").read_text(encoding="utf-8")
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
-    return source

@@ -15,7 +15,7 @@ from edgespec_engines.files import SPLIT_SUFFIX, Progress, parts_of
 from edgespec_engines.folder import read_json
 from edgespec_protocols.errors import ModelError
 
-_WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "chat_template.jinja")
+_WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "*chat_template*.jinja")
 _WEIGHTS = "model*.safetensors*"
 _REQUIRED = ("tokenizer.json", "tokenizer_config.json")
 

@@ -10,8 +10,10 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol, Self
 
+from edgespec_engines.template import ChatTemplate
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.sampling import Logits, Sampler
+from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.tree import Node
 
 
@@ -71,7 +73,7 @@ class Feed:
 
 
 class Output(Protocol):
-    """What a pass gave for one feed. Use it before the feed's tree or reply moves on."""
+    """What a pass gave for one feed. A row is of use until the feed's tree moves past it."""
 
     @property
     def logits(self) -> Logits:
@@ -110,11 +112,14 @@ class Tokenizer(Protocol):
     digest: bytes
     """The `vocabulary_digest` of the pieces."""
     end_tokens: frozenset[int]
+    template: ChatTemplate
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         """Return the ids of raw text. `with_start` adds the start token, if the model has one."""
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
+    ) -> list[int]:
         """Return the prompt ids under the model's chat template, or raise `RequestError`."""
 
     def reply_bytes(self, token: int) -> bytes:

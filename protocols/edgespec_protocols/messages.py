@@ -14,6 +14,8 @@ VERSION = 1
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 MAX_CONTEXT_LENGTH = 2**21
 MAX_ERROR_CHARS = 4096
+MAX_GRAMMAR_CHARS = 2**19
+MAX_TOOL_CALLS = 1024
 
 Count = Annotated[int, Meta(ge=0, le=2**32 - 1)]
 Seconds = Annotated[float, Meta(ge=0, le=2**32)]
@@ -31,9 +33,21 @@ OptionValue = (
 )
 
 
-class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True):
+class ToolCall(Struct, frozen=True):
+    """The model's wish to have a tool run."""
+
+    id: str
+    name: str
+    arguments: str
+    """A JSON object, as text."""
+
+
+class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     role: str
     content: str
+    tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_TOOL_CALLS)] = ()
+    tool_call_id: str = ""
+    """With the role "tool": the call whose result this is."""
 
 
 class Candidate(Struct, frozen=True, array_like=True):
@@ -103,7 +117,7 @@ class Generate(_Message, frozen=True):
     reply_ids: Ids = ()
     """To resume a reply: the tokens that it has."""
     text: str | None = None
-    """Raw text to continue, which then stands in for `messages`."""
+    """Raw text to continue, which then stands in for `messages`. To resume it, any will do."""
 
 
 class Started(_Message, frozen=True):
@@ -112,6 +126,10 @@ class Started(_Message, frozen=True):
     num_cached: Count
     is_thinking: bool = False
     """Whether the prompt ends in an open block of reasoning."""
+    grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARS)] | None = None
+    """What the reply keeps to, in llguidance's Lark, for a drafter to follow."""
+    tool_format: Name | None = None
+    """How the text spells calls, if tools are on offer."""
 
 
 class Draft(_Message, frozen=True):

@@ -7,7 +7,10 @@ from typing import Any, Self
 import msgspec
 
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.tools import TOOL_CHOICES, ToolSpec, parse_tools
 
+MAX_CONSTRAINT_CHARS = 2**17
+MAX_TOOLS = 256
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARS = 256
 
@@ -26,6 +29,13 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     logprobs: int | None = None
+    json_schema: str | None = None
+    regex: str | None = None
+    grammar: str | None = None
+    tools: tuple[str, ...] = ()
+    """Each is a `ToolSpec` in JSON."""
+    tool_choice: str = "auto"
+    parallel_tool_calls: bool = True
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -38,6 +48,23 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             )
         if not all(1 <= len(text) <= MAX_STOP_CHARS for text in self.stop):
             raise RequestError(f"Each stop string must have 1 to {MAX_STOP_CHARS} characters.")
+        self._check_constraints()
+
+    @property
+    def offered_tools(self) -> list[ToolSpec]:
+        return [] if self.tool_choice == "none" else parse_tools(self.tools)
+
+    @property
+    def is_constrained(self) -> bool:
+        return bool(self.constraints or self.offered_tools)
+
+    @property
+    def constraints(self) -> list[str]:
+        return [one for one in (self.json_schema, self.regex, self.grammar) if one is not None]
+
+    def just_constraints(self) -> Self:
+        """Return options that are equal for all replies with the same grammar."""
+        return type(self)(seed=0, **{name: getattr(self, name) for name in _CONSTRAINT_FIELDS})
 
     @property
     def has_penalties(self) -> bool:
@@ -57,7 +84,32 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise RequestError(f"Bad option: {str(error).replace('$.', '')}.") from None
 
+    def _check_constraints(self) -> None:
+        if len(self.constraints) > 1:
+            raise RequestError("Give only one of json_schema, regex and grammar.")
+        if (size := sum(map(len, (*self.constraints, *self.tools)))) > MAX_CONSTRAINT_CHARS:
+            raise RequestError(
+                f"The schema, pattern, grammar and tools have {size} characters. "
+                f"Cut them to {MAX_CONSTRAINT_CHARS}."
+            )
+        if len(self.tools) > MAX_TOOLS:
+            raise RequestError(f"tools has {len(self.tools)} entries; use at most {MAX_TOOLS}.")
+        names = [tool.name for tool in parse_tools(self.tools)]
+        if self.tool_choice not in ((*TOOL_CHOICES, *names) if names else ("auto", "none")):
+            raise RequestError(
+                f"tool_choice is {self.tool_choice[:200]!r}, but there is no such tool. "
+                "Add it to tools, or use auto."
+            )
 
+
+_CONSTRAINT_FIELDS = (
+    "json_schema",
+    "regex",
+    "grammar",
+    "tools",
+    "tool_choice",
+    "parallel_tool_calls",
+)
 _RANGES = {
     "seed": (0, 2**64 - 1),
     "temperature": (0, 100),

@@ -19,6 +19,7 @@ class Task:
     end_tokens: Collection[int]
     pieces: Sequence[bytes] | None = None
     """The target's vocabulary, unless it is known to be the draft model's."""
+    grammar: str | None = None
 
     def wants_guess_after(self, token: int, reply_length: int) -> bool:
         """The verifier has no use for a draft of the reply's last token."""

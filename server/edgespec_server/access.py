@@ -11,6 +11,7 @@ from pathlib import Path
 
 from edgespec_engines.catalog import DEFAULT_MAX_CONNECTIONS, DEFAULT_MAX_REQUESTS
 from edgespec_protocols.errors import VerifierError
+from edgespec_server.grammars import Grammars
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ class Account:
     num_connections: int = 0
     num_requests: int = 0
     num_unfinished_bytes: int = 0
+    grammars: Grammars = field(default_factory=Grammars)
 
 
 class Keys:

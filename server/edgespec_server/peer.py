@@ -3,7 +3,8 @@
 import asyncio
 import logging
 import traceback
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
 from websockets.exceptions import ConnectionClosed
@@ -71,6 +72,7 @@ class Peer:
         self._is_greeted = False
         self._idle_since = self._loop.time()
         self._requests: dict[int, Request] = {}
+        self._compiling: set[asyncio.Task[None]] = set()
         self._outbox: asyncio.Queue[ServerMessage | tuple[CloseCode, str]] = asyncio.Queue()
         """Messages, and at last how to close."""
         self._is_dismissed = False
@@ -88,6 +90,9 @@ class Peer:
             self.socket.note_refusal("protocol")
             self._outbox.put_nowait(Fatal(error.code, str(error)[:MAX_ERROR_CHARS]))
             self.dismiss(CloseCode.PROTOCOL_ERROR, "")
+            with suppress(ConnectionClosed):  # a client that is stuck in sending hears nothing
+                async for _ in self.socket:
+                    await asyncio.sleep(0)
             await writer
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
@@ -163,26 +168,46 @@ class Peer:
         facts = self.socket.facts
         facts["request"] = label = f"{facts['connection']}-{message.request_id}"
         ledger = Ledger(self._metrics, facts, self._loop.time)
+        refusing = partial(self._refusing, message.request_id, facts, ledger)
         self._count_requests(+1)
-        try:
+        with refusing():
             if self._account.num_requests > self._max_requests:
                 raise BusyError(f"This key has {self._max_requests} requests open. Wait for some.")
             request = await asyncio.to_thread(self._make_request, message, ledger)
             request.owner, request.label = self._account, label
-            if self._is_dismissed:
-                request.cancel()
-            self._worker.submit(request)
             self._requests[message.request_id] = request
             self._metrics.resumes.inc(bool(message.prompt_ids))
+            if self._is_dismissed:
+                request.cancel()
+            if request.prompt.form:  # the connection's other replies need their drafts read
+                task = asyncio.create_task(self._constrain(request, refusing()))
+                self._compiling.add(task)
+                task.add_done_callback(self._compiling.remove)
+            else:
+                self._worker.submit(request)
+
+    async def _constrain(self, request: Request, refusing: AbstractContextManager[None]) -> None:
+        with refusing:
+            assert request.prompt.form is not None
+            compiler = self._worker.verifier.compiler
+            compiled = await self._account.grammars.compile(request.prompt.form, compiler)
+            await asyncio.to_thread(request.constrain, *compiled)
+            self._worker.submit(request)
+
+    @contextmanager
+    def _refusing(
+        self, request_id: int, facts: Mapping[str, object], ledger: Ledger
+    ) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             if not isinstance(error, EdgespecError):  # without its words, which may be the prompt's
                 trace = "".join([*traceback.format_tb(error.__traceback__), type(error).__name__])
                 logger.error("A request could not be read", extra={**facts, "traceback": trace})
+                label = facts["request"]
                 error = EdgespecError(f"The verifier failed on request {label}. See its log.")
             self._metrics.refusals.labels(error.code).inc()
-            self._deliver(
-                ledger, Refused(message.request_id, error.code, str(error)[:MAX_ERROR_CHARS])
-            )
+            self._deliver(ledger, Refused(request_id, error.code, str(error)[:MAX_ERROR_CHARS]))
 
     def _make_request(self, message: Generate, ledger: Ledger) -> Request:
         verifier = self._worker.verifier

@@ -2,12 +2,13 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
+from edgespec_engines.grammar.constraint import Constraint
 from edgespec_engines.interface import Feed, Output, Tokenizer
 from edgespec_protocols.block import Block
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.messages import (
-    THINK_OPEN,
     Candidate,
     Commit,
     Finished,
@@ -25,13 +26,12 @@ from edgespec_protocols.source import Source, Task
 from edgespec_protocols.tree import DraftTree
 from edgespec_server.acceptance import walk
 from edgespec_server.calibration import Calibration
+from edgespec_server.prompt import Prompt
 from edgespec_server.scheduler import Offer
 from edgespec_server.text import ReplyText
 
 _MAX_WAITING_BLOCKS = 256
 _MAX_MERGED_NODES = 1024  # per pass, which all requests wait for
-_MAX_MESSAGES = 4096
-_MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt
 
 
 class Request:
@@ -58,11 +58,15 @@ class Request:
         self._has_started = False
         self._tokenizer = tokenizer
         self._options = Options.parse(message.options)
-        self.prompt_ids = _encode(message, tokenizer, context_length)
+        self.prompt = Prompt.read(message, self._options, tokenizer, context_length)
+        self.prompt_ids = self.prompt.ids
+        self._grammar: str | None = None
+        self._constraint: Constraint | None = None
+        self._problem: RequestError | None = None
         room = context_length - len(self.prompt_ids)
         self._max_tokens = min(self._options.max_tokens or room, room)
         self.sampler = Sampler(self._options, self.prompt_ids)
-        self._text = ReplyText(self._options.stop)
+        self._text = ReplyText(self._options.stop, self.prompt.call_marker)
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree()
         self.finish_reason: FinishReason | None = None
@@ -86,6 +90,12 @@ class Request:
     def max_draft_depth(self) -> int:
         """Below this depth, a node's logits would be for a token past the reply's limit."""
         return self._max_tokens - len(self.tree.committed) - 1
+
+    def constrain(self, grammar: str, start: Constraint) -> None:
+        """If the prompt has a form, call this before submitting. Raises `RequestError`."""
+        self._grammar, self._constraint = grammar, start.after(*self.tree.committed)
+        if not self.finish_reason:
+            self._constraint.check()
 
     def receive(self, block: Block) -> None:
         self._blocks.append(block)
@@ -111,9 +121,9 @@ class Request:
         """Join the batch. The client does not hear of it again after a preemption."""
         if not self._has_started:
             self._has_started = True
-            tail = b"".join(self._tokenizer.pieces[token] for token in self.prompt_ids[-16:])
-            is_thinking = tail.rstrip().endswith(THINK_OPEN.encode())
-            self._send(Started(self.request_id, tuple(self.prompt_ids), num_cached, is_thinking))
+            prompt = self.prompt
+            facts = prompt.is_thinking, self._grammar, prompt.tool_format
+            self._send(Started(self.request_id, tuple(prompt.ids), num_cached, *facts))
 
     def commit(self, feed: Feed, output: Output, step: Step) -> list[int]:
         """Take a pass's output for the root and some nodes. Send and return what it settles."""
@@ -121,11 +131,12 @@ class Request:
         rows = {node: row for row, node in enumerate([root, *feed.nodes])}
         draft_depth = max(len(node.path()) for node in rows)
         tokens, texts, logprobs, num_accepted = [], [], [], 0
-        for row, token in walk(root, rows, output.pick):
+        for row, token in walk(root, rows, partial(self._pick, output)):
             tokens.append(token)
             for source in self._sources:
                 source.commit([token])
             texts.append(self._append(token))
+            self._follow_grammar(token)
             num_accepted += self.tree.root in rows
             if self._options.logprobs is not None:
                 logprobs.append(self._logprobs(output.logits[row], token, self._options.logprobs))
@@ -155,7 +166,24 @@ class Request:
 
     def finish(self) -> None:
         assert self.finish_reason is not None
-        self._send(Finished(self.request_id, self.finish_reason, self._text.flush()))
+        if self._problem:
+            self._send(Refused(self.request_id, self._problem.code, str(self._problem)))
+        else:
+            self._send(Finished(self.request_id, self.finish_reason, self._text.flush()))
+
+    def _pick(self, output: Output, row: int) -> int:
+        """The grammar sees only the target's own picks, so no draft can reach its state."""
+        if self._constraint is None:
+            return output.pick(row)
+        return self.sampler.pick(self._constraint.mask(output.logits[row]), self.tree.committed)
+
+    def _follow_grammar(self, token: int) -> None:
+        if self._constraint and not self.finish_reason:
+            self._constraint = self._constraint.after(token)
+            try:
+                self._constraint.check()
+            except RequestError as error:
+                self._problem, self.finish_reason = error, "cancelled"
 
     def _append(self, token: int) -> str:
         """Add a token to the reply, and return the text that it releases."""
@@ -183,33 +211,3 @@ class Request:
                     f"it ends after {len(self.tree.committed)}. Start it again."
                 )
             self._append(token)
-
-
-def _encode(message: Generate, tokenizer: Tokenizer, context_length: int) -> list[int]:
-    if (count := len(message.messages)) > _MAX_MESSAGES:
-        raise RequestError(f"The chat has {count} messages. Send at most {_MAX_MESSAGES}.")
-    num_chars = len(message.text or "") + sum(
-        len(m.role) + len(m.content) for m in message.messages
-    )
-    if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
-        raise _too_long(f"{num_chars} characters", context_length)
-    prompt_ids = list(message.prompt_ids)
-    if message.text is not None and not prompt_ids:
-        prompt_ids = tokenizer.encode(message.text, with_start=True)
-    elif message.messages and not prompt_ids:
-        prompt_ids = tokenizer.encode_chat(message.messages)
-    # A tokenizer may know special tokens that its model does not, and a GPU would not survive one.
-    if (highest := max((*prompt_ids, *message.reply_ids), default=0)) >= len(tokenizer.pieces):
-        raise RequestError(f"The model has no token {highest}. Take it out of the prompt.")
-    if not prompt_ids:
-        raise RequestError("The prompt is empty. Send at least one message, or some text.")
-    if len(prompt_ids) >= context_length:
-        raise _too_long(f"{len(prompt_ids)} tokens", context_length)
-    return prompt_ids
-
-
-def _too_long(size: str, context_length: int) -> RequestError:
-    return RequestError(
-        f"The prompt has {size}, and the context holds {context_length} tokens, reply included. "
-        "Shorten the prompt or the chat."
-    )

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 class ReplyText:
     """Holds back half a character, and anything that may yet turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    def __init__(self, stops: Sequence[str], call_marker: str | None = None) -> None:
+        """From `call_marker` on, nothing stops the text: half a tool call is of no use."""
+        self._stops, self._call_marker, self._tail = stops, call_marker, ""
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self.has_stopped = False
@@ -24,6 +25,9 @@ class ReplyText:
         return self._release(self._decoder.decode(b"", final=True), is_final=True)
 
     def _release(self, decoded: str, *, is_final: bool) -> str:
+        if marker := self._call_marker:
+            self._tail = self._tail[-len(marker) :] + decoded
+            self._stops = () if marker in self._tail else self._stops
         text = self._held + decoded
         matches = [index for stop in self._stops if (index := text.find(stop)) >= 0]
         if matches:

@@ -13,6 +13,7 @@ from typing import Self
 from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH, recommend_draft
 from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
+from edgespec_engines.grammar.constraint import Compiler
 from edgespec_engines.interface import Capacity, Engine, Feed, Output
 from edgespec_engines.loading import load
 from edgespec_engines.profiling import profile
@@ -42,7 +43,10 @@ class Verifier:
         self.engine = engine
         self.cost = cost
         self.fingerprint = fingerprint
-        self.draft = recommend_draft(engine.tokenizer.pieces)
+        tokenizer = engine.tokenizer
+        texts = [tokenizer.reply_bytes(token) for token in range(len(tokenizer.pieces))]
+        self.compiler = Compiler(texts, tokenizer.end_tokens)
+        self.draft = recommend_draft(tokenizer.pieces)
         """The draft model that clients are told of."""
         self.retrieves = False
         """Whether it drafts by retrieval itself."""

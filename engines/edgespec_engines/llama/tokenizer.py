@@ -9,6 +9,7 @@ from edgespec_engines.llama import END_TOKENS_KEY
 from edgespec_engines.llama.native import read_metadata
 from edgespec_engines.template import ChatTemplate
 from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.vocabulary import vocabulary_digest
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -27,9 +28,9 @@ class LlamaTokenizer:
         guessed = (token for token in tokens if llama_cpp.llama_vocab_is_eog(vocab, token))
         self.end_tokens = frozenset(map(int, listed.split()) if listed else guessed)
 
-        source = llama_cpp.llama_model_chat_template(model, None)
-        self._template = ChatTemplate(
-            source.decode(errors="replace") if source else None,
+        sources = [llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use")]
+        self.template = ChatTemplate(
+            *(source.decode(errors="replace") if source else None for source in sources),
             bos_token=self._spell(llama_cpp.llama_vocab_bos(vocab)),
             eos_token=self._spell(llama_cpp.llama_vocab_eos(vocab)),
         )
@@ -42,8 +43,10 @@ class LlamaTokenizer:
         assert count >= 0
         return list(ids[:count])
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
-        return self.encode(self._template.render(messages))
+    def encode_chat(
+        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
+    ) -> list[int]:
+        return self.encode(self.template.render(messages, tools))
 
     def reply_bytes(self, token: int) -> bytes:
         is_special = llama_cpp.llama_vocab_get_attr(self._vocab, token) & _SPECIAL

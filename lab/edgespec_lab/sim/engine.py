@@ -12,9 +12,11 @@ import numpy as np
 
 from edgespec_engines.cost import StepCost
 from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
+from edgespec_engines.template import ChatTemplate
 from edgespec_lab.sim.traces import MISS, Trace
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.sampling import Logits
+from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.tree import Node
 from edgespec_protocols.vocabulary import vocabulary_digest
 
@@ -31,11 +33,14 @@ class TraceTokenizer:
     pieces: Sequence[bytes] = [b"\xc3", b"\xa9", *(bytes([97 + i]) for i in range(_VOCAB_SIZE - 2))]
     digest = vocabulary_digest(pieces)
     end_tokens = frozenset([_END])
+    template = ChatTemplate(None)
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         return [int(text) // _DIGITS**place % _DIGITS for place in range(_PROMPT_LENGTH)]
 
-    def encode_chat(self, messages: Sequence[ChatMessage]) -> list[int]:
+    def encode_chat(
+        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
+    ) -> list[int]:
         return self.encode(messages[0].content)
 
     def reply_bytes(self, token: int) -> bytes:

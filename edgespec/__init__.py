@@ -6,9 +6,13 @@ The names here are the whole public Python interface of edgespec.
 import logging
 
 from edgespec._client import AsyncClient, Client
-from edgespec._reply import Chunk, Reply, Usage
+from edgespec._reply import Chunk, ParseError, Reply, Usage
 from edgespec._stats import Stats
 from edgespec._stream import AsyncStream, Stream
+from edgespec._tools.early import EarlyCall
+from edgespec._tools.loop import ActError, Transcript
+from edgespec._tools.tool import ToolResult
+from edgespec._tools.toolbox import Toolbox
 from edgespec_protocols.errors import (
     BusyError,
     EdgespecError,
@@ -19,27 +23,34 @@ from edgespec_protocols.errors import (
     RequestError,
     VerifierError,
 )
-from edgespec_protocols.messages import Candidate, Logprobs
+from edgespec_protocols.messages import Candidate, Logprobs, ToolCall
 
 logging.getLogger("edgespec").addHandler(logging.NullHandler())  # else Python would print warnings
 
 __all__ = [
+    "ActError",
     "AsyncClient",
     "AsyncStream",
     "BusyError",
     "Candidate",
     "Chunk",
     "Client",
+    "EarlyCall",
     "EdgespecError",
     "LinkError",
     "Logprobs",
     "ModelError",
+    "ParseError",
     "ProtocolError",
     "Reply",
     "ReplyTimeoutError",
     "RequestError",
     "Stats",
     "Stream",
+    "ToolCall",
+    "ToolResult",
+    "Toolbox",
+    "Transcript",
     "Usage",
     "VerifierError",
 ]

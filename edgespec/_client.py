@@ -2,9 +2,10 @@
 
 import asyncio
 import os
-import threading
 from concurrent.futures import Future
-from typing import Self, TypeVar, Unpack
+from contextlib import closing
+from functools import partial
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
 from edgespec._asking import (
     Chat,
@@ -15,15 +16,22 @@ from edgespec._asking import (
     parse_options,
 )
 from edgespec._device import Device, Settings
+from edgespec._loop import BackgroundLoop, in_thread
 from edgespec._pairing import Confirm
 from edgespec._reply import Reply
 from edgespec._request import Prompt
 from edgespec._stream import AsyncStream, BaseStream, Stream
+from edgespec._tools.loop import DEFAULT_MAX_STEPS, Listener, ToolLoop, Transcript
+from edgespec._tools.toolbox import Toolbox
 from edgespec_engines.catalog import AUTO, Dtype, EngineName
 from edgespec_engines.files import Progress, no_progress
-from edgespec_protocols.errors import LinkError
+from edgespec_protocols.errors import LinkError, RequestError
+
+if TYPE_CHECKING:
+    from edgespec._parsing import Shape
 
 S = TypeVar("S", bound=BaseStream)
+T = TypeVar("T")
 
 
 class _BaseClient:
@@ -113,6 +121,9 @@ class _BaseClient:
         timeout_s = check_timeout(options.pop("timeout", None)) or self._timeout_s
         return kind(self._device, prompt, parse_options(options), timeout_s)
 
+    def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
+        return self._start(AsyncStream, parse_chat(chat), options)
+
 
 class Client(_BaseClient):
     """A connection to a verifier, and the draft model that speeds it up. Threads may share it.
@@ -128,6 +139,25 @@ class Client(_BaseClient):
     def chat(self, chat: Chat, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole reply to a chat, or raise an `EdgespecError`."""
         return _finish(self.stream(chat, **options))
+
+    def parse(self, chat: Chat, kind: type[T], **options: Unpack[ReplyOptions]) -> T:
+        """Return the reply as an instance of `kind`, or raise an error such as `ParseError`."""
+        shape = _ask_for(kind, options)
+        return shape.read(self.chat(chat, **options))
+
+    def act(
+        self,
+        chat: Chat,
+        toolbox: Toolbox,
+        *,
+        max_steps: int = DEFAULT_MAX_STEPS,
+        listener: Listener | None = None,
+        **options: Unpack[ReplyOptions],
+    ) -> Transcript:
+        """Reply and run tools until the model answers. `listener` hears each chunk and result."""
+        steps = ToolLoop(self._start_step, chat, toolbox, listener)
+        with closing(BackgroundLoop()) as loop:
+            return loop.run(steps.run(options, max_steps))
 
     def stream_completion(self, text: str, **options: Unpack[ReplyOptions]) -> Stream:
         """Start continuing raw text, with no chat template."""
@@ -164,7 +194,9 @@ class AsyncClient(_BaseClient):
         if self._opened and self._opened.is_lost:
             self._opened = None
             await self.close()
-        opening = self._opening = self._opening or _open_in_thread(self._settings)
+        opening = self._opening = self._opening or in_thread(
+            partial(Device, self._settings), "loader"
+        )
         try:
             device = await asyncio.wrap_future(opening)
         except Exception:
@@ -182,6 +214,23 @@ class AsyncClient(_BaseClient):
     async def chat(self, chat: Chat, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole reply to a chat, or raise an `EdgespecError`."""
         return await _finish_async(self.stream(chat, **options))
+
+    async def parse(self, chat: Chat, kind: type[T], **options: Unpack[ReplyOptions]) -> T:
+        """Return the reply as an instance of `kind`, or raise an error such as `ParseError`."""
+        shape = _ask_for(kind, options)
+        return shape.read(await self.chat(chat, **options))
+
+    async def act(
+        self,
+        chat: Chat,
+        toolbox: Toolbox,
+        *,
+        max_steps: int = DEFAULT_MAX_STEPS,
+        listener: Listener | None = None,
+        **options: Unpack[ReplyOptions],
+    ) -> Transcript:
+        """Reply and run tools until the model answers. `listener` hears each chunk and result."""
+        return await ToolLoop(self._start_step, chat, toolbox, listener).run(options, max_steps)
 
     def stream_completion(self, text: str, **options: Unpack[ReplyOptions]) -> AsyncStream:
         """Start continuing raw text, with no chat template."""
@@ -208,6 +257,17 @@ class AsyncClient(_BaseClient):
         await self.close()
 
 
+def _ask_for(kind: type[T], options: ReplyOptions) -> "Shape[T]":
+    """Put the type's schema among the options."""
+    from edgespec._parsing import Shape
+
+    if options.get("json_schema") is not None or options.get("tools"):
+        raise RequestError("parse takes its schema from the type. Leave json_schema and tools out.")
+    shape = Shape[T](kind)
+    options["json_schema"] = shape.schema
+    return shape
+
+
 def _finish(stream: Stream) -> Reply:
     for _ in stream:
         pass
@@ -218,21 +278,6 @@ async def _finish_async(stream: AsyncStream) -> Reply:
     async for _ in stream:
         pass
     return stream.reply
-
-
-def _open_in_thread(settings: Settings) -> Future[Device]:
-    """An executor's thread would keep the program from exiting until a download has ended."""
-    opening: Future[Device] = Future()
-    opening.set_running_or_notify_cancel()
-
-    def open_() -> None:
-        try:
-            opening.set_result(Device(settings))
-        except Exception as error:
-            opening.set_exception(error)
-
-    threading.Thread(target=open_, name="loader", daemon=True).start()
-    return opening
 
 
 def _close_if_opened(opening: Future[Device]) -> None:

@@ -41,6 +41,9 @@ class Job:
     pace: Pace
     send: Callable[[Block], int]
     """Returns the bytes that the block took."""
+    on_guess: Callable[[], None] = lambda: None
+    is_scouting: bool = False
+    """Whether the end of the likeliest line matters more than the next pass."""
     committed_at: float = math.inf
     num_bytes_since_commit: int = 0
     caught_up_at: float = math.inf
@@ -162,6 +165,7 @@ class Drafting:
             elif model.is_far_behind:  # its window is being refilled
                 job.caught_up_at = math.inf
         if block is not None:
+            job.on_guess()
             if block.nodes and job in self._jobs:
                 job.num_bytes_since_commit += job.send(block)
             self._news.set()
@@ -191,14 +195,14 @@ class Drafting:
                 drafter.begin(job.task, job.token_ids[:num_tokens], with_model=job.has_model)
             elif news := job.token_ids[drafter.num_committed : num_tokens]:
                 drafter.commit(news)
-            block = drafter.step(outlook, is_resting=is_resting)
+            block = drafter.step(outlook, is_resting=is_resting, is_scouting=job.is_scouting)
         except Exception:
             self._begun = None
             if model:
                 model.forget()
             raise
         if model:  # without one, the device knows no token's text
-            line = drafter.main_line()
+            line = [node.token for node in drafter.main_line()]
             job.guessed = num_tokens, [(token, model.bridge.text_of(token)) for token in line]
         return block
 

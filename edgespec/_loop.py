@@ -1,10 +1,10 @@
-"""An event loop in a background thread, so that blocking code can drive a `Session`."""
+"""Background threads: one with an event loop for blocking code to drive, and one for a call."""
 
 import asyncio
 import sys
 import threading
 from collections.abc import Callable, Coroutine
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -58,3 +58,20 @@ class BackgroundLoop:
     def _serve(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self._loop) as runner:  # cancels what is left
             runner.run(self._closing.wait())
+
+
+def in_thread(function: Callable[[], T], name: str) -> Future[T]:
+    """An executor's thread would keep the program from exiting until the function has returned."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except StopIteration as error:  # asyncio would refuse to pass it on
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return future

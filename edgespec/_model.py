@@ -6,8 +6,10 @@ from typing import NamedTuple, Self
 
 from edgespec._bridge import Bridge, make_bridge
 from edgespec._confidence import Candidates, Confidence
+from edgespec._guide import Guide
 from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
+from edgespec_engines.grammar.constraint import Compiler
 from edgespec_engines.interface import Capacity, Engine, Feed, reusable_length
 from edgespec_engines.loading import load
 from edgespec_engines.profiling import profile
@@ -43,6 +45,7 @@ class DraftModel:
         self.engine = engine
         self.cost = cost
         self.confidence = Confidence()
+        self.guide: Guide | None = None
         self._clock = clock
         self._cached_ids: list[int] = []
         """The engine's trunk. It outlives its reply, for the next turn of the chat to reuse."""
@@ -51,6 +54,7 @@ class DraftModel:
         self._expanded: dict[Node, _Expansion] = {}
         """The root and the nodes that have been run. The engine caches just those."""
         self._bridge: tuple[object, Bridge] | None = None
+        self._compiler: Compiler | None = None
         length = engine.capacity.context_length
         self._window = length - min(engine.capacity.max_nodes, length // 4)
 
@@ -73,11 +77,19 @@ class DraftModel:
         vocabulary = task.vocab_size, task.pieces
         if self._bridge is None or self._bridge[0] != vocabulary:
             self._bridge = vocabulary, make_bridge(self.engine.tokenizer, task)
+            self._compiler = None
         return self._bridge[1]
+
+    def compiler(self) -> Compiler:
+        """Return the one for the present task's target."""
+        if self._compiler is None:
+            texts = [self.bridge.text_of(token) for token in range(self._task.vocab_size)]
+            self._compiler = Compiler(texts, self._task.end_tokens)
+        return self._compiler
 
     def begin(self, task: Task, tree: DraftTree) -> None:
         self._task, self._tree, self.bridge = task, tree, self.bridge_to(task)
-        self._sampler = Sampler(task.options, task.prompt_ids)
+        self._sampler, self.guide = Sampler(task.options, task.prompt_ids), None
         self._start_from([*self.bridge.start, *self._spell([*task.prompt_ids, *tree.committed])])
 
     def commit(self, tokens: Sequence[int]) -> None:
@@ -167,7 +179,9 @@ class DraftModel:
     def _expand(self, node: Node, logits: Logits, end: Node) -> None:
         """Hang the likely continuations below a node that has been run, likeliest first."""
         reply = self._tree.committed + [above.token for above in node.path()]
-        candidates = Candidates.best_of(self._sampler.perturb(self.bridge.project(logits), reply))
+        scores = self.bridge.project(logits)
+        scores = self.guide.mask(node, scores) if self.guide else scores
+        candidates = Candidates.best_of(self._sampler.perturb(scores, reply))
         self._expanded[node] = _Expansion(candidates, end)
         chances = self.confidence.estimate(candidates)
         for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True)):

@@ -1,9 +1,11 @@
 """What the client hands to its caller."""
 
 from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from edgespec._stats import Stats
-from edgespec_protocols.messages import FinishReason, Logprobs
+from edgespec_protocols.errors import EdgespecError
+from edgespec_protocols.messages import FinishReason, Logprobs, ToolCall
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,8 @@ class Chunk:
     """Whether a draft had foreseen these tokens. They are the target's own either way."""
     logprobs: tuple[Logprobs, ...] = ()
     """One per token, if the `logprobs` option is set."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """The calls that have begun or grown, each with only the new part of its arguments."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,11 +45,32 @@ class Reply:
     token_ids: list[int] = field(default_factory=list)
     """These include the end token, or the tokens of a stop string; the text does not."""
     logprobs: list[Logprobs] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | Literal["tool_calls"] | None = None
     """None until the reply has ended, and after an error."""
     stats: Stats = field(default_factory=Stats)
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    """They are whole, and meant to be run, only if `finish_reason` is "tool_calls"."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a turn of a chat."""
+        calls = {"tool_calls": [*map(to_openai, self.tool_calls)]} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.text, **calls}
 
     @property
     def usage(self) -> Usage:
         prompt, reply = self.stats.prompt_tokens, self.stats.reply_tokens
         return Usage(prompt, reply, prompt + reply)
+
+
+class ParseError(EdgespecError):
+    """A reply was cut off, or failed a check that its schema cannot express."""
+
+    def __init__(self, message: str, reply: Reply) -> None:
+        super().__init__(message)
+        self.reply = reply
+
+
+def to_openai(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}

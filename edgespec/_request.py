@@ -1,18 +1,31 @@
 """One open reply on the device: what was asked, and what has come of it."""
 
 import asyncio
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import msgspec
 
+from edgespec._calls import CallSplitter
 from edgespec._drafting import Job
 from edgespec._reply import Chunk, Reply
 from edgespec._thinking import ThinkingSplitter
 from edgespec_protocols.errors import EdgespecError, ProtocolError
-from edgespec_protocols.messages import ChatMessage, Commit, Generate, Logprobs, Started, Welcome
+from edgespec_protocols.messages import (
+    ChatMessage,
+    Commit,
+    Finished,
+    Generate,
+    Logprobs,
+    Started,
+    ToolCall,
+    Welcome,
+)
+from edgespec_protocols.noise import noise_key
 from edgespec_protocols.options import Options
 from edgespec_protocols.source import Task
+from edgespec_protocols.tools import TOOL_FORMATS
 
 _MAX_REPLY_CHARS = 2**23
 
@@ -36,38 +49,47 @@ class Request:
     lost_s: float = 0.0
     """The time spent on getting it going again, since its last token."""
     deadline: asyncio.TimerHandle | None = None
+    on_foreseen: Callable[[ToolCall], None] | None = None
+    """Hears, perhaps many times, of each call that the reply and its draft spell between them."""
+    _grammar: str | None = None
+    _num_chars: int = 0
     _splitter: ThinkingSplitter = field(default_factory=lambda: ThinkingSplitter("answering"))
+    _calls: CallSplitter | None = None
 
     def to_message(self, request_id: int) -> Generate:
         # Every option is spelled out, since the drafter must use the same values as the target.
         values = msgspec.structs.asdict(self.options)
         if self.prompt_ids:  # rendered again, a template that holds the date might differ
-            return Generate(request_id, (), values, self.prompt_ids, tuple(self.reply.token_ids))
+            reply_ids, text = (
+                tuple(self.reply.token_ids),
+                "" if isinstance(self.prompt, str) else None,
+            )
+            return Generate(request_id, (), values, self.prompt_ids, reply_ids, text)
         if isinstance(self.prompt, str):
             return Generate(request_id, (), values, text=self.prompt)
         return Generate(request_id, tuple(self.prompt), values)
 
     def to_task(self, target: Welcome) -> Task:
-        return Task(
-            self.prompt_ids, self.options, target.vocab_size, target.end_tokens, target.pieces
-        )
+        vocabulary = target.vocab_size, target.end_tokens, target.pieces
+        return Task(self.prompt_ids, self.options, *vocabulary, self._grammar)
 
     def start(self, started: Started) -> None:
         stats = self.reply.stats
         stats.is_reconnecting = False
         if not self.prompt_ids:
-            self.prompt_ids = started.prompt_ids
+            self.prompt_ids, self._grammar = started.prompt_ids, started.grammar
             stats.prompt_tokens, stats.cached_tokens = len(started.prompt_ids), started.num_cached
             if not isinstance(self.prompt, str):
                 self._splitter = ThinkingSplitter("thinking" if started.is_thinking else "opening")
+            if self.options.offered_tools:
+                self._calls = self._make_call_splitter(started)
 
     def check(self, commit: Commit, target: Welcome) -> None:
         """Raise `ProtocolError` for more than an honest verifier could send."""
         reply, room = self.reply, target.context_length - len(self.prompt_ids)
-        num_chars = len(reply.text) + len(reply.reasoning) + len(commit.text)
         if (
             len(reply.token_ids) + len(commit.tokens) > min(self.options.max_tokens or room, room)
-            or num_chars > _MAX_REPLY_CHARS
+            or self._num_chars + len(commit.text) > _MAX_REPLY_CHARS
             or max(commit.tokens) >= target.vocab_size
             or len(commit.logprobs) != (self.options.logprobs is not None) * len(commit.tokens)
         ):
@@ -79,10 +101,46 @@ class Request:
         """Deliver the drafted tokens of a pass, and then the one that the pass added."""
         count, length = commit.num_accepted, commit.num_accepted_chars
         text, tokens, logprobs = commit.text, commit.tokens, commit.logprobs
-        self.add(text[:length], tokens[:count], logprobs[:count], is_drafted=True)
-        self.add(text[length:], tokens[count:], logprobs[count:])
+        self._add(text[:length], tokens[:count], logprobs[:count], is_drafted=True)
+        self._add(text[length:], tokens[count:], logprobs[count:])
+        self.foresee()
 
-    def add(
+    def foresee(self) -> None:
+        """Read on into the draft, for calls."""
+        if self._calls and self.on_foreseen:
+            _, text = copy.copy(self._splitter).add(self.job.guess if self.job else "")
+            (ahead := copy.copy(self._calls)).add(text)
+            for call in ahead.whole_calls:
+                self.on_foreseen(call)
+            if self.job:
+                self.job.is_scouting = ahead.is_calling
+
+    def finish(self, finished: Finished) -> None:
+        self._add(finished.text)
+        calls = self._calls
+        is_calling = finished.reason == "stop" and calls and calls.is_whole
+        self.reply.finish_reason = "tool_calls" if is_calling else finished.reason
+
+    def end(self, error: EdgespecError | None) -> None:
+        if self.deadline:
+            self.deadline.cancel()
+        self.reply.stats.is_reconnecting = False
+        reasoning, text = self._splitter.flush()
+        self._deliver(Chunk((self._calls.flush() if self._calls else "") + text, reasoning))
+        self.listener(error)
+
+    def _make_call_splitter(self, started: Started) -> CallSplitter:
+        if (form := TOOL_FORMATS.get(started.tool_format or "")) is None:
+            raise ProtocolError(
+                "The verifier writes tool calls in an unknown way. Upgrade edgespec."
+            )
+        options = self.options
+        names = [tool.name for tool in options.offered_tools]
+        # Ids that follow from the seed let a whole chat with tools be repeated.
+        id_prefix = f"call_{noise_key(options.seed, self.prompt_ids):016x}_"
+        return CallSplitter(form, names, id_prefix, allows_text=not options.constraints)
+
+    def _add(
         self,
         text: str,
         tokens: tuple[int, ...] = (),
@@ -90,21 +148,16 @@ class Request:
         *,
         is_drafted: bool = False,
     ) -> None:
+        self._num_chars += len(text)
         reasoning, text = self._splitter.add(text)
-        self._deliver(Chunk(text, reasoning, tokens, is_drafted, logprobs))
-
-    def end(self, error: EdgespecError | None) -> None:
-        if self.deadline:
-            self.deadline.cancel()
-        self.reply.stats.is_reconnecting = False
-        reasoning, text = self._splitter.flush()
-        self._deliver(Chunk(text, reasoning))
-        self.listener(error)
+        text, calls = self._calls.add(text) if self._calls else (text, ())
+        self._deliver(Chunk(text, reasoning, tokens, is_drafted, logprobs, calls))
 
     def _deliver(self, chunk: Chunk) -> None:
-        if chunk.token_ids or chunk.text or chunk.reasoning:
+        if chunk.token_ids or chunk.text or chunk.reasoning or chunk.tool_calls:
             self.reply.text += chunk.text
             self.reply.reasoning += chunk.reasoning
             self.reply.token_ids += chunk.token_ids
             self.reply.logprobs += chunk.logprobs
+            self.reply.tool_calls = list(self._calls.calls if self._calls else ())
             self.listener(chunk)

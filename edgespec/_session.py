@@ -221,8 +221,7 @@ class Session:
                     reply.stats.state = "retrieving" if message.num_drafted else "resting"
                 request.commit(message)
             case Finished():
-                request.add(message.text)
-                reply.finish_reason = message.reason
+                request.finish(message)
                 self._end(request, None)
             case Refused() if message.code == BusyError.code and reply.stats.reconnects:
                 # It had its place before the link failed, so it waits for another.
@@ -238,7 +237,13 @@ class Session:
             task, reply = request.to_task(self.target), request.reply
             send = partial(self._send_block, request, request_id)
             request.job = Job(
-                task, list(reply.token_ids), reply.stats, channel.link, channel.pace, send
+                task,
+                list(reply.token_ids),
+                reply.stats,
+                channel.link,
+                channel.pace,
+                send,
+                request.foresee,
             )
             self._drafting.begin(request.job)
 

@@ -2,13 +2,14 @@
 
 import asyncio
 import queue
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import Self
 
 from edgespec._device import Device
 from edgespec._reply import Chunk, Reply
 from edgespec._request import Event, Prompt
+from edgespec_protocols.messages import ToolCall
 from edgespec_protocols.options import Options
 
 
@@ -36,6 +37,9 @@ class BaseStream:
         """Stop the reply and keep what has arrived. Any thread may call this, at any time."""
         if self.reply.finish_reason is None:
             self._device.cancel(self._request)
+
+    def _foresee_calls(self, listener: Callable[[ToolCall], None]) -> None:
+        self._request.on_foreseen = listener
 
     def _hear(self, event: Event) -> None:
         self._events.put(event)

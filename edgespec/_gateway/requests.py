@@ -9,12 +9,12 @@ from edgespec_protocols.errors import RequestError
 
 _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "max_tokens"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "grammar"),
 )
 # The gateway has one model, whatever a tool calls it. The others have no bearing on the reply.
 _IGNORED = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
-    *("prompt_cache_key", "prompt_cache_retention", "prediction", "parallel_tool_calls"),
+    *("prompt_cache_key", "prompt_cache_retention", "prediction"),
 }
 # Tools often spell out defaults that ask for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -24,14 +24,30 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "suffix": ("",),
     "logit_bias": ({},),
     "modalities": (["text"],),
-    "response_format": ({"type": "text"},),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
+    "parallel_tool_calls": (False, True),
 }
 
 
 class _StreamOptions(Struct):
     include_usage: bool | None = None
+
+
+class _Schema(Struct):
+    schema: dict[str, Any] | None = None
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+
+    def to_schema(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema is None:
+            raise RequestError("response_format needs json_schema.schema. Add the schema there.")
+        return self.json_schema.schema
 
 
 class Body(Struct, kw_only=True):
@@ -47,6 +63,9 @@ class Body(Struct, kw_only=True):
     max_tokens: int | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
+    response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
+    regex: str | None = None
+    grammar: str | None = None
 
     def options(self) -> dict[str, Any]:
         """Return those that the request sets."""
@@ -58,6 +77,7 @@ class Body(Struct, kw_only=True):
             "seed": self.seed and self.seed % 2**64,  # OpenAI's is signed
             "top_k": 0 if self.top_k == -1 else self.top_k,  # vLLM's way to keep all
             "stop": self.stop or None,
+            "json_schema": self.response_format.to_schema(),
         }
 
 
@@ -67,8 +87,10 @@ class _Part(Struct):
 
 
 class _Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
 
     def to_turn(self) -> dict[str, Any]:
         content = self.content or ""
@@ -78,7 +100,21 @@ class _Message(Struct):
                     f"Content of type {others[0][:64]!r} is not supported. Send text."
                 )
             content = "\n".join(part.text for part in content)
-        return {"role": "system" if self.role == "developer" else self.role, "content": content}
+        return {
+            "role": "system" if self.role == "developer" else self.role,
+            "content": content,
+            "tool_calls": self.tool_calls,
+            "tool_call_id": self.tool_call_id or "",
+        }
+
+
+class _Named(Struct):
+    name: str
+
+
+class _ToolChoice(Struct):
+    type: Literal["function"]
+    function: _Named
 
 
 class ChatBody(Body, kw_only=True):
@@ -86,6 +122,9 @@ class ChatBody(Body, kw_only=True):
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "required", "none"] | _ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
     def chat(self) -> list[dict[str, Any]]:
         if not self.messages:
@@ -95,10 +134,13 @@ class ChatBody(Body, kw_only=True):
     def _translated(self) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set that to true.")
-        limit = self.max_completion_tokens
+        limit, choice = self.max_completion_tokens, self.tool_choice
         return super()._translated() | {
             "max_tokens": self.max_tokens if limit is None else limit,
             "logprobs": self.top_logprobs if self.logprobs else None,
+            "tools": self.tools,
+            "tool_choice": choice if isinstance(choice, str) else choice.function.name,
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
 
 

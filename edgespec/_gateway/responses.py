@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-from edgespec._reply import Chunk, Reply
-from edgespec_protocols.messages import Candidate, Logprobs
+from edgespec._reply import Chunk, Reply, to_openai
+from edgespec_protocols.messages import Candidate, Logprobs, ToolCall
 
 Json = dict[str, Any]
 
@@ -28,7 +28,8 @@ class Writer(ABC):
         }
 
     def whole(self, reply: Reply) -> Json:
-        everything = Chunk(reply.text, reply.reasoning, logprobs=tuple(reply.logprobs))
+        logprobs, calls = tuple(reply.logprobs), tuple(reply.tool_calls)
+        everything = Chunk(reply.text, reply.reasoning, logprobs=logprobs, tool_calls=calls)
         choice = self._choice(everything, reply.finish_reason, is_whole=True)
         return self._head | {"object": self.whole_object, "choices": [choice], **_usage(reply)}
 
@@ -57,6 +58,7 @@ class Writer(ABC):
 class ChatWriter(Writer):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _has_begun = False
+    _index, _call_id = -1, ""
 
     def _content(self, chunk: Chunk, *, is_whole: bool) -> Json:
         # Clients concatenate whatever a stream repeats, so the role goes once.
@@ -66,7 +68,18 @@ class ChatWriter(Writer):
             message["content"] = chunk.text
         if chunk.reasoning:  # tools disagree on its name
             message |= {"reasoning": chunk.reasoning, "reasoning_content": chunk.reasoning}
+        if chunk.tool_calls and is_whole:
+            calls = [*map(to_openai, chunk.tool_calls)]
+            message |= {"content": chunk.text or None, "tool_calls": calls}
+        elif chunk.tool_calls:
+            message["tool_calls"] = [*map(self._call_delta, chunk.tool_calls)]
         return {"message" if is_whole else "delta": message}
+
+    def _call_delta(self, part: ToolCall) -> Json:
+        if part.id == self._call_id:
+            return {"index": self._index, "function": {"arguments": part.arguments}}
+        self._index, self._call_id = self._index + 1, part.id
+        return {"index": self._index, **to_openai(part)}
 
     def _logprobs(self, logprobs: Sequence[Logprobs]) -> Json:
         def entry(one: Candidate) -> Json:

@@ -1,0 +1,1 @@
+"""Running the tools that a model calls, and starting the safe ones before it has."""

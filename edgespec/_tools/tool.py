@@ -1,0 +1,54 @@
+"""A tool, and what comes of calling one."""
+
+import json
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from edgespec_protocols.messages import ToolCall
+from edgespec_protocols.tools import ToolSpec
+
+Predictor = Literal["draft", "pattern"]
+
+
+class ToolFailedError(Exception):
+    """Its message is all that the model is told."""
+
+
+class ToolLostError(ToolFailedError):
+    """Nobody knows whether the call has ended."""
+
+
+@dataclass(frozen=True, slots=True)
+class Tool:
+    spec: ToolSpec
+    run: Callable[[dict[str, Any]], Awaitable[str]]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    """What the model is told of one of its calls."""
+
+    call: ToolCall
+    content: str
+    is_error: bool = False
+    predictor: Predictor | None = None
+    """What foresaw the call, if it was started early."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The result as a turn of a chat."""
+        return {"role": "tool", "tool_call_id": self.call.id, "content": self.content}
+
+
+def read_arguments(call: ToolCall) -> dict[str, Any] | None:
+    try:
+        arguments = json.loads(call.arguments)
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None
+
+
+def canonical(value: object) -> str:
+    """The same whatever the spacing, the escapes and the order of keys. 1, 1.0 and true differ."""
+    return json.dumps(value, sort_keys=True)

@@ -1,6 +1,7 @@
 """The chat, driven by Textual's pilot, against a real daemon whose model says what it is told."""
 
 import asyncio
+import json
 import os
 import pty
 import subprocess
@@ -16,7 +17,9 @@ from edgespec_tui.arguments import build_parser
 from edgespec_tui.chat.app import ChatApp
 from edgespec_tui.chat.markdown import Blocks
 from edgespec_tui.chat.store import Store
-from tests.harness import make_verifier, script, spy_on, wait_until
+from tests import mcp_server
+from tests.device.test_tools import calling
+from tests.harness import script, spy_on, wait_until
 from tests.tui.test_store import make_chat, texts
 
 HOSTILE = "[/INST] [/ [bold x[0] <b> \x1b]0;title\x07"
@@ -56,8 +59,8 @@ class User:
 
 
 @pytest.fixture
-def verifier(open_engine, make_gguf):
-    return make_verifier(open_engine(make_gguf(max_position_embeddings=2048), 2048))
+def verifier(roomy_verifier):
+    return roomy_verifier
 
 
 @pytest.fixture
@@ -290,3 +293,40 @@ def test_killing_the_chat_mid_reply_loses_no_saved_message(url, verifier, store,
         *whole, cut = saved(reopened).messages
     assert (texts(whole), cut.finish_reason) == (["One", "Done", "Two"], None)
     assert LONG.startswith(cut.text)
+
+
+async def test_tools_are_shown_and_run_only_with_consent(chat, verifier, store, tmp_path):
+    calls, servers = tmp_path / "calls", tmp_path / "mcp.json"
+    servers.write_text(json.dumps({"mcpServers": mcp_server.settings(calls)}), "utf-16")
+    reads = [calling(("read", {"name": name})) for name in ("[bold", "b", "c")]
+    prompts = script(verifier, f"Let me see.{reads[0]}", *reads[1:], "That is all.")
+    async with chat("--mcp", str(servers)) as user:
+        await user.send("Go.", waits=False)
+        await user.sees("The model wants to run read")
+        await user.press("enter")
+        await user.until(lambda: len(prompts) == 2 and user.app.screen is not user.screen)
+        await user.sees("Don't run it")
+        assert not calls.exists()
+        await user.press("end", "enter")
+        await user.settle()
+        assert calls.read_text() == "b\nc\n"
+        for text in ('read {"name": "[bold"}', "did not allow", "↳ note c", "That is all."):
+            await user.sees(text)
+        await user.send("Thanks.")
+    assert prompts[-1].startswith(prompts[-2] + "That is all.")
+    assert len(store.load(user.screen.chat.id).messages[1].details.tool_uses) == 3
+
+
+async def test_stopping_at_the_question_runs_nothing(chat, verifier, tmp_path):
+    calls, servers = tmp_path / "calls", tmp_path / "mcp.json"
+    servers.write_text(json.dumps({"mcpServers": mcp_server.settings(calls)}))
+    script(verifier, calling(("read", {"name": "a"})), "Next.")
+    async with chat("--mcp", str(servers)) as user:
+        await user.send("Go.", waits=False)
+        await user.sees("The model wants to run read")
+        await user.screen.replier.stop()
+        await user.sees("no result")
+        await user.until(lambda: user.app.screen is user.screen)
+        await user.send("Again.")
+        await user.sees("Next.")
+    assert not calls.exists()

@@ -138,3 +138,18 @@ def test_ctrl_c_while_a_model_loads_is_not_lost(target_path, monkeypatch):
         native.logger, "debug", lambda *_: signals and os.kill(os.getpid(), signals.pop())
     )
     assert main(["serve", str(target_path), "--port", "0"]) == 130
+
+
+def test_run_keeps_to_a_schema_a_pattern_or_a_grammar(url, tmp_path, capsys):
+    (tmp_path / "schema.json").write_text('{"const": ["é"]}', "utf-16")
+    (tmp_path / "grammar").write_text('start: "a"\r\n  | "a"\r\n', "utf-8-sig")
+    run = ["run", PROMPT, "--server", url, "--draft", "none"]
+    for flag, value, reply in (
+        ("--json-schema", tmp_path / "schema.json", '["é"]'),
+        ("--json-schema", '{"const": 7}', "7"),
+        ("--regex", "x/y", "x/y"),
+        ("--grammar", tmp_path / "grammar", "a"),
+    ):
+        assert (main([*run, flag, str(value)]), capsys.readouterr().out) == (0, f"{reply}\n")
+    assert main([*run, "--regex", "x{9}", "--max-tokens", "2"]) == 1
+    assert "cut off" in capsys.readouterr().err

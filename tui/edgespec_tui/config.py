@@ -23,7 +23,7 @@ from edgespec_tui.terminal import say
 FORMAT_VERSION = 1
 
 _PREFIX = "EDGESPEC_"
-_FLAGS_ONLY = {"help", "prompt", "json", "logprobs", "config"}
+_FLAGS_ONLY = {"help", "prompt", "json", "logprobs", "config", "json_schema", "regex", "grammar"}
 _OTHER_VARIABLES = ("config", "cache_dir")
 _EMBEDDED = ("model", "engine", "dtype", "threads")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
@@ -142,16 +142,22 @@ def _read_file(path: Path, flags: Mapping[str, Flags], own: Flags, *, must_exist
 
 def _parse_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(decode_text(path.read_bytes()))
-    except OSError as error:
-        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    except UnicodeError:
-        raise RequestError(f"{path} is not UTF-8. Save it as UTF-8.") from None
+        return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise RequestError(
             f"{path} is not valid TOML: {error}. Put text in straight quotes, "
             "and a Windows path in single ones."
         ) from None
+
+
+def read_text(path: Path) -> str:
+    """Read a file of the user's, or raise `RequestError`."""
+    try:
+        return decode_text(path.read_bytes())
+    except OSError as error:
+        raise RequestError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except UnicodeError:
+        raise RequestError(f"{path} is not UTF-8. Save it as UTF-8.") from None
 
 
 def decode_text(data: bytes) -> str:

@@ -4,15 +4,18 @@ import dataclasses
 import json
 import sys
 from argparse import Namespace
+from typing import Any
 
 from edgespec import Candidate, Client, Reply, RequestError, Stream
-from edgespec_tui.config import decode_text
+from edgespec_tui.arguments.shared import user_path
+from edgespec_tui.config import decode_text, read_text
 from edgespec_tui.connect import client_arguments, connecting, read_options, report_no_drafts
 from edgespec_tui.terminal import say, write_reply
 
 
 def main(args: Namespace) -> None:
-    options = read_options(args)
+    constraint = _read_constraint(args)
+    options = read_options(args) | constraint
     if args.logprobs is not None and not args.json:
         raise RequestError("Log-probabilities are part of the JSON output. Add --json.")
     prompt = _read_stdin() if args.prompt is None else args.prompt
@@ -33,6 +36,18 @@ def main(args: Namespace) -> None:
                 print(_to_json(stream.reply) if args.json else "")
         if (problem := stream.reply.stats.draft_problem) != client.draft_problem:
             say(f"edgespec: the reply went on without the draft model. {problem}")
+        if stream.reply.finish_reason == "length" and constraint:
+            raise RequestError(
+                "The reply was cut off before its form was whole. Allow it more tokens."
+            )
+
+
+def _read_constraint(args: Namespace) -> dict[str, Any]:
+    if (schema := args.json_schema) is not None and not schema.lstrip().startswith("{"):
+        schema = read_text(user_path(schema))
+    grammar = args.grammar and read_text(args.grammar)
+    values = {"json_schema": schema, "regex": args.regex, "grammar": grammar}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def _follow(stream: Stream, *, is_shown: bool) -> None:

@@ -77,6 +77,15 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--store", type=user_path, metavar="FILE", help="(default: chats.db in your data folder)"
     )
+    add = parser.add_argument_group("tools").add_argument
+    add("--mcp", type=user_path, metavar="FILE", help="use the MCP servers in this JSON file")
+    add("--allow-tool", action="append", metavar="NAME", help="run this tool without asking")
+    add(
+        "--early-tool",
+        action="append",
+        metavar="NAME",
+        help="also run it on a guess; it must change nothing, and sees the guess even if wrong",
+    )
     _add_client(parser)
 
 
@@ -184,6 +193,10 @@ def _add_run(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="add each token's log-probability and its N likeliest rivals to the JSON",
     )
+    add = parser.add_argument_group("the reply's form").add_mutually_exclusive_group().add_argument
+    add("--json-schema", metavar="FILE", help="JSON that fits this schema, in a file or inline")
+    add("--regex", metavar="PATTERN", help="text that matches this as a whole")
+    add("--grammar", type=user_path, metavar="FILE", help="text in this Lark or GBNF grammar")
     _add_client(parser)
 
 

@@ -26,7 +26,7 @@ _KEYS = (
     ("PgUp, PgDn", "scroll"),
     ("↑", "select a message, and then:"),
     ("  c, e, r", "copy, edit and resend, regenerate"),
-    ("  t", "fold or unfold its thinking"),
+    ("  t", "unfold its thinking and its tool calls"),
     ("  ←, →", "switch between its versions"),
     ("Ctrl+N", "new chat"),
     ("Ctrl+O", "search, resume, rename, export, delete"),
@@ -68,13 +68,17 @@ class Ask(Dialog[str]):
 
 
 class Choose(Dialog[int]):
-    def __init__(self, question: str, choices: Sequence[str]) -> None:
+    AUTO_FOCUS = "OptionList"
+
+    def __init__(self, question: str, choices: Sequence[str], detail: str = "") -> None:
         super().__init__()
-        self._question, self._choices = question, choices
+        self._question, self._choices, self._detail = question, choices, detail
 
     def compose(self) -> ComposeResult:
         with Vertical(classes="dialog"):
             yield Label(literal(self._question))
+            if self._detail:
+                yield VerticalScroll(Static(literal(self._detail)), id="detail")
             yield OptionList(*map(literal, self._choices))
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:

@@ -1,6 +1,7 @@
 """A chat as a file of its own."""
 
 import re
+import textwrap
 from pathlib import Path
 
 import msgspec
@@ -39,5 +40,8 @@ def _to_markdown(chat: Chat) -> str:
         parts.append(f"## {message.role.title()}")
         if message.reasoning:
             parts += ["<details><summary>Thinking</summary>", message.reasoning, "</details>"]
+        for use in message.details.tool_uses:
+            lines = f"{use.call.name} {use.call.arguments}\n{use.to_result().content}"
+            parts.append(textwrap.indent(lines, "    "))
         parts.append(message.text)
     return "\n\n".join(parts) + "\n"

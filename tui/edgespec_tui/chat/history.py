@@ -6,17 +6,35 @@ and two windows on one chat cannot overwrite each other.
 
 import uuid
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
-from edgespec import Chunk
+from edgespec import Chunk, Reply, ToolCall, ToolResult
 
 _TITLE_CHARS = 120
+_STUB_CHARS = 200
 
 
 def _new_id() -> str:
     return uuid.uuid4().hex
+
+
+class ToolUse(Struct, frozen=True, omit_defaults=True):
+    call: ToolCall
+    step: int
+    """Calls that the model made at once have the same."""
+    offset: int
+    """How much of the message's text came before it."""
+    result: str | None = None
+    is_error: bool = False
+    was_early: bool = False
+
+    def to_result(self, limit: int | None = None) -> ToolResult:
+        stopped = "Error: the user stopped this call"
+        return ToolResult(self.call, stopped if self.result is None else self.result[:limit])
 
 
 class Details(Struct, omit_defaults=True):
@@ -30,6 +48,7 @@ class Details(Struct, omit_defaults=True):
     tokens_per_s: float = 0.0
     drafted: list[tuple[int, int]] = []
     """The ranges of the reasoning and the text, laid end to end, that drafts had foreseen."""
+    tool_uses: list[ToolUse] = []
     error: str = ""
 
 
@@ -43,12 +62,49 @@ class Message(Struct, eq=False):
     parent_id: str | None = None
     id: str = field(default_factory=_new_id)
 
-    def add(self, chunk: Chunk) -> None:
+    def add(self, news: Chunk | ToolResult) -> None:
+        if isinstance(news, ToolResult):
+            return self._add_result(news)
         start = len(self.reasoning) + len(self.text)
-        self.reasoning += chunk.reasoning
-        self.text += chunk.text
-        if chunk.is_drafted:
+        self.reasoning += news.reasoning
+        self.text += news.text
+        if news.is_drafted:
             self.details.drafted.append((start, len(self.reasoning) + len(self.text)))
+        for part in news.tool_calls:
+            self._add_call(part)
+        return None
+
+    def to_turns(self) -> list[dict[str, Any]]:
+        # Long results may be what it failed on, and would fail every later message too.
+        turns, start, limit = [], 0, _STUB_CHARS if self.finish_reason == "error" else None
+        for _, group in groupby(self.details.tool_uses, lambda use: use.step):
+            uses = list(group)
+            text, start = self.text[start : uses[0].offset].strip(), uses[0].offset
+            turns.append(Reply(0, text, tool_calls=[use.call for use in uses]).message)
+            turns += (use.to_result(limit).message for use in uses)
+        rest = self.text[start:].lstrip() if start else self.text
+        return [*turns, {"role": self.role, "content": rest}] if rest else turns
+
+    def _add_call(self, part: ToolCall) -> None:
+        uses = self.details.tool_uses
+        if uses and (last := uses[-1]).call.id == part.id:
+            call = replace(part, arguments=last.call.arguments + part.arguments)
+            uses[-1] = replace(last, call=call)
+        else:
+            step = uses[-1].step + (uses[-1].result is not None) if uses else 0
+            uses.append(ToolUse(part, step, len(self.text)))
+
+    def _add_result(self, result: ToolResult) -> None:
+        uses = self.details.tool_uses
+        index = [use.call.id for use in uses].index(result.call.id)
+        uses[index] = replace(
+            uses[index],
+            result=result.content,
+            is_error=result.is_error,
+            was_early=result.predictor is not None,
+        )
+        if self.text and not self.text.endswith("\n\n"):
+            self.text += "\n\n"
 
 
 class Chat(Struct, eq=False):
@@ -77,16 +133,16 @@ class Chat(Struct, eq=False):
                 newest = path
         return newest
 
-    def to_turns(self, branch: Sequence[Message]) -> list[dict[str, str]]:
+    def to_turns(self, branch: Sequence[Message]) -> list[dict[str, Any]]:
         """Return what the model sees of a branch. Many templates insist that roles alternate."""
         turns = [{"role": "system", "content": self.system}] if self.system else []
         for message, answer in zip(branch, [*branch[1:], None], strict=True):
             # If it was refused for its length, it would have every later message refused too.
-            has_failed = answer and answer.finish_reason == "error" and not answer.text
-            if not message.text or has_failed:
+            if answer and answer.finish_reason == "error" and not answer.to_turns():
                 continue
-            if turns and turns[-1]["role"] == message.role:
-                turns[-1]["content"] += f"\n\n{message.text}"
-            else:
-                turns.append({"role": message.role, "content": message.text})
+            for turn in message.to_turns():
+                if turns and turns[-1]["role"] == turn["role"] == "user":
+                    turns[-1]["content"] += f"\n\n{turn['content']}"
+                else:
+                    turns.append(turn)
         return turns

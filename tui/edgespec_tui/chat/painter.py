@@ -92,5 +92,6 @@ class Painter:
         message = copy.copy(view.message)
         message.details = copy.copy(message.details)
         message.details.drafted = list(message.details.drafted)
+        message.details.tool_uses = list(message.details.tool_uses)
         guess = self.guess if is_live else None
         return Scene(message, view.version, view.is_unfolded, is_live, guess)

@@ -6,11 +6,14 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from typing import Any
 
 from textual.message import Message as Event
 
-from edgespec import AsyncClient, AsyncStream, EdgespecError
+from edgespec import AsyncClient, AsyncStream, Chunk, EdgespecError, Toolbox, ToolResult
+from edgespec._tools.loop import DEFAULT_MAX_STEPS, ToolLoop
 from edgespec_tui.chat.history import Chat, Message
+from edgespec_tui.chat.tools import Tools
 from edgespec_tui.connect import activity, client_arguments
 
 _SAVE_INTERVAL_S = 1.0
@@ -72,6 +75,7 @@ class Replier:
         self._client = AsyncClient(
             **client_arguments(args), progress=self._report, confirm=self._confirm
         )
+        self._tools = Tools(args, post)
         self._told_problem: str | None = None
         self._task: asyncio.Task[None] | None = None
 
@@ -91,18 +95,23 @@ class Replier:
     async def stop(self) -> None:
         """Return once the reply has ended, with all its verified text saved."""
         if self._task and self.reply:
-            (self.stream or self._task).cancel()
+            if self.stream:
+                self.stream.cancel()
+            if not self.stream or self.stream.reply.finish_reason == "tool_calls":
+                self._task.cancel()
             await asyncio.wait([self._task])
 
     async def close(self) -> None:
         await self.stop()
         await self._client.close()
+        await self._tools.close()
 
-    async def _connect(self) -> None:
+    async def _connect(self) -> Toolbox | None:
         self._post(Loading(self._activity))
-        client = await self._client.connect()
+        client, toolbox = await self._client.connect(), await self._tools.open()
         self._post(Connected(client.model, client.context_length))
         self._tell_of(client.draft_problem)
+        return toolbox
 
     def _tell_of(self, problem: str | None) -> None:
         if problem and problem != self._told_problem:
@@ -111,25 +120,39 @@ class Replier:
 
     async def _write(self, chat: Chat, branch: Sequence[Message]) -> None:
         *before, reply = branch
+        turns, saved_at = chat.to_turns(before), time.monotonic()
+
+        def hear(news: Chunk | ToolResult) -> None:
+            nonlocal saved_at
+            reply.add(news)
+            self._post(Grown(reply))
+            if isinstance(news, ToolResult) or time.monotonic() - saved_at > _SAVE_INTERVAL_S:
+                saved_at = time.monotonic()
+                self._save(chat, branch)
+
         try:
-            await self._connect()
-            reply.details.model, saved_at = self._client.model, time.monotonic()
-            self.stream = self._client.stream(chat.to_turns(before), **chat.options)
-            async for chunk in self.stream:
-                reply.add(chunk)
-                self._post(Grown(reply))
-                if time.monotonic() - saved_at > _SAVE_INTERVAL_S:
-                    saved_at = time.monotonic()
-                    self._save(chat, branch)
+            toolbox, reply.details.model = await self._connect(), self._client.model
+            if toolbox:
+                steps = ToolLoop(self._start_stream, turns, toolbox, hear)
+                await steps.run(chat.options, DEFAULT_MAX_STEPS)
+            else:
+                async for chunk in self._start_stream(turns, **chat.options):
+                    hear(chunk)
         except EdgespecError as error:
             reply.details.error = str(error)
+
+    def _start_stream(self, turns: list[dict[str, Any]], **options: Any) -> AsyncStream:
+        self.stream = self._client.stream(turns, **options)
+        return self.stream
 
     def _end(self, chat: Chat, branch: Sequence[Message]) -> None:
         reply, self.reply = branch[-1], None
         details, reply.finish_reason = reply.details, "cancelled"
         if self.stream:
             result = self.stream.reply
-            reply.finish_reason, details.seed = result.finish_reason, result.seed
+            if result.finish_reason != "tool_calls":
+                reply.finish_reason = result.finish_reason
+            details.seed = result.seed
             details.context_tokens = result.usage.total_tokens
             details.reply_tokens = result.stats.reply_tokens
             details.tokens_per_s = result.stats.tokens_per_s

@@ -6,7 +6,7 @@ from rich.cells import cell_len, chop_cells
 from rich.segment import Segment
 from rich.text import Text
 
-from edgespec_tui.chat.history import Message
+from edgespec_tui.chat.history import Message, ToolUse
 from edgespec_tui.chat.markdown import Blocks, Line, Look, text_of, to_lines
 from edgespec_tui.terminal import printable
 
@@ -36,7 +36,7 @@ def copyable(line: Line) -> str:
 
 def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Line]:
     message = scene.message
-    lines = _reasoning(scene, look)
+    lines = _reasoning(scene, look) + _tool_uses(scene, look)
     if message.role == "user" or look.shows_origins:
         lines += _verbatim(message, message.text, len(message.reasoning), look, "")
     else:
@@ -60,6 +60,26 @@ def _reasoning(scene: Scene, look: Look) -> list[Line]:
     if scene.is_unfolded:
         lines += _verbatim(message, message.reasoning, 0, look, "italic")
     return [*lines, []] if message.text else lines
+
+
+def _tool_uses(scene: Scene, look: Look) -> list[Line]:
+    """Folded, a call and its result get one line each."""
+    lines = []
+    for use in scene.message.details.tool_uses:
+        call = f"{'▾' if scene.is_unfolded else '▸'} {use.call.name} {use.call.arguments}"
+        result_style = "italic" if use.is_error else look.muted
+        for text, style in ((call, look.accent), (f"  ↳ {_outcome(use, scene)}", result_style)):
+            shown = Text(printable(text if scene.is_unfolded else text.replace("\n", " ")), style)
+            if not scene.is_unfolded:
+                shown.truncate(look.width, overflow="ellipsis")
+            lines += to_lines(shown, look)
+    return [*lines, []] if lines and scene.message.text else lines
+
+
+def _outcome(use: ToolUse, scene: Scene) -> str:
+    if use.result is None:
+        return "…" if scene.is_live else "no result"
+    return f"(early) {use.result}" if use.was_early else use.result
 
 
 def _verbatim(message: Message, text: str, offset: int, look: Look, style: str) -> list[Line]:

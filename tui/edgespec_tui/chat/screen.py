@@ -11,7 +11,7 @@ from textual.containers import Horizontal
 from textual.screen import Screen
 from textual.widgets import Footer, Static
 
-from edgespec_tui.chat import replier
+from edgespec_tui.chat import replier, tools
 from edgespec_tui.chat.browser import Browser
 from edgespec_tui.chat.composer import Composer
 from edgespec_tui.chat.dialogs import Choose, Help, literal
@@ -82,6 +82,17 @@ class ChatScreen(Screen[None]):
         question = Choose(download_question(event.model), ["Go on without it", "Download it"])
         event.answer.set_result(bool(await self.app.push_screen_wait(question)))
 
+    @work
+    async def on_asking(self, event: tools.Asking) -> None:
+        call = event.call
+        # Escaped, so that no character of it can hide.
+        detail = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in call.arguments)
+        question = Choose(f"The model wants to run {call.name} with:", tools.CHOICES, detail)
+        event.answer.add_done_callback(lambda _: question.dismiss())  # the reply may be stopped
+        choice = await self.app.push_screen_wait(question)
+        if not event.answer.done():
+            event.answer.set_result(choice or 0)
+
     def on_connected(self, event: replier.Connected) -> None:
         self._context_length = event.context_length
         self.query_one("#model", Static).update(literal(event.model))
@@ -94,6 +105,9 @@ class ChatScreen(Screen[None]):
 
     def on_drafts_failed(self, event: replier.DraftsFailed) -> None:
         tell(self.app, f"Going on without the draft model. {event.problem}", "warning")
+
+    def on_tools_failed(self, event: tools.ToolsFailed) -> None:
+        tell(self.app, f"Going on without tools. {event.problem}", "error")
 
     def on_grown(self, event: replier.Grown) -> None:
         if event.reply is self.replier.reply:

@@ -41,7 +41,7 @@ class Transcript(ScrollView, can_focus=True):
         Binding("c", "screen.copy", "Copy"),
         Binding("e", "screen.edit", "Edit"),
         Binding("r", "screen.regenerate", "Again"),
-        Binding("t", "unfold", "Thinking"),
+        Binding("t", "unfold", "Unfold"),
     ]
 
     def __init__(self) -> None:

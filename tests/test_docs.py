@@ -8,6 +8,7 @@ import pytest
 
 from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.config import configure
+from tests.device.test_tools import calling
 from tests.harness import script
 
 ROOT = Path(__file__).parents[1]
@@ -20,10 +21,17 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", PAGES, re.DOTALL | re.MULTILINE)
 
 
+@pytest.fixture
+def verifier(roomy_verifier):
+    return roomy_verifier
+
+
 @pytest.mark.parametrize("number", range(len(blocks("python"))))
 def test_a_python_example_prints_the_reply(number, url, verifier, start_gateway, capsys):
-    script(verifier, "The reply.")
     code = re.sub(r"ws://\w+:8765", url, blocks("python")[number])
+    calls = [calling(("weather", {"city": "Bergen"}))] if ".act(" in code else []
+    reply = '{"name": "The reply.", "country": ""}' if ".parse(" in code else "The reply."
+    script(verifier, *calls, reply)
     exec(code.replace(":8766", f":{start_gateway(url)}"), {})
     assert "The reply." in capsys.readouterr().out
 

@@ -38,10 +38,13 @@ class Bench:
         self._hits: dict[tuple[int, float], list[bool]] = {}
 
     def run(self, trial: Trial) -> Run:
-        settings = self._settings
-        chat = [ChatMessage("user", settings.prompts[trial.prompt].text)]
+        settings, prompt = self._settings, self._settings.prompts[trial.prompt]
+        chat = [ChatMessage("user", prompt.text)]
         options = Options(
-            seed=trial.prompt, temperature=trial.temperature, max_tokens=settings.max_tokens
+            seed=trial.prompt,
+            temperature=trial.temperature,
+            max_tokens=settings.max_tokens,
+            json_schema=prompt.json_schema,
         )
         if trial.mode == "draft-alone":
             reply = draft_alone(self._draft, chat, options)

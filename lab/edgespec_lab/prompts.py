@@ -32,10 +32,11 @@ _MT_BENCH = {
 class Prompt:
     group: str
     text: str
+    json_schema: str | None = None
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """Read lines with a `prompt` (or Spec-Bench's `turns`) and perhaps a `category`."""
+    """Read lines with a `prompt` (or `turns`), and perhaps a `category` and a `json_schema`."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except OSError as error:
@@ -78,5 +79,9 @@ def _parse(line: str, place: str) -> Prompt:
     match record:
         case {"prompt": str(text)} | {"turns": [str(text), *_]} if text.strip():
             group = str(record.get("category", "prompts"))
-            return Prompt("mt_bench" if "turns" in record and group in _MT_BENCH else group, text)
+            group = "mt_bench" if "turns" in record and group in _MT_BENCH else group
+            schema = record.get("json_schema")
+            return Prompt(
+                group, text, None if schema is None else msgspec.json.encode(schema).decode()
+            )
     raise RequestError(f'{place} is not a prompt. Write one {{"prompt": "..."}} on each line.')

@@ -27,11 +27,13 @@ TASKS = [
 ]
 EARLY = ["find_customer", "last_order", "order_status"]
 BUDGETS = {"off": 0, "on": 4}
+# Each call needs the result before it, which a small model does not notice by itself.
+OPTIONS = {"temperature": 0, "seed": 0, "max_tokens": 96, "parallel_tool_calls": False}
 
 
 def run(client, toolbox, task):
     started = time.perf_counter()
-    transcript = client.act(task, toolbox, max_steps=4, temperature=0, seed=0, max_tokens=96)
+    transcript = client.act(task, toolbox, max_steps=4, **OPTIONS)
     return time.perf_counter() - started, transcript
 
 

@@ -6,9 +6,12 @@ Decisions are made on the event loop. The drafter itself is touched only in `_st
 import asyncio
 import logging
 import math
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from itertools import accumulate, compress
+from typing import NamedTuple
 
 from edgespec._drafter import Drafter
 from edgespec._fallback import Conditions, Fallback
@@ -28,6 +31,12 @@ _MAX_BACKLOG_PASSES = 0.5
 _MIN_BACKLOG_S = 0.06  # in which the slowest useful uplink carries one small block
 _USELESS_HIT_RATE = 0.15
 _JITTER_MARGIN = 0.5  # standard deviations
+
+
+class Guess(NamedTuple):
+    token: int
+    piece: bytes
+    confidence: float
 
 
 @dataclass(eq=False, slots=True)
@@ -50,17 +59,19 @@ class Job:
     """When the drafter got to the end of the committed tokens, after its start or its last rest."""
     has_model: bool = True
     """False once the draft model has failed on it."""
-    guessed: tuple[int, Sequence[tuple[int, bytes]]] = (0, ())
-    """A position, and the likeliest tokens from there on with their text."""
+    guessed: tuple[int, Sequence[Guess]] = (0, ())
+    """A position, and the likeliest tokens from there on."""
 
-    @property
-    def guess(self) -> str:
-        """What is left of that text, if the reply has kept to it."""
+    def guess(self, min_survival: float = 0) -> str:
+        """Return what is left of their text and is that likely, if the reply has kept to it."""
         position, line = self.guessed
         since = self.token_ids[position:]
-        if since != [token for token, _ in line[: len(since)]]:
+        if since != [one.token for one in line[: len(since)]]:
             return ""
-        return b"".join(piece for _, piece in line[len(since) :]).decode(errors="ignore")
+        rest = line[len(since) :]
+        survivals = accumulate((one.confidence for one in rest), operator.mul)
+        likely = compress(rest, (survival >= min_survival for survival in survivals))
+        return b"".join(one.piece for one in likely).decode(errors="ignore")
 
 
 class Drafting:
@@ -202,8 +213,8 @@ class Drafting:
                 model.forget()
             raise
         if model:  # without one, the device knows no token's text
-            line = [node.token for node in drafter.main_line()]
-            job.guessed = num_tokens, [(token, model.bridge.text_of(token)) for token in line]
+            text_of, line = model.bridge.text_of, drafter.main_line()
+            job.guessed = num_tokens, [Guess(n.token, text_of(n.token), n.confidence) for n in line]
         return block
 
     def _give_up(self, job: Job, error: Exception) -> None:

@@ -28,6 +28,7 @@ from edgespec_protocols.source import Task
 from edgespec_protocols.tools import TOOL_FORMATS
 
 _MAX_REPLY_CHARS = 2**23
+_MIN_CALL_SURVIVAL = 0.1  # wilder guesses would use the budget up before a good one comes
 
 Prompt = Sequence[ChatMessage] | str
 """A chat, or raw text to continue."""
@@ -108,12 +109,11 @@ class Request:
     def foresee(self) -> None:
         """Read on into the draft, for calls."""
         if self._calls and self.on_foreseen:
-            _, text = copy.copy(self._splitter).add(self.job.guess if self.job else "")
-            (ahead := copy.copy(self._calls)).add(text)
-            for call in ahead.whole_calls:
+            job = self.job
+            for call in self._read_on(job.guess(_MIN_CALL_SURVIVAL) if job else "").whole_calls:
                 self.on_foreseen(call)
-            if self.job:
-                self.job.is_scouting = ahead.is_calling
+            if job:
+                job.is_scouting = self._read_on(job.guess()).is_calling
 
     def finish(self, finished: Finished) -> None:
         self._add(finished.text)
@@ -128,6 +128,12 @@ class Request:
         reasoning, text = self._splitter.flush()
         self._deliver(Chunk((self._calls.flush() if self._calls else "") + text, reasoning))
         self.listener(error)
+
+    def _read_on(self, guess: str) -> CallSplitter:
+        assert self._calls is not None
+        _, text = copy.copy(self._splitter).add(guess)
+        (ahead := copy.copy(self._calls)).add(text)
+        return ahead
 
     def _make_call_splitter(self, started: Started) -> CallSplitter:
         if (form := TOOL_FORMATS.get(started.tool_format or "")) is None:

@@ -31,7 +31,7 @@ class BaseStream:
     def guess(self) -> str:
         """What the drafter expects to come next. It is not verified, and often wrong."""
         job = self._request.job
-        return job.guess if job else ""
+        return job.guess() if job else ""
 
     def cancel(self) -> None:
         """Stop the reply and keep what has arrived. Any thread may call this, at any time."""

@@ -17,8 +17,6 @@ from edgespec_protocols.errors import EdgespecError, RequestError
 from edgespec_protocols.messages import ToolCall
 
 DEFAULT_MAX_STEPS = 8
-_NO_CALL = "[^<{](?s:.*)"  # without its tools, a model may still copy its earlier calls
-_CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 Listener = Callable[[Chunk | ToolResult], None]
 
@@ -65,26 +63,24 @@ class ToolLoop:
         self._listener = listener or (lambda _: None)
 
     async def run(self, options: Mapping[str, Any], max_steps: int) -> Transcript:
-        """After `max_steps` replies with calls, the model has to answer without tools."""
+        """After `max_steps` replies with calls, the model has to answer."""
         if not (isinstance(max_steps, int) and max_steps >= 0):
             raise RequestError(f"max_steps is {max_steps!r}, but must be 0 or more.")
         if options.get("tools") is not None:
             raise RequestError("act takes its tools from the toolbox. Leave tools out.")
         try:
-            await self._take_steps(dict(options), max_steps)
+            await self._take_steps(options, max_steps)
         except EdgespecError as error:
             if self.transcript.results:  # to start over would run them again
                 raise ActError(str(error), self.transcript) from error
             raise
         return self.transcript
 
-    async def _take_steps(self, options: dict[str, Any], max_steps: int) -> None:
+    async def _take_steps(self, options: Mapping[str, Any], max_steps: int) -> None:
         choice, patterns = options.get("tool_choice"), self._kit.patterns
         for step in range(max_steps + 1):
             if step == max_steps:
                 choice, self.transcript.reached_limit = "none", True
-                if all(options.get(name) is None for name in _CONSTRAINTS):
-                    options["regex"] = _NO_CALL
             with closing(Speculation(self._kit, self.transcript.early_calls)) as speculation:
                 for call in patterns.predict(self.transcript.results) if choice != "none" else ():
                     speculation.guess("pattern", call)

@@ -9,14 +9,22 @@ import msgspec
 from edgespec_protocols.messages import ChatMessage, ToolCall
 from edgespec_protocols.tools import ToolFormat, ToolSpec
 
-_EXAMPLE = ToolCall("", "function_name", '{"argument": "value"}')
+# Without the example, SmolLM2 makes results up, and never stops calling.
 _BRIEF = """\
 You can call functions to answer the user. You have access to the following tools:
 <tools>{tools}</tools>
 
-To call functions, reply in exactly this format, with no other text:
-{example}
-Once you have the results that you need, answer in plain text."""
+Write calls in exactly the format of this example, which uses other functions. Once you have the \
+results that you need, answer in plain text.
+
+user: How warm is it where Kim lives?
+assistant: {first}
+user: Result: {{"city": "Lima"}}
+assistant: {second}
+user: Result: {{"degrees": 21}}
+assistant: It is 21 degrees in Lima, where Kim lives."""
+_FIRST = ToolCall("", "find_city", '{"person": "Kim"}')
+_SECOND = ToolCall("", "get_weather", '{"city": "Lima"}')
 
 
 def as_plain_turns(
@@ -28,14 +36,16 @@ def as_plain_turns(
     turns = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{one.content}\n</tool_response>" for one in group)
+            results = (f"Result: {one.content}" for one in group)
             turns.append(ChatMessage("user", "\n".join(results)))
         else:
             turns += (ChatMessage(one.role, spell(one)) for one in group)
     if tools:
         listed = json.dumps(msgspec.to_builtins(tools), ensure_ascii=False)
         own = [turns.pop(0).content] if turns[0].role == "system" else []
-        brief = _BRIEF.format(tools=listed, example=form.spell([_EXAMPLE]))
+        brief = _BRIEF.format(
+            tools=listed, first=form.spell([_FIRST]), second=form.spell([_SECOND])
+        )
         turns.insert(0, ChatMessage(brief_role, "\n\n".join([*own, brief])))
     # Many templates insist that roles alternate.
     return [

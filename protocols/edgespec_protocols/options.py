@@ -56,7 +56,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def is_constrained(self) -> bool:
-        return bool(self.constraints or self.offered_tools)
+        return bool(self.constraints or self.tools)
 
     @property
     def constraints(self) -> list[str]:

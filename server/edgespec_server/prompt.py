@@ -8,7 +8,7 @@ from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.messages import THINK_OPEN, ChatMessage, Generate
 from edgespec_protocols.options import Options
-from edgespec_protocols.tools import TOOL_FORMATS
+from edgespec_protocols.tools import TOOL_FORMATS, parse_tools
 
 _MAX_MESSAGES = 4096
 _MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt
@@ -64,7 +64,7 @@ def _encode(
     if message.text is not None and not prompt_ids:
         prompt_ids = tokenizer.encode(message.text, with_start=True)
     elif message.messages and not prompt_ids:
-        prompt_ids = tokenizer.encode_chat(message.messages, options.offered_tools)
+        prompt_ids = tokenizer.encode_chat(message.messages, parse_tools(options.tools))
     # A tokenizer may know special tokens that its model does not, and a GPU would not survive one.
     if (highest := max((*prompt_ids, *message.reply_ids), default=0)) >= len(tokenizer.pieces):
         raise RequestError(f"The model has no token {highest}. Take it out of the prompt.")

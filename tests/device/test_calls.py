@@ -101,8 +101,9 @@ def test_even_a_random_model_keeps_to_the_tool_choice(serve, name):
             assert json.loads(call.arguments).keys() == {"word" if call.name == "find" else "count"}
             (call,) = client.chat("Go.", tool_choice="find_all", **options).tool_calls
             assert -40 <= json.loads(call.arguments)["count"] <= 300
-        reply = client.chat("Go.", tools=TOOLS, tool_choice="none", max_tokens=5)
-        assert (reply.tool_calls, reply.stats.prompt_tokens < 30) == ([], True)
+    with Client(serve(TEMPLATES[name], TOOL_FORMATS[name].spell(CALLS))[0], draft=None) as client:
+        reply = client.chat("Go.", tools=TOOLS, tool_choice="none")
+        assert (reply.tool_calls, reply.text[0] in "<{") == ([], False)
 
 
 def test_a_second_template_is_used_for_tools(open_engine, tmp_path):

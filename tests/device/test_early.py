@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 from edgespec import AsyncStream, Reply, Toolbox, ToolCall, ToolResult
@@ -17,6 +18,10 @@ from edgespec_protocols.tools import TOOL_FORMATS
 
 FORM = TOOL_FORMATS["hermes"]
 KEYS = ["a", "b", 1, 1.0, True]
+
+
+def first(value, *_):
+    return value
 
 
 def random_calls(rng):
@@ -59,7 +64,7 @@ class World:
             rest, other = text[done:], FORM.spell(random_calls(rng))
             guesses = [rest, other[done:], rest.replace("get", "put"), rest[:-12] + "}" + other]
             guesses += ['"}}' + other, other.replace("get", "nothing"), '{"' * 9 + "}" * 9]
-            request.job = SimpleNamespace(guess=rng.choice(guesses))
+            request.job = SimpleNamespace(guess=partial(first, rng.choice(guesses)))
             request.foresee()
             await asyncio.sleep(1)
             request.job = None

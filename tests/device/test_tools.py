@@ -85,12 +85,11 @@ def test_results_and_failures_go_back_to_the_model(verifier, client):
 
 
 async def test_at_the_step_limit_the_model_must_answer(verifier, url):
-    prompts = script(verifier, *[calling(("fail", {}))] * 2, "I give up.")
+    script(verifier, calling(("fail", {})))
     async with AsyncClient(url, draft=None) as client:
         transcript = await client.act("Go.", Toolbox([fail]), max_steps=2)
-    assert (len(transcript.results), transcript.text) == (2, "I give up.")
+    assert (len(transcript.results), transcript.replies[-1].finish_reason) == (2, "stop")
     assert transcript.reached_limit
-    assert ["<tools>" in prompt for prompt in prompts] == [True, True, False]
 
 
 def test_a_failure_after_tools_have_run_keeps_their_results(verifier, client):

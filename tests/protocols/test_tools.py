@@ -32,9 +32,9 @@ def test_bad_constraints_and_tools_are_refused(values, complaint):
         Options.parse({"seed": 0, **values})
 
 
-def test_tools_constrain_a_reply_unless_none_may_be_called():
-    assert Options(seed=0, tools=tools("a"), tool_choice="a").is_constrained
-    assert not Options(seed=0, tools=tools("a"), tool_choice="none").is_constrained
+def test_tools_constrain_a_reply_even_if_none_may_be_called():
+    options = Options(seed=0, tools=tools("a"), tool_choice="none")
+    assert (options.is_constrained, options.offered_tools) == (True, [])
     assert Options(seed=0, regex="").is_constrained
 
 

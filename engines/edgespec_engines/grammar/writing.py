@@ -48,6 +48,8 @@ def write_grammar(form: Form) -> str:
     """Raises `RequestError`."""
     options, trigger = form.options, form.tool_format.trigger
     answer, tools = _answer(options), options.offered_tools
+    if not (answer or tools):  # the prompt has tools, but none may be called
+        answer = _without_calls(trigger)
     # The user's own text comes first, so that errors name its lines.
     rules, body = [f"answer: {answer}"] if answer else [], "answer"
     if tools:
@@ -59,7 +61,7 @@ def write_grammar(form: Form) -> str:
             rules += ["TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {_text(trigger)}"]
             body = "TEXT | lead calls"
         elif options.tool_choice == "auto":
-            body += r" | /([^{](?s:.*))?/"
+            body += f" | {_without_calls(trigger)}"
     if form.is_thinking or form.may_think:
         rules += [
             f"think[lazy]: {_text(THINK_OPEN)}",
@@ -93,6 +95,11 @@ def _answer(options: Options) -> str | None:
         except (ValueError, RecursionError) as error:
             raise RequestError(f"json_schema must be a JSON object: {error}.") from None
     return None
+
+
+def _without_calls(trigger: str) -> str:
+    """A model that could begin a call, but not go on with it, would write nonsense."""
+    return f"/([^{trigger[:1] or '{'}](?s:.*))?/"
 
 
 def _calls(form: Form, tools: Sequence[ToolSpec]) -> list[str]:

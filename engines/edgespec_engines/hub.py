@@ -73,7 +73,8 @@ def _check_family(repo: str, config: Path) -> None:
 def _is_complete(folder: Path) -> bool:
     # Our downloads fetch the weights last. Other tools may have left any subset of the files.
     shards = list(folder.glob("model*.safetensors"))
-    if not shards or not all((folder / name).exists() for name in _REQUIRED):
+    is_dspark = "num_target_layers" in read_json(folder / "config.json")  # which has no tokenizer
+    if not shards or not (is_dspark or all((folder / name).exists() for name in _REQUIRED)):
         return False
     _, sharded, total = shards[0].stem.rpartition("-of-")
     has_index = (folder / "model.safetensors.index.json").exists()

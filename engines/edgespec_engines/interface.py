@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol, Self
+from typing import Protocol, Self, runtime_checkable
 
 from edgespec_engines.template import ChatTemplate
 from edgespec_protocols.messages import ChatMessage
@@ -124,6 +124,26 @@ class Tokenizer(Protocol):
 
     def reply_bytes(self, token: int) -> bytes:
         """Return what a token adds to a reply's text: nothing, if it is a special token."""
+
+
+class Proposal(Protocol):
+    """One block of a DSpark drafter: guesses for the tokens after its anchor."""
+
+    depth: int
+
+    def guess(self, index: int, previous: int) -> tuple[Logits, float | None]:
+        """Return the log-probabilities of a token, given the one before, and any confidence."""
+
+
+@runtime_checkable
+class Proposing(Protocol):
+    """An engine that may have a DSpark drafter beside its model."""
+
+    proposes: bool
+    """Turn this on only while no sequence is cached."""
+
+    def propose(self, sequence: int, anchor: int) -> Proposal:
+        """Guess on from a sequence's trunk and the token after it."""
 
 
 class Engine(Protocol):

@@ -3,6 +3,7 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -73,6 +74,22 @@ def prepare(
         with suppress(UnconvertibleError):
             return run_on(candidate)
     return run_on(last)
+
+
+def prepare_target(
+    model: str,
+    dspark: str | None,
+    dtype: Dtype | None,
+    progress: Progress,
+    engine: EngineName | None,
+) -> Model:
+    """As `prepare`, for a target that may have a DSpark drafter beside it."""
+    if dspark is None:
+        return prepare(model, dtype, progress, engine=engine)
+    if engine not in (None, "torch"):
+        raise ModelError("A DSpark drafter runs on the torch engine only. Leave --engine out.")
+    check_folder(folder := locate(dspark, progress))
+    return replace(prepare(model, dtype, progress, engine="torch"), dspark=str(folder))
 
 
 def load(model: Model, capacity: Capacity, threads: int) -> Engine:

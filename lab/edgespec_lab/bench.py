@@ -13,7 +13,7 @@ from edgespec._model import DraftModel
 from edgespec._request import Event
 from edgespec_engines.files import Model
 from edgespec_lab.local import draft_alone, library_loop
-from edgespec_lab.plan import DRAFTING_MODES, baseline_of, is_cold
+from edgespec_lab.plan import DRAFTING_MODES, DSPARK_MODES, baseline_of, is_cold
 from edgespec_lab.records import Results, Run, Trial
 from edgespec_lab.relay import connect_over
 from edgespec_lab.shape import parse_shape
@@ -53,7 +53,9 @@ class Bench:
         else:
             drafter = Drafter(
                 None if trial.mode == "retrieval-only" else self._draft,
-                Retrieval() if trial.mode in ("edgespec", "retrieval-only") else None,
+                Retrieval()
+                if trial.mode in ("edgespec", "device-only", "retrieval-only")
+                else None,
             )
             length = self._set_up(trial, chat, options, drafter)
             with ThreadPoolExecutor(1) as thread:
@@ -72,7 +74,10 @@ class Bench:
         """Put both ends into the trial's mode. Returns the chain length, if the mode has one."""
         draft, waits = self._draft, trial.mode == "stop-and-wait"
         cold = is_cold(trial, self._settings)
-        cost, task = self._target.configure(chat, options, waits=waits, is_cold=cold)
+        proposes = bool(self._model.dspark) and trial.mode in DSPARK_MODES
+        cost, task = self._target.configure(
+            chat, options, waits=waits, is_cold=cold, proposes=proposes
+        )
         hits = self._guessed(trial, task) if waits else []
         if cold:
             draft.forget()

@@ -5,7 +5,14 @@ from collections.abc import Collection
 from edgespec_lab.records import Mode, Settings, Trial
 from edgespec_lab.shape import parse_shape
 
-DRAFTING_MODES: tuple[Mode, ...] = ("edgespec", "model-only", "retrieval-only", "stop-and-wait")
+DRAFTING_MODES: tuple[Mode, ...] = (
+    "edgespec",
+    "model-only",
+    "retrieval-only",
+    "device-only",
+    "stop-and-wait",
+)
+DSPARK_MODES: tuple[Mode, ...] = ("edgespec", "dspark-only")
 
 
 def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
@@ -17,7 +24,7 @@ def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
     link, temperature = settings.links[0], settings.temperatures[0]
     trials = []
     for prompt in range(len(settings.prompts)):
-        rivals: list[Mode] = ["ar", "edgespec", "model-only", "retrieval-only"]
+        rivals: list[Mode] = ["ar", "device-only", *DSPARK_MODES, "model-only", "retrieval-only"]
         # Stop-and-wait comes after AR, whose tokens tell it its best length.
         order: list[Mode] = [*rivals[:: -1 if prompt % 2 else 1], "stop-and-wait"]
         order += ["draft-alone", "llama-cpp-python"]

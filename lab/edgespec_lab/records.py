@@ -16,6 +16,8 @@ Mode = Literal[
     "draft-alone",
     "model-only",
     "retrieval-only",
+    "dspark-only",
+    "device-only",
     "llama-cpp-python",
 ]
 

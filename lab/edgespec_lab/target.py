@@ -1,4 +1,4 @@
-"""The benchmark's verifier: the real daemon in a process of its own, with two switches."""
+"""The benchmark's verifier: the real daemon in a process of its own, with some switches."""
 
 import asyncio
 import multiprocessing
@@ -10,6 +10,7 @@ from typing import Any
 
 from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
+from edgespec_engines.interface import Proposing
 from edgespec_lab.stop_and_wait import SwitchableVerifier
 from edgespec_protocols.errors import EdgespecError, VerifierError
 from edgespec_protocols.messages import ChatMessage
@@ -30,11 +31,17 @@ class Target:
         self.port, self._pieces, self._end_tokens = self._receive()
 
     def configure(
-        self, chat: list[ChatMessage], options: Options, *, waits: bool, is_cold: bool
+        self,
+        chat: list[ChatMessage],
+        options: Options,
+        *,
+        waits: bool,
+        is_cold: bool,
+        proposes: bool = False,
     ) -> tuple[StepCost, Task]:
         """Set the verifier up for a request, while it is idle. Returns its cost curve too."""
         with suppress(OSError):  # receiving reports it
-            self._pipe.send((chat, waits, is_cold))
+            self._pipe.send((chat, waits, is_cold, proposes))
         cost, prompt_ids = self._receive()
         return cost, Task(prompt_ids, options, len(self._pieces), self._end_tokens, self._pieces)
 
@@ -67,8 +74,10 @@ async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
             tokenizer = verifier.engine.tokenizer
             pipe.send((daemon.port, tuple(tokenizer.pieces), tokenizer.end_tokens))
             while True:
-                chat, verifier.waits, is_cold = await asyncio.to_thread(pipe.recv)
+                chat, verifier.waits, is_cold, proposes = await asyncio.to_thread(pipe.recv)
                 verifier.calibration = Calibration()  # earlier trials showed it this very reply
+                if isinstance(engine := verifier.engine, Proposing) and engine.proposes != proposes:
+                    engine.proposes, is_cold = proposes, True
                 if is_cold:
                     verifier.forget()
                 pipe.send((verifier.cost, tokenizer.encode_chat(chat)))

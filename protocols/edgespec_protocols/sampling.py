@@ -62,7 +62,7 @@ class Sampler:
     def _cutoff(self, scores: Scores) -> np.float64:
         """Return the lowest score that passes top-k, top-p and min-p. Ties with it pass too."""
         options = self.options
-        cutoff = np.float64(-np.inf)
+        cutoff = np.finfo(np.float64).min  # a masked token needs no noise
         if 0 < options.top_k < len(scores):
             cutoff = np.float64(np.partition(scores, -options.top_k)[-options.top_k])
         if options.top_p < 1:

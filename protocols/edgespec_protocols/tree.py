@@ -14,6 +14,7 @@ from edgespec_protocols.block import Block, BlockNode
 MAX_TREE_NODES = 2048
 
 _MIN_CHANCE = 0.004  # the wire's smallest step
+_MIN_PROPOSED_SHARE = 0.5
 
 
 @dataclass(eq=False, slots=True)
@@ -26,6 +27,8 @@ class Node:
     """Its confidence before any hints are mixed in."""
     hints: Mapping[int, float] | None = field(default=None, repr=False)
     """The chances that a second source gives to some of its children."""
+    proposals: Mapping[int, float] = field(default_factory=dict, repr=False)
+    """Those that a model beside the target gives."""
 
     def path(self) -> "list[Node]":
         """Return the nodes from the root's child down to this one. The root's path is empty."""
@@ -64,17 +67,19 @@ def _mix(parent: Node) -> None:
     """Settle the children's confidences, if there are hints as well as claims.
 
     A hint raises its token to the mean of both log-odds, so either source can cast doubt on it.
-    It never lowers a claim: a model has seen all that a weak hint goes by.
+    It never lowers a claim: a model has seen all that a weak hint goes by. A proposal is a hint
+    from another model, which may be the better one, so no claim can take more than half of it.
     """
-    if not parent.hints:
+    hints, proposals, children = parent.hints or {}, parent.proposals, parent.children
+    if not (hints or proposals):
         return
-    children = parent.children
-    pooled = dict(parent.hints)
+    pooled = {one: max(hints.get(one, 0), proposals.get(one, 0)) for one in (*hints, *proposals)}
     if any(child.claim for child in children.values()):
-        for token, chance in parent.hints.items():
+        for token, chance in pooled.items():
             claim = children[token].claim
             odds = math.sqrt(_odds(chance) * _odds(claim))
-            pooled[token] = max(claim, odds / (1 + odds))
+            least = _MIN_PROPOSED_SHARE * proposals.get(token, 0)
+            pooled[token] = max(claim, odds / (1 + odds), least)
     claimed = sum(children[token].claim for token in pooled)
     scale = max(1 - sum(pooled.values()), 0) / max(1 - claimed, _MIN_CHANCE)
     for token, child in children.items():
@@ -101,6 +106,13 @@ class DraftTree:
     def hint(self, parent: Node, chances: Mapping[int, float]) -> None:
         """Hang the guesses of a second source below `parent`. Their chances sum to at most 1."""
         parent.hints = chances
+        for token in chances:
+            self._child(parent, token)
+        _mix(parent)
+
+    def propose(self, parent: Node, chances: Mapping[int, float]) -> None:
+        """As `hint`, for a model beside the target. These replace its earlier guesses there."""
+        parent.proposals = chances
         for token in chances:
             self._child(parent, token)
         _mix(parent)

@@ -39,6 +39,11 @@ class Scheduler:
             return True
         return self.cost.size_within(self.token_latency_s) >= num_running + _MIN_JOINING_TOKENS
 
+    def may_draft(self, num_running: int, spent_s: float) -> bool:
+        """Return whether a step that has spent so long on drafting has time for more."""
+        limit_s = self.token_latency_s
+        return limit_s is None or spent_s + self.cost.seconds(num_running) < limit_s
+
     def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
         """Return how many of its pending tokens each request feeds. The oldest gets the most."""
         num_running = len(num_pending)
@@ -53,22 +58,22 @@ class Scheduler:
             spare -= shares[-1] - 1
         return shares
 
-    def admit(self, offers: Sequence[Offer], num_tokens: int) -> list[Admitted]:
+    def admit(self, offers: Sequence[Offer], num_tokens: int, spent_s: float = 0) -> list[Admitted]:
         """Return the nodes of each offer that join a pass of `num_tokens` other tokens.
 
         A scored node commits one more token if the reply runs through it. So the best nodes for any
         size are the likeliest of all requests, and only the size is left to choose: that with the
-        most expected tokens per second.
+        most expected tokens per second. Those include `spent_s`, which drafting here has taken.
         """
         bids = heapq.merge(*map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0])
         ranked = list(islice(bids, min(self.max_nodes, self.cost.max_size - num_tokens)))
         expected, total = [1.0] * len(offers), float(num_tokens)
         plain_s = self.cost.seconds(num_tokens)
-        best_rate, best_count = total / plain_s, 0
+        best_rate, best_count = total / (spent_s + plain_s), 0
         for count, (survival, index, _) in enumerate(ranked, 1):
             expected[index] += survival
             total += survival
-            seconds = self.cost.seconds(num_tokens + count)
+            seconds = spent_s + self.cost.seconds(num_tokens + count)
             if total / seconds > best_rate and self._keeps_latency(seconds, plain_s, expected):
                 best_rate, best_count = total / seconds, count
         admitted: list[Admitted] = [{} for _ in offers]

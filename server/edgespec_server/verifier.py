@@ -8,18 +8,20 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Self
 
 from edgespec_engines.catalog import DEFAULT_CONTEXT_LENGTH, recommend_draft
 from edgespec_engines.cost import StepCost
 from edgespec_engines.files import Model
 from edgespec_engines.grammar.constraint import Compiler
-from edgespec_engines.interface import Capacity, Engine, Feed, Output
+from edgespec_engines.interface import Capacity, Engine, Feed, Output, Proposing
 from edgespec_engines.loading import load
 from edgespec_engines.profiling import profile
 from edgespec_protocols.messages import Step
 from edgespec_server.batch import Batch
 from edgespec_server.calibration import Calibration
+from edgespec_server.dspark import Proposer
 from edgespec_server.request import Request
 from edgespec_server.scheduler import Admitted, Scheduler
 
@@ -53,6 +55,10 @@ class Verifier:
         self.is_broken = False
         """Whether not even one token can be run. Each step then only tries that again."""
         self._clock = clock
+        self._proposing = engine if isinstance(engine, Proposing) else None
+        self._proposer = Proposer(clock)
+        self._proposing_s = 0.0
+        """What the DSpark drafter has taken of this step."""
         self.calibration = Calibration()
         """What each connection forks its own from."""
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, token_latency_s)
@@ -114,7 +120,9 @@ class Verifier:
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
-        return self._scheduler.admit([request.offer() for request in decoding], num_tokens)
+        return self._scheduler.admit(
+            [request.offer() for request in decoding], num_tokens, self._proposing_s
+        )
 
     def _plan(self, requests: Sequence[Request]) -> tuple[list[Feed], list[Admitted]]:
         trunks = self.batch.running
@@ -123,6 +131,7 @@ class Verifier:
             request.merge_drafts()
         # The first token goes without drafts, which would only delay it.
         decoding = [one for one in requests if one.tree.committed and len(pending[one]) == 1]
+        self._propose(decoding)
         shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
         feeds = [
@@ -138,15 +147,34 @@ class Verifier:
         ]
         return feeds, [nodes.get(request, {}) for request in requests]
 
+    def _propose(self, decoding: Sequence[Request]) -> None:
+        self._proposing_s, started = 0, self._clock()
+        if not ((engine := self._proposing) and engine.proposes):
+            return
+        for request in (one for one in decoding if one.max_draft_depth):
+            if not self._scheduler.may_draft(len(self.batch.running), self._proposing_s):
+                return
+            sequence, anchor = self.batch.running[request].sequence, request.tree.root.token
+            try:
+                self._proposer.draft(request, partial(engine.propose, sequence, anchor))
+            except Exception:
+                logger.exception("The DSpark drafter failed, and stays off until a restart")
+                engine.proposes = False
+                return
+            self._proposing_s = self._clock() - started
+
     def _describe(
         self, feeds: Sequence[Feed], admitted: Sequence[Admitted], seconds: float
     ) -> list[Step]:
         size = sum(feed.size for feed in feeds)
         price = self._scheduler.price(admitted, sum(len(feed.tokens) for feed in feeds))
         scale = seconds / self.cost.seconds(size)
+        if all(len(feed.tokens) == 1 for feed in feeds):
+            expected = len(feeds) + sum(sum(nodes.values()) for nodes in admitted)
+            self._proposer.observe(price, expected, seconds + self._proposing_s)
         return [
             Step(
-                seconds,
+                seconds + self._proposing_s,
                 plain_seconds=scale * self.cost.seconds(size - len(nodes)),
                 expected_accepted=sum(nodes.values()),
                 price=price,

@@ -81,3 +81,13 @@ def test_a_block_carries_the_ancestors_of_its_nodes():
 
 def test_a_peer_cannot_grow_a_tree_without_bound():
     assert grown(*(chain(0, [token] * 200) for token in range(20))).num_nodes == MAX_TREE_NODES
+
+
+def test_a_proposal_replaces_the_last_and_keeps_half_its_weight_against_a_claim():
+    tree = DraftTree()
+    tree.propose(tree.root, {1: 0.8})
+    tree.propose(tree.root, {2: 0.9})
+    assert [child.confidence for child in tree.root.children.values()] == [0, 0.9]
+    claimed = tree.add(tree.root, 3, 0.6)
+    assert tree.root.children[2].confidence == 0.45 > claimed.confidence
+    assert tree.root.hints is None

@@ -7,7 +7,7 @@ from edgespec._model import DraftModel
 from edgespec_engines.catalog import AUTO, DEFAULT_DRAFT, DEFAULT_TARGET, RETRIEVAL
 from edgespec_engines.cores import default_draft_threads, spare_cores
 from edgespec_engines.files import Model
-from edgespec_engines.loading import prepare
+from edgespec_engines.loading import prepare, prepare_target
 from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_lab.records import Settings
 from edgespec_lab.shape import Shape, parse_shape
@@ -25,7 +25,9 @@ def main(args: Namespace) -> None:
     if "llama-cpp-python" in args.modes:
         args.engine = "llama"
     with show_progress("Loading the models") as progress:
-        target = prepare(args.model or DEFAULT_TARGET, args.dtype, progress, engine=args.engine)
+        target = prepare_target(
+            args.model or DEFAULT_TARGET, args.dspark, args.dtype, progress, args.engine
+        )
         name = DEFAULT_DRAFT if args.draft == AUTO else args.draft
         draft = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
         model = DraftModel.load(draft, draft_threads)
@@ -56,6 +58,8 @@ def _check(args: Namespace) -> None:
         raise RequestError(
             f"There is no mode {unknown[0]!r} {case} --clients. Use {', '.join(known)}."
         )
+    if (args.clients and args.dspark) or ("dspark-only" in args.modes and not args.dspark):
+        raise RequestError("The dspark-only mode needs --dspark, and that a single client.")
     if args.draft in ("none", RETRIEVAL):
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
     if "llama-cpp-python" in args.modes and args.engine == "torch":
@@ -68,4 +72,5 @@ def _check(args: Namespace) -> None:
 
 
 def _describe(model: Model) -> str:
-    return f"{model.name} {model.dtype} on {model.engine}" if model.dtype else model.path.name
+    name = f"{model.name} {model.dtype} on {model.engine}" if model.dtype else model.path.name
+    return f"{name} with {model.dspark}" if model.dspark else name

@@ -13,7 +13,7 @@ from functools import cache
 
 from edgespec_engines.catalog import DEFAULT_TARGET
 from edgespec_engines.cores import num_cores
-from edgespec_engines.loading import prepare
+from edgespec_engines.loading import prepare_target
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_server.access import Access, Keys
 from edgespec_server.daemon import Daemon, cannot_listen, listen
@@ -56,7 +56,7 @@ def _load(args: Namespace) -> Verifier:
         if sys.stderr.isatty()
         else nullcontext(lambda label, _done, _total: log_once("%s", label))
     ) as progress:
-        model = prepare(args.model, args.dtype, progress, engine=args.engine)
+        model = prepare_target(args.model, args.dspark, args.dtype, progress, args.engine)
         verifier = Verifier.load(
             model,
             args.threads or num_cores(),

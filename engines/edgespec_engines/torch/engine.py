@@ -11,13 +11,15 @@ from torch import Tensor
 
 from edgespec_engines.files import Model
 from edgespec_engines.folder_tokenizer import FolderTokenizer
-from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
+from edgespec_engines.interface import Capacity, Feed, Output, Proposal, Tokenizer, split_logits
+from edgespec_engines.torch.dspark.drafter import Drafter
+from edgespec_engines.torch.dspark.model import DSpark
 from edgespec_engines.torch.layout import Layout
 from edgespec_engines.torch.network import Network
 from edgespec_engines.torch.picking import pick_on_device
 from edgespec_engines.torch.plain import PlainRunner
 from edgespec_engines.torch.sequence import KVSequence
-from edgespec_engines.torch.weights import load_network
+from edgespec_engines.torch.weights import load_dspark, load_network
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.tree import Node
 
@@ -34,6 +36,7 @@ class TorchEngine:
         capacity: Capacity,
         threads: int,
         fuses: bool | None = None,
+        dspark: DSpark | None = None,
     ) -> None:
         """`fuses` chooses the CUDA path or the plain one, whatever the device."""
         self.name = name
@@ -44,9 +47,11 @@ class TorchEngine:
             for one in network.stages
             if one.device.type == "cuda"
         ]
-        self.backend = f"torch {torch.__version__} {network.device} {cards}"
+        self.backend = f"torch {torch.__version__} {network.device} {cards} {dspark is not None}"
         self._threads = threads
-        self._stages = network.stages
+        self.proposes = dspark is not None
+        self._drafter = Drafter(dspark, network, capacity.max_batch) if dspark else None
+        self._stages = [*network.stages, *([self._drafter.stage] if self._drafter else [])]
         self._sequences: dict[int, KVSequence] = {}
         self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
@@ -68,7 +73,9 @@ class TorchEngine:
         torch.set_num_threads(threads)
         try:
             network = load_network(model)  # first, since it says best why a model is unfit
-            return cls(model.name, network, FolderTokenizer(model.path), capacity, threads)
+            dspark = load_dspark(model, network) if model.dspark else None
+            tokenizer = FolderTokenizer(model.path)
+            return cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
         except (MemoryError, torch.OutOfMemoryError):
             raise ModelError(
                 f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
@@ -79,7 +86,10 @@ class TorchEngine:
         assert self.runner is not None, "the engine is closed"
         torch.set_num_threads(self._threads)  # OpenMP keeps this per calling thread
         try:
-            logits = self.runner(Layout(feeds, [self._extend(feed) for feed in feeds]))
+            layout = Layout(feeds, [self._extend(feed) for feed in feeds])
+            logits = self.runner(layout)
+            if self._drafter and self.proposes:
+                self._drafter.read(layout)
             if self._is_fused:
                 return pick_on_device(feeds, logits)
             return split_logits(feeds, logits.float().cpu().numpy())
@@ -88,6 +98,11 @@ class TorchEngine:
             raise ModelError(f"A pass of {self.name} failed: {error}") from error.with_traceback(
                 None
             )
+
+    @torch.inference_mode()
+    def propose(self, sequence: int, anchor: int) -> Proposal:
+        assert self._drafter is not None
+        return self._drafter.propose(self._sequences[sequence], anchor)
 
     @torch.inference_mode()
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
@@ -112,7 +127,7 @@ class TorchEngine:
 
     def close(self) -> None:
         self._sequences.clear()
-        self.runner = None
+        self.runner = self._drafter = None
 
     def _fuse(self, network: Network) -> None:
         from edgespec_engines.torch.fused import FusedRunner

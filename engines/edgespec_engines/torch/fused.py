@@ -65,7 +65,7 @@ class FusedRunner:
             num_rows, num_nodes = layout.node_positions.shape
             tokens[:num_rows], positions[:num_rows] = layout.tokens, layout.positions
             node_positions[:num_rows, :num_nodes] = layout.node_positions
-            entries = _tile(layout)
+            entries = _tile(layout, len(self._network.stages))
             tiles[: len(entries)] = entries
         return _Tables(*map(torch.from_numpy, (tokens, positions, node_positions, tiles)))
 
@@ -80,13 +80,13 @@ def _to(tables: _Tables, device: torch.device) -> _Tables:
     return _Tables(*(table.to(device) for table in tables))
 
 
-def _tile(layout: Layout) -> list[list[int]]:
+def _tile(layout: Layout, num_stages: int) -> list[list[int]]:
     entries = []
     for sequence, rows in layout.segments:
         shared = [
             sequence.trunk_length,
             sequence.room,
-            *(block.data_ptr() for block in sequence.blocks),
+            *(block.data_ptr() for block in sequence.blocks[:num_stages]),
         ]
         for first in rows[::_TILE_ROWS]:
             num_left = rows.stop - first

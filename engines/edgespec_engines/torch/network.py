@@ -1,6 +1,7 @@
 """A transformers model, with our attention in place of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from edgespec_engines.torch.sequence import Stage
+from edgespec_protocols.errors import ModelError
 
 _ATTENTION = "edgespec"
 
@@ -29,7 +31,7 @@ outputs `[rows, heads, dim]`."""
 class Network:
     def __init__(self, module: Any) -> None:
         """Take a transformers model whose `attn_implementation` is `register_attention()`."""
-        self._module = module
+        self._module, self.config = module, module.config
         self.context_limit: int = module.config.max_position_embeddings
         self.stages = self._find_stages()
         self.device = self.stages[0].device
@@ -55,6 +57,37 @@ class Network:
             return attention(Layer(*self._places[number], *settings), *heads)
 
         return self._run(tokens, positions, attend, output_rows)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        embedded: Tensor = self._module.get_input_embeddings()(tokens)
+        return embedded.to(self.device)
+
+    def unembed(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self._module.get_output_embeddings()(hidden)
+        return logits.to(self.device)
+
+    @torch.inference_mode()
+    def tap(self, layer_ids: Sequence[int], max_rows: int) -> Tensor:
+        """Return `[max_rows, layers * width]`, whose first rows each later pass fills.
+
+        It stays in place, so that a recorded graph can fill it too. As in transformers' hidden
+        states, -1 is the embedding, and the last layer's output is normalised.
+        """
+        body, width = self._module.base_model, self.config.hidden_size
+        features = torch.zeros(
+            max_rows, len(layer_ids), width, dtype=self.stages[0].dtype, device=self.device
+        )
+
+        def keep(index: int, _module: object, _inputs: object, output: Tensor) -> None:
+            if output.dim() == 3:  # not when `embed` is called
+                features[: output.shape[1], index] = output[0]
+
+        for index, number in enumerate(layer_ids):
+            if not hasattr(body, "layers"):
+                raise ModelError("A DSpark drafter cannot read this model's layers. Leave it out.")
+            source = [*body.layers[:-1], body.norm, body.embed_tokens][number]
+            source.register_forward_hook(partial(keep, index))
+        return features.flatten(1)
 
     def _run(
         self,

@@ -1,6 +1,9 @@
 """Loading a model onto the best device there is, if our attention is exact for it."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +11,8 @@ import transformers
 
 from edgespec_engines.catalog import TORCH_FAMILIES
 from edgespec_engines.files import Model
+from edgespec_engines.torch.dspark.checkpoint import read_checkpoint
+from edgespec_engines.torch.dspark.model import DSpark
 from edgespec_engines.torch.matmul import load_kernel
 from edgespec_engines.torch.network import Network, register_attention
 from edgespec_engines.torch.packing import pack_weights
@@ -19,11 +24,45 @@ logger = logging.getLogger(__name__)
 def load_network(model: Model) -> Network:
     """Raises `ModelError`."""
     device_map = None if model.dtype == "q8" else _device_map()  # only our CPU kernel has int8
-    try:
-        module = _read(model, device_map)
+    with _explaining(model):
+        module = _read(model, device_map, register_attention())
         if device_map is None and model.dtype != "f32":
             _tune_for_cpu(module, is_int8=model.dtype == "q8")
         return Network(module)
+
+
+def load_config(model: Model) -> Any:
+    """Raises `ModelError`, also if our attention is not exact for the model."""
+    with _explaining(model):
+        config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+        if reason := _why_inexact(config):
+            raise ModelError(
+                f"The torch engine cannot run {model.name}: {reason}. "
+                "Try a GGUF file of it on the llama engine."
+            )
+        return config
+
+
+def load_module(model: Model) -> Any:
+    """Return the model as transformers has it, for training. Raises `ModelError`."""
+    with _explaining(model):
+        return _read(model, device_map=None, attention=None)
+
+
+def load_dspark(model: Model, target: Network) -> DSpark:
+    """It runs in the target's precision. Raises `ModelError`."""
+    assert model.dspark is not None
+    dtype = torch.float32 if model.dtype == "f32" else torch.bfloat16
+    module = read_checkpoint(Path(model.dspark), target, dtype)
+    if target.stages[0].dtype != dtype:  # as only our CPU kernel has it
+        _tune_for_cpu(module, is_int8=model.dtype == "q8")
+    return module
+
+
+@contextmanager
+def _explaining(model: Model) -> Iterator[None]:
+    try:
+        yield
     except (ModelError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # transformers passes on the errors of many libraries
@@ -37,19 +76,13 @@ def _device_map() -> Any:
     return "mps" if torch.backends.mps.is_available() else None
 
 
-def _read(model: Model, device_map: Any) -> Any:
+def _read(model: Model, device_map: Any, attention: str | None) -> Any:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
-    if reason := _why_inexact(config):
-        raise ModelError(
-            f"The torch engine cannot run {model.name}: {reason}. "
-            "Try a GGUF file of it on the llama engine."
-        )
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         model.path,
-        config=config,
+        config=load_config(model),
         dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
-        attn_implementation=register_attention(),
+        attn_implementation=attention,
         device_map=device_map,
         use_safetensors=True,
         output_loading_info=True,

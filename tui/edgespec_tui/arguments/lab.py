@@ -12,6 +12,8 @@ BENCH_MODES = (
     "draft-alone",
     "model-only",
     "retrieval-only",
+    "dspark-only",
+    "device-only",
     "llama-cpp-python",
 )
 LOAD_MODES = ("ar", "edgespec", "fixed-length", "liar")
@@ -58,6 +60,11 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
         help="the results, from which an interrupted run resumes (default: %(default)s)",
     )
     add("--json", action="store_true", help="print the summary as JSON instead of a table")
+    add(
+        "--dspark",
+        metavar="MODEL",
+        help="a drafter beside the verifier, for edgespec and dspark-only",
+    )
     add_pair(parser)
 
 

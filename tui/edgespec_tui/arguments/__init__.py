@@ -15,10 +15,11 @@ from edgespec_tui.arguments.shared import (
     nonempty_key,
     user_path,
 )
+from edgespec_tui.arguments.train import add_train
 
 DEFAULT_PORT = 8765
 GATEWAY_PORT = 8766
-# Not the benchmark and the simulator, whose figures must follow from their flags alone.
+# Not the benchmark, the simulator and training, whose results must follow from their flags alone.
 CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
 
 SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
@@ -49,6 +50,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         ("serve", "serve a model to devices", _add_serve),
         ("bench", "measure the speed-up over plain streaming", add_bench),
         ("simulate", "predict the speed-up on other hardware and links", add_simulate),
+        ("train", "train a drafter for your own pair", add_train),
         ("doctor", "check this set-up, and say what speed-up to expect", add_connection),
     ):
         # An abbreviation that works today would break with the next flag.
@@ -129,6 +131,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--retrieval", action="store_true", help="also draft here, from each prompt and reply"
     )
+    parser.add_argument("--dspark", metavar="MODEL", help="also draft here, with this drafter")
     parser.add_argument(
         "--recommend",
         metavar="MODEL",

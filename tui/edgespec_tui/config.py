@@ -111,7 +111,7 @@ def _read_variables(own: Flags, known: Flags) -> Layer:
 
 def _read_file(path: Path, flags: Mapping[str, Flags], own: Flags, *, must_exist: bool) -> _File:
     document = _parse_toml(path) if must_exist or os.path.exists(path) else {}
-    if (version := document.pop("version", FORMAT_VERSION)) != FORMAT_VERSION:
+    if str(version := document.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise RequestError(
             f"{path} has version {version!r}, and this edgespec reads {FORMAT_VERSION}. Upgrade it."
         )

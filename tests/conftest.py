@@ -80,7 +80,7 @@ def target_folder(tmp_path_factory):
     return tiny.write_model(tmp_path_factory.mktemp("folder") / "tiny")
 
 
-@pytest.fixture(params=["llama", "torch", "mlx"])
+@pytest.fixture(params=["cpu", "llama", "torch", "mlx"])
 def target_model(request, target_folder):
     """The weights of `target_path`, on each engine in turn."""
     return prepare(str(target_folder), "f32", engine=request.param)

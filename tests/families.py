@@ -55,6 +55,9 @@ def write_family(folder, family, **changes):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
     with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith(("_proj.bias", "q_norm.weight", "k_norm.weight")):
+                parameter += 0.2 * torch.randn_like(parameter)  # they start out as no change
         model.lm_head.weight[tiny.END_TOKEN] = 0
         if config.tie_word_embeddings:  # or each token would only predict itself
             model.lm_head.weight *= 0.1

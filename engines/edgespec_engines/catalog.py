@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-EngineName = Literal["llama", "torch", "mlx"]
+EngineName = Literal["cpu", "llama", "torch", "mlx"]
 Dtype = Literal["f32", "bf16", "q8", "q4"]
 
 DEFAULT_TARGET = "HuggingFaceTB/SmolLM2-1.7B-Instruct"

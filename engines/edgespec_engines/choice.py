@@ -1,15 +1,15 @@
 """Which engine runs a model folder, when the user names none."""
 
-import os
 import platform
-import shutil
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
-from typing import Any
 
+from edgespec_engines.architecture import Config
 from edgespec_engines.catalog import Dtype, EngineName
-from edgespec_engines.mlx.settings import why_unfit
+from edgespec_engines.cpu import settings as cpu_settings
+from edgespec_engines.cpu.kernel import load_kernel
+from edgespec_engines.mlx import settings as mlx_settings
 
 _PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
 
@@ -18,35 +18,59 @@ def why_not(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> str | 
     """Return what rules an engine out, as far as that is known before a download."""
     if engine == "llama":
         return None
-    if not all(map(find_spec, _PACKAGES[engine])):
+    if not all(map(find_spec, _PACKAGES.get(engine, ()))):
         return f"The {engine} engine is not installed. Install edgespec's `{engine}` extra."
     if is_gguf:
         return f"The {engine} engine runs safetensors, not GGUF. Use the llama engine."
-    if engine == "torch" and dtype == "q4":
-        return "The torch engine runs f32, bf16 or q8. Use the llama engine."
+    if engine != "mlx" and dtype == "q4":
+        return f"The {engine} engine runs f32, bf16 or q8. Use the llama engine."
+    if engine == "cpu":
+        try:
+            load_kernel()
+        except OSError as error:
+            return (
+                f"Could not build the CPU kernel ({error}). "
+                "Install a C++ compiler with OpenMP, or use the llama engine."
+            )
     return None
 
 
-def rank_engines(
-    config: dict[str, Any], dtype: Dtype | None, *, is_draft: bool
-) -> list[EngineName]:
+def why_unfit(engine: EngineName, config: Config) -> str | None:
+    """Return what rules an engine out for a model. The other two find that out as they load it."""
+    if engine == "cpu":
+        return cpu_settings.why_unfit(config)
+    return mlx_settings.why_unfit(config) if engine == "mlx" else None
+
+
+def rank_engines(config: Config, dtype: Dtype | None, *, is_draft: bool) -> list[EngineName]:
     """Return the installed engines, best first. `llama` may still find that it cannot convert."""
+    from edgespec_engines.llama.native import has_gpu
+
     if "quantization" in config:  # MLX's own format
         return ["mlx"]
     ranked: list[EngineName] = ["llama", "torch"]
-    if sys.platform == "darwin" and platform.machine() == "arm64" and not why_unfit(config):
+    if sys.platform == "darwin" and platform.machine() == "arm64":
         ranked.insert(0, "mlx")
-    # A draft model is small, so torch's Python would be most of its step, and torch of its memory.
-    elif not is_draft and not why_not("torch", dtype, is_gguf=False) and _is_torch_faster(dtype):
-        ranked.reverse()
-    return [engine for engine in ranked if not why_not(engine, dtype, is_gguf=False)]
+    elif has_gpu():
+        if not is_draft and dtype != "q8" and _has_torch_cuda():
+            ranked.reverse()
+    elif not why_not("cpu", dtype, is_gguf=False):
+        # A draft model is small, so torch's Python would be most of its step. Elsewhere than on
+        # x86, llama.cpp has int8 instructions that our kernel lacks.
+        if not is_draft:
+            ranked = ["cpu", "torch", "llama"]
+        elif platform.machine() == "x86_64":
+            ranked.insert(0, "cpu")
+    return [
+        engine
+        for engine in ranked
+        if not (why_not(engine, dtype, is_gguf=False) or why_unfit(engine, config))
+    ]
 
 
-def _is_torch_faster(dtype: Dtype | None) -> bool:
+def _has_torch_cuda() -> bool:
     """Decide without importing torch, which the device's process has no other use for."""
-    from edgespec_engines.llama.native import has_cuda, has_gpu
+    from edgespec_engines.llama.native import has_cuda
 
-    if has_gpu():
-        is_cuda_build = sys.platform == "linux" and not version("torch").endswith("+cpu")
-        return has_cuda() and is_cuda_build and dtype != "q8"
-    return bool(os.environ.get("CXX") or shutil.which("c++"))  # which builds the CPU kernel
+    is_installed = sys.platform == "linux" and find_spec("torch") is not None
+    return is_installed and has_cuda() and not version("torch").endswith("+cpu")

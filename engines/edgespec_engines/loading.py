@@ -9,13 +9,12 @@ from typing import Any, get_args
 
 from edgespec_engines import hub
 from edgespec_engines.catalog import Dtype, EngineName
-from edgespec_engines.choice import rank_engines, why_not
+from edgespec_engines.choice import rank_engines, why_not, why_unfit
 from edgespec_engines.files import Model, Progress, no_progress, parts_of
 from edgespec_engines.fingerprint import fingerprint
 from edgespec_engines.folder import check_folder, read_json
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.llama import UnconvertibleError
-from edgespec_engines.mlx.settings import why_unfit
 from edgespec_protocols.errors import ModelError
 
 
@@ -57,6 +56,11 @@ def prepare(
 
     def run_on(engine: EngineName) -> Model:
         path, chosen = source, dtype or ("q8" if is_draft and engine != "torch" else "bf16")
+        if reason := why_unfit(engine, config):
+            raise ModelError(
+                f"The {engine} engine cannot run {name}: {reason}. "
+                "Leave the engine out, or try a GGUF file of it."
+            )
         if engine == "llama":
             from edgespec_engines.llama.cache import cached_gguf
 
@@ -94,6 +98,11 @@ def prepare_target(
 
 def load(model: Model, capacity: Capacity, threads: int) -> Engine:
     """Load a prepared model, or raise `ModelError`."""
+    if model.engine == "cpu":
+        from edgespec_engines.cpu.engine import CpuEngine
+
+        return CpuEngine(model, capacity, threads)
+
     if model.engine == "torch":
         from edgespec_engines.torch.engine import TorchEngine
 
@@ -115,11 +124,6 @@ def load(model: Model, capacity: Capacity, threads: int) -> Engine:
 def _check_for_mlx(name: str, config: dict[str, Any], dtype: Dtype | None) -> None:
     if obstacle := why_not("mlx", dtype, is_gguf=False):
         raise ModelError(f"{name} is in MLX's own format. {obstacle}")
-    if reason := why_unfit(config):
-        raise ModelError(
-            f"The mlx engine cannot run {name}: {reason}. "
-            "Try a GGUF file of it on the llama engine."
-        )
     if dtype and "quantization" in config and dtype != f"q{config['quantization'].get('bits')}":
         raise ModelError(f"{name} is quantised already, and not to {dtype}. Leave the dtype out.")
 

@@ -20,10 +20,10 @@ from edgespec_engines.catalog import Dtype
 from edgespec_engines.cost import StepCost
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.interface import Capacity, Engine, Feed
+from edgespec_engines.layout import Layout
 from edgespec_engines.loading import load, prepare
 from edgespec_engines.profiling import time_pass
 from edgespec_engines.torch.engine import TorchEngine
-from edgespec_engines.torch.layout import Layout
 from edgespec_engines.torch.weights import load_network
 from edgespec_lab.random_model import LLAMA_8B, write_random_model
 from edgespec_lab.summary import interval

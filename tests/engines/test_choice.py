@@ -18,15 +18,19 @@ def machine(monkeypatch):
         platform="linux",
         compiler="c++",
         card="nvidia",
+        cpu="x86_64",
     ):
         monkeypatch.setattr(choice, "find_spec", lambda name: mlx if "mlx" in name else torch)
-        monkeypatch.setattr(choice.platform, "machine", lambda: "arm64")
+        monkeypatch.setattr(
+            choice.platform, "machine", lambda: "arm64" if platform == "darwin" else cpu
+        )
         monkeypatch.setattr(choice, "version", lambda _: torch)
         monkeypatch.setattr(choice, "sys", type("sys", (), {"platform": platform}))
-        monkeypatch.setattr(choice.shutil, "which", lambda _: compiler)
+        if not compiler:
+            monkeypatch.setenv("CXX", "no-such-compiler")
+            monkeypatch.setattr(choice, "load_kernel", choice.load_kernel.__wrapped__)
         monkeypatch.setattr(native, "has_gpu", lambda: llama_has_gpu)
         monkeypatch.setattr(native, "has_cuda", lambda: card == "nvidia")
-        monkeypatch.delenv("CXX", raising=False)
 
     return pretend
 
@@ -34,12 +38,12 @@ def machine(monkeypatch):
 @pytest.mark.parametrize(
     ("installed", "request_", "engine"),
     [
-        ({}, {}, "torch"),
-        ({}, {"dtype": "q8"}, "torch"),
+        ({}, {}, "cpu"),
+        ({}, {"dtype": "q8"}, "cpu"),
         ({}, {"dtype": "q4"}, "llama"),
-        ({}, {"is_draft": True}, "llama"),
-        ({"torch": None}, {}, "llama"),
-        ({"mlx": True}, {}, "torch"),
+        ({}, {"is_draft": True}, "cpu"),
+        ({"cpu": "aarch64"}, {"is_draft": True}, "llama"),
+        ({"torch": None, "mlx": True}, {}, "cpu"),
         ({"mlx": True, "platform": "darwin"}, {}, "mlx"),
         ({"mlx": True, "platform": "darwin"}, {"is_draft": True, "dtype": "q4"}, "mlx"),
         ({"compiler": None}, {}, "llama"),
@@ -58,8 +62,8 @@ def test_the_engine_suits_the_machine_and_the_role(
 
 
 def test_a_family_that_does_not_convert_goes_to_torch_if_it_is_there(machine, tmp_path):
-    folder = str(tiny.write_model(tmp_path / "tiny", model_type="mistral"))
-    assert prepare(folder, is_draft=True).engine == "torch"
+    folder = str(tiny.write_model(tmp_path / "tiny", model_type="gemma2"))
+    assert prepare(folder).engine == prepare(folder, is_draft=True).engine == "torch"
     machine(torch=None)
     with pytest.raises(ModelError, match="Use a GGUF file of it, or another engine"):
         prepare(folder)
@@ -67,8 +71,9 @@ def test_a_family_that_does_not_convert_goes_to_torch_if_it_is_there(machine, tm
         prepare(folder, engine="torch")
 
 
-def test_what_torch_cannot_read_is_sent_to_the_llama_engine(target_folder, target_path):
+def test_what_the_others_cannot_read_is_sent_to_the_llama_engine(target_folder, target_path):
     assert prepare(str(target_path)).engine == "llama"
     for model, dtype in ((target_folder, "q4"), (target_path, None)):
-        with pytest.raises(ModelError, match="Use the llama engine"):
-            prepare(str(model), dtype, engine="torch")
+        for engine in ("cpu", "torch"):
+            with pytest.raises(ModelError, match="Use the llama engine"):
+                prepare(str(model), dtype, engine=engine)

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from edgespec_engines.catalog import FAMILIES
+from edgespec_engines.cpu.settings import FAMILIES as CPU_FAMILIES
 from edgespec_engines.interface import Feed
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError
@@ -24,11 +25,14 @@ from tests.harness import (
     plain_reply,
 )
 
-ENGINES = ["llama", "torch", "mlx"]
+ENGINES = ["cpu", "llama", "torch", "mlx"]
 # As these families are released: with no window, which llama.cpp does not apply to them.
 UNWINDOWED = {"use_sliding_window": False, "layer_types": ["full_attention"] * 2}
 CASES = [
     *((family, engine, {}) for family in FAMILIES for engine in ("torch", "mlx")),
+    *((family, "cpu", {}) for family in CPU_FAMILIES),
+    ("llama", "cpu", {"attention_bias": True, "mlp_bias": True, "hidden_size": 72}),
+    ("qwen2", "cpu", {"tie_word_embeddings": True}),
     ("gpt2", "torch", {}),
     ("gemma3_text", "mlx", {"hidden_size": 72}),  # whose root bf16 cannot hold
     (
@@ -89,7 +93,7 @@ def test_an_engine_may_change_threads_between_passes(open_engine, target_model):
 
 @pytest.mark.parametrize(
     ("engine", "message"),
-    [("llama", "recurrent layers"), ("torch", "architecture is 'mamba'"), ("mlx", "is 'mamba'")],
+    [("llama", "recurrent layers"), *((one, "is 'mamba'") for one in ("cpu", "torch", "mlx"))],
 )
 def test_a_recurrent_model_is_refused_with_the_reason(open_engine, tmp_path, engine, message):
     sizes = {"vocab_size": tiny.VOCAB_SIZE, "hidden_size": 32, "num_hidden_layers": 1}

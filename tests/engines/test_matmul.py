@@ -1,37 +1,28 @@
-import platform
-
 import pytest
 import torch
 
-from edgespec_engines.torch.matmul import PackedLinear, load_kernel
-
-IS_X86 = platform.machine() == "x86_64"
+from edgespec_engines.torch.matmul import PackedLinear
 
 
-@pytest.fixture(params=["-march=native", *["-march=x86-64"] * IS_X86])
-def kernel(request):
-    return load_kernel(request.param)
-
-
-def layer(kernel, is_int8, num_outputs=70, num_inputs=200):
+def layer(kernel, dtype, num_outputs=70, num_inputs=200):
     torch.manual_seed(0)
     weight, bias = torch.randn(num_outputs, num_inputs).bfloat16(), torch.randn(num_outputs)
-    return PackedLinear(kernel, weight, bias, is_int8), lambda x: x @ weight.float().T + bias
+    return PackedLinear(kernel, weight, bias, dtype), lambda x: x @ weight.float().T + bias
 
 
-@pytest.mark.parametrize(("is_int8", "tolerance"), [(False, 1e-6), (True, 0.02)])
-@pytest.mark.parametrize("shape", [(1, 2), (64, 64), (70, 200)])
-def test_products_equal_torch_s(kernel, is_int8, tolerance, shape):
-    packed, exact = layer(kernel, is_int8, *shape)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 1e-6), ("q8", 0.02)])
+@pytest.mark.parametrize("shape", [(1, 3), (64, 64), (70, 200)])
+def test_products_equal_torch_s(kernel, dtype, tolerance, shape):
+    packed, exact = layer(kernel, dtype, *shape)
     for num_rows in (0, *range(1, 15), 25, 100):
-        inputs = torch.randn(1, shape[1], num_rows).mT
+        inputs = torch.randn(1, shape[1], num_rows).bfloat16().float().mT
         assert packed(inputs).shape == exact(inputs).shape
         assert (packed(inputs) - exact(inputs)).norm() <= tolerance * exact(inputs).norm()
 
 
-@pytest.mark.parametrize("is_int8", [False, True])
-def test_a_row_s_result_is_the_same_to_the_bit_in_any_company(kernel, is_int8):
-    packed, _ = layer(kernel, is_int8)
+@pytest.mark.parametrize("dtype", ["bf16", "q8"])
+def test_a_row_s_result_is_the_same_to_the_bit_in_any_company(kernel, dtype):
+    packed, _ = layer(kernel, dtype)
     inputs = torch.randn(30, 200) * torch.logspace(-6, 6, 30)[torch.randperm(30), None]
     inputs[4], inputs[9, 0] = 0, torch.inf
     alone = torch.cat([packed(row[None]) for row in inputs])
@@ -43,12 +34,12 @@ def test_a_row_s_result_is_the_same_to_the_bit_in_any_company(kernel, is_int8):
 
 
 def test_int8_sums_do_not_overflow(kernel):
-    packed = PackedLinear(kernel, torch.ones(1, 2**15).bfloat16(), None, is_int8=True)
+    packed = PackedLinear(kernel, torch.ones(1, 2**15).bfloat16(), None, "q8")
     assert packed(torch.ones(1, 2**15)).item() == pytest.approx(2**15, rel=0.01)
 
 
-def test_int8_keeps_small_activations_beside_a_huge_one(kernel):
+def test_int8_keeps_the_activations_of_other_blocks_than_a_huge_one_s(kernel):
     weight, inputs = torch.ones(1, 200), torch.ones(1, 200)
-    weight[0, 0], inputs[0, 0] = 0, 1000
-    packed = PackedLinear(kernel, weight.bfloat16(), None, is_int8=True)
-    assert packed(inputs).item() == pytest.approx(199, rel=0.02)
+    weight[0, :64], inputs[0, 0] = 0, 1000
+    packed = PackedLinear(kernel, weight.bfloat16(), None, "q8")
+    assert packed(inputs).item() == pytest.approx(136, rel=0.02)

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
+from edgespec_engines.architecture import windows
 from edgespec_engines.interface import Feed
 from edgespec_engines.loading import prepare
-from edgespec_engines.mlx.settings import windows
 from edgespec_protocols.errors import ModelError
 from tests import tiny
 

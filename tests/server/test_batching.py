@@ -35,7 +35,8 @@ class User:
 
 
 def sequences_of(engine):
-    return getattr(engine, "_cells", engine)._sequences
+    holder = getattr(engine, "_cells", None) or getattr(engine, "_cache", engine)
+    return holder.sequences if hasattr(holder, "sequences") else holder._sequences
 
 
 def drain(verifier, users=()):

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import gguf
 import numpy as np
@@ -12,14 +11,13 @@ from gguf import GGMLQuantizationType as Quant
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
+from edgespec_engines.architecture import Config, head_size, num_kv_heads, read_rope, rope_divisors
 from edgespec_engines.catalog import Dtype
 from edgespec_engines.files import Progress
 from edgespec_engines.folder import read_json
 from edgespec_engines.llama import UnconvertibleError
 from edgespec_engines.llama.convert_vocabulary import add_vocabulary
 from edgespec_protocols.errors import ModelError
-
-Config = dict[str, Any]
 
 _FORMATS: dict[Dtype, tuple[Quant, gguf.LlamaFileType]] = {
     "f32": (Quant.F32, gguf.LlamaFileType.ALL_F32),
@@ -89,44 +87,26 @@ def _add_architecture(writer: gguf.GGUFWriter, config: Config) -> NDArray[np.flo
         raise NotImplementedError(f"its architecture is {family!r}, not 'llama'")
     if config.get("hidden_act", "silu") != "silu" or "quantization_config" in config:
         raise NotImplementedError("it is already quantised, or its activation is not SiLU")
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    rope = {"rope_theta": config.get("rope_theta", 10_000)}
-    rope |= config.get("rope_parameters") or config.get("rope_scaling") or {}
+    head_dim = head_size(config)
+    rope = {"rope_theta": config.get("rope_theta", 10_000)} | read_rope(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(_num_kv_heads(config))
+    writer.add_head_count_kv(num_kv_heads(config))
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(rope["rope_theta"])
-    return _rope_factors(rope, head_dim)
-
-
-def _num_kv_heads(config: Config) -> int:
-    return int(config.get("num_key_value_heads") or config["num_attention_heads"])
-
-
-def _rope_factors(rope: Config, head_dim: int) -> NDArray[np.float32] | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
-    if kind == "default":
-        return None
-    if kind != "llama3":
-        raise NotImplementedError(f"it scales RoPE by the {kind!r} method")
-    # Slow waves are stretched by the whole factor, fast ones not at all, with a ramp between.
-    wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim)
-    turns = rope["original_max_position_embeddings"] / wavelengths
-    ramp = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
-    return np.asarray(1 / (ramp + (1 - ramp) / rope["factor"]), np.float32)
+    return rope_divisors(rope, head_dim)
 
 
 def _plan(folder: Path, config: Config, dtype: Dtype) -> list[_Tensor]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    rotary_heads = {"q_proj": config["num_attention_heads"], "k_proj": _num_kv_heads(config)}
+    rotary_heads = {"q_proj": config["num_attention_heads"], "k_proj": num_kv_heads(config)}
     tensors = []
     for file in sorted(folder.glob("model*.safetensors")):
         for source_name, source in SafetensorsLocal(file).tensors.items():

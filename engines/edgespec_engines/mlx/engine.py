@@ -8,6 +8,7 @@ import numpy as np
 from mlx.nn.layers.quantized import quantize
 from mlx_lm.utils import load_model
 
+from edgespec_engines.architecture import Config, windows
 from edgespec_engines.files import Model
 from edgespec_engines.folder import read_json
 from edgespec_engines.folder_tokenizer import FolderTokenizer
@@ -29,7 +30,7 @@ class MlxEngine:
         try:
             module = _read(model, config)
             self._network: Network | None = Network(
-                module, settings.windows(config), _embedding_scale(model, config)
+                module, windows(config), _embedding_scale(model, config)
             )
             self.capacity = capacity.within(config["max_position_embeddings"])
         except Exception as error:  # mlx-lm passes on whatever a bad file causes
@@ -68,7 +69,7 @@ class MlxEngine:
         self._network = None
 
 
-def _read(model: Model, config: settings.Config) -> Any:
+def _read(model: Model, config: Config) -> Any:
     module: Any
     module, _ = load_model(model.path, lazy=True, model_config=settings.overrides(config))
     if model.dtype:  # else it is quantised already
@@ -79,7 +80,7 @@ def _read(model: Model, config: settings.Config) -> Any:
     return module
 
 
-def _embedding_scale(model: Model, config: settings.Config) -> float:
+def _embedding_scale(model: Model, config: Config) -> float:
     """mlx-lm rounds Gemma 3's own scale to bf16 even in float32. This undoes that."""
     if (config["model_type"], model.dtype) != ("gemma3_text", "f32"):
         return 1

@@ -4,11 +4,8 @@ mlx-lm passes over some keys without a word, such as most sliding windows and th
 RoPE's settings. The result would be another model than the one that the other engines run.
 """
 
-from typing import Any
-
+from edgespec_engines.architecture import Config, read_rope, windows
 from edgespec_engines.catalog import FAMILIES
-
-Config = dict[str, Any]
 
 _UNSCALED = ("mixtral", "qwen3_moe", "gemma2")  # mlx-lm knows only plain RoPE for these
 
@@ -22,7 +19,7 @@ def why_unfit(config: Config) -> str | None:
         return "it is quantised in another way than MLX's own, for weights"
     if config.get("use_bidirectional_attention") or config.get("model_file"):
         return "it does not write left to right, or needs code of its own"
-    rope = _rope(config, "full_attention")
+    rope = read_rope(config)
     known = ("default",) if family in _UNSCALED else ("default", "linear", "llama3", "yarn")
     if (
         rope["rope_type"] not in known
@@ -33,26 +30,9 @@ def why_unfit(config: Config) -> str | None:
     return None
 
 
-def windows(config: Config) -> list[int | None]:
-    """Return how far back each layer sees."""
-    family, layers = config["model_type"], range(config["num_hidden_layers"])
-    window = config.get("sliding_window", 4096 if family in ("gemma2", "mistral") else None)
-    if family == "llama" or (family.startswith("qwen") and not config.get("use_sliding_window")):
-        window = None
-    if kinds := config.get("layer_types"):
-        slides = [kind == "sliding_attention" for kind in kinds]
-    elif family.startswith("gemma"):
-        period = config.get("sliding_window_pattern", 2 if family == "gemma2" else 6)
-        slides = [(layer + 1) % period != 0 for layer in layers]
-    else:
-        first = config.get("max_window_layers", 28) if family in ("qwen2", "qwen3") else 0
-        slides = [layer >= first for layer in layers]
-    return [window if slide else None for slide in slides]
-
-
 def overrides(config: Config) -> Config:
     """Return the config's facts under the names that mlx-lm reads."""
-    family, rope = config["model_type"], _rope(config, "full_attention")
+    family, rope = config["model_type"], read_rope(config)
     found: Config = {
         "tie_word_embeddings": config.get("tie_word_embeddings", family.startswith("gemma")),
         "layer_types": None,  # we apply the windows ourselves
@@ -65,18 +45,8 @@ def overrides(config: Config) -> Config:
     }
     if family == "gemma3_text" and None in (layers := windows(config)):
         found["sliding_window_pattern"] = layers.index(None) + 1
-        if theta := _rope(config, "sliding_attention").get("rope_theta"):
+        if theta := read_rope(config, "sliding_attention").get("rope_theta"):
             found["rope_local_base_freq"] = theta
     if family == "qwen3_moe":
         found["num_experts"] = config.get("num_experts", config.get("num_local_experts"))
     return found
-
-
-def _rope(config: Config, layer_type: str) -> Config:
-    """Both spellings as one. Where they differ the older wins, as it does in transformers."""
-    newer: Config = config.get("rope_parameters") or {}
-    older = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
-    rope: Config = {**newer.get(layer_type, newer), **older}
-    rope["rope_type"] = older.get("type") or rope.get("rope_type") or rope.get("type", "default")
-    rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
-    return rope

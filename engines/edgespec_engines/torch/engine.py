@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from importlib.util import find_spec
 from typing import Self
 
@@ -12,13 +11,14 @@ from torch import Tensor
 from edgespec_engines.files import Model
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.interface import Capacity, Feed, Output, Proposal, Tokenizer, split_logits
+from edgespec_engines.kv_cache import KVCache
+from edgespec_engines.layout import Layout
+from edgespec_engines.sequence import NO_MEMORY
 from edgespec_engines.torch.dspark.drafter import Drafter
 from edgespec_engines.torch.dspark.model import DSpark
-from edgespec_engines.torch.layout import Layout
 from edgespec_engines.torch.network import Network
 from edgespec_engines.torch.picking import pick_on_device
 from edgespec_engines.torch.plain import PlainRunner
-from edgespec_engines.torch.sequence import KVSequence
 from edgespec_engines.torch.weights import load_dspark, load_network
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.tree import Node
@@ -51,8 +51,7 @@ class TorchEngine:
         self._threads = threads
         self.proposes = dspark is not None
         self._drafter = Drafter(dspark, network, capacity.max_batch) if dspark else None
-        self._stages = [*network.stages, *([self._drafter.stage] if self._drafter else [])]
-        self._sequences: dict[int, KVSequence] = {}
+        self._cache = KVCache([*network.stages, *([self._drafter.stage] if self._drafter else [])])
         self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
         if fuses:
@@ -65,7 +64,7 @@ class TorchEngine:
                     "The fused CUDA path did not start, so passes will be slower: %s", error
                 )
                 self._is_fused, self.runner = False, PlainRunner(network)
-                self._sequences.clear()
+                self._cache.sequences.clear()
 
     @classmethod
     def load(cls, model: Model, capacity: Capacity, threads: int) -> Self:
@@ -86,14 +85,14 @@ class TorchEngine:
         assert self.runner is not None, "the engine is closed"
         torch.set_num_threads(self._threads)  # OpenMP keeps this per calling thread
         try:
-            layout = Layout(feeds, [self._extend(feed) for feed in feeds])
+            layout = self._cache.extend(feeds)
             logits = self.runner(layout)
             if self._drafter and self.proposes:
                 self._drafter.read(layout)
             if self._is_fused:
                 return pick_on_device(feeds, logits)
             return split_logits(feeds, logits.float().cpu().numpy())
-        except RuntimeError as error:  # which is what running out of memory raises, on any device
+        except NO_MEMORY as error:
             # Without its traceback, which would keep the pass's memory from being freed.
             raise ModelError(f"A pass of {self.name} failed: {error}") from error.with_traceback(
                 None
@@ -102,31 +101,22 @@ class TorchEngine:
     @torch.inference_mode()
     def propose(self, sequence: int, anchor: int) -> Proposal:
         assert self._drafter is not None
-        return self._drafter.propose(self._sequences[sequence], anchor)
+        return self._drafter.propose(self._cache.sequences[sequence], anchor)
 
     @torch.inference_mode()
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
-        if path:
-            self._sequences[sequence].keep(path)
+        self._cache.keep(sequence, path)
 
     @torch.inference_mode()
     def rewind(self, sequence: int, length: int) -> int:
-        if length == 0:
-            self._sequences.pop(sequence, None)
-        else:
-            self._sequences[sequence].rewind(length)
-        return length
+        return self._cache.rewind(sequence, length)
 
     @torch.inference_mode()
     def fork(self, source: int, target: int, length: int) -> int:
-        with suppress(RuntimeError):  # no memory for the copy
-            if length:
-                self._sequences[target] = self._sequences[source].fork_trunk(length)
-            return length
-        return 0
+        return self._cache.fork(source, target, length)
 
     def close(self) -> None:
-        self._sequences.clear()
+        self._cache.sequences.clear()
         self.runner = self._drafter = None
 
     def _fuse(self, network: Network) -> None:
@@ -135,12 +125,6 @@ class TorchEngine:
         self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
         self.forward([Feed(0, [0])])  # the kernels are compiled on first use
         self.rewind(0, 0)
-
-    def _extend(self, feed: Feed) -> KVSequence:
-        if feed.sequence not in self._sequences:
-            self._sequences[feed.sequence] = KVSequence(self._stages)
-        self._sequences[feed.sequence].extend(feed)
-        return self._sequences[feed.sequence]
 
 
 def _can_fuse(network: Network) -> bool:

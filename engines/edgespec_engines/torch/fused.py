@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from edgespec_engines.interface import Capacity
+from edgespec_engines.layout import HIDDEN, Layout
 from edgespec_engines.torch import fused_kernels as kernels
-from edgespec_engines.torch.layout import HIDDEN, Layout
 from edgespec_engines.torch.network import Layer, Network
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)

@@ -7,7 +7,7 @@ passes comes from tables in device memory, the caches' addresses too, so a graph
 import triton
 import triton.language as tl
 
-from edgespec_engines.torch import layout
+from edgespec_engines import layout
 
 TILE_ROWS = tl.constexpr(16)
 # The columns of a tile's entry. The address of its cache in each stage follows.

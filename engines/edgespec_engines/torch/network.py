@@ -9,10 +9,23 @@ import torch
 import transformers
 from torch import Tensor
 
-from edgespec_engines.torch.sequence import Stage
 from edgespec_protocols.errors import ModelError
 
 _ATTENTION = "edgespec"
+
+
+class TensorStage(NamedTuple):
+    """A `Stage`: a run of layers on one device, whose keys and values share a tensor."""
+
+    device: torch.device
+    dtype: torch.dtype
+    num_kv_heads: int
+    head_dim: int
+    num_layers: int
+
+    def new_block(self, num_slots: int) -> Tensor:
+        shape = (self.num_layers, 2, self.num_kv_heads, num_slots, self.head_dim)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
 
 
 class Layer(NamedTuple):
@@ -106,7 +119,7 @@ class Network:
         return logits[0]
 
     @torch.inference_mode()
-    def _find_stages(self) -> list[Stage]:
+    def _find_stages(self) -> list[TensorStage]:
         """Watch a token go through, since accelerate decides where each layer runs."""
         kinds = []
 
@@ -117,7 +130,7 @@ class Network:
 
         zero = torch.zeros(1, dtype=torch.long, device=self._module.device)
         self._run(zero, zero, watch, None)
-        return [Stage(*kind, len(list(layers))) for kind, layers in groupby(kinds)]
+        return [TensorStage(*kind, len(list(layers))) for kind, layers in groupby(kinds)]
 
 
 def register_attention() -> str:

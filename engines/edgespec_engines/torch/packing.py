@@ -1,6 +1,5 @@
 """Handing a bf16 model's matrices over to the CPU kernel. All else then runs in float32."""
 
-import ctypes
 from functools import partial
 from typing import Any
 
@@ -8,11 +7,13 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from edgespec_engines.catalog import Dtype
+from edgespec_engines.cpu.kernel import Kernel
 from edgespec_engines.torch.matmul import PackedLinear
 
 
-def pack_weights(model: Any, kernel: ctypes.CDLL, is_int8: bool) -> None:
-    linear = partial(PackedLinear, kernel, is_int8=is_int8)
+def pack_weights(model: Any, kernel: Kernel, dtype: Dtype) -> None:
+    linear = partial(PackedLinear, kernel, dtype=dtype)
     for name in [name for name, _ in model.named_modules()]:  # no list keeps the old weights alive
         module = model.get_submodule(name)
         if isinstance(module, nn.Linear):

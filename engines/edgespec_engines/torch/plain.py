@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from edgespec_engines.torch.layout import Layout, Segment
+from edgespec_engines.layout import Layout, Segment
 from edgespec_engines.torch.network import Layer, Network
 
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 import transformers
 
-from edgespec_engines.catalog import TORCH_FAMILIES
+from edgespec_engines.catalog import TORCH_FAMILIES, Dtype
+from edgespec_engines.cpu.kernel import load_kernel
 from edgespec_engines.files import Model
 from edgespec_engines.torch.dspark.checkpoint import read_checkpoint
 from edgespec_engines.torch.dspark.model import DSpark
-from edgespec_engines.torch.matmul import load_kernel
 from edgespec_engines.torch.network import Network, register_attention
 from edgespec_engines.torch.packing import pack_weights
 from edgespec_protocols.errors import ModelError
@@ -27,7 +27,7 @@ def load_network(model: Model) -> Network:
     with _explaining(model):
         module = _read(model, device_map, register_attention())
         if device_map is None and model.dtype != "f32":
-            _tune_for_cpu(module, is_int8=model.dtype == "q8")
+            _tune_for_cpu(module, model.dtype or "bf16")
         return Network(module)
 
 
@@ -55,7 +55,7 @@ def load_dspark(model: Model, target: Network) -> DSpark:
     dtype = torch.float32 if model.dtype == "f32" else torch.bfloat16
     module = read_checkpoint(Path(model.dspark), target, dtype)
     if target.stages[0].dtype != dtype:  # as only our CPU kernel has it
-        _tune_for_cpu(module, is_int8=model.dtype == "q8")
+        _tune_for_cpu(module, model.dtype or "bf16")
     return module
 
 
@@ -108,14 +108,14 @@ def _why_inexact(config: Any) -> str | None:
     return None
 
 
-def _tune_for_cpu(module: Any, is_int8: bool) -> None:
+def _tune_for_cpu(module: Any, dtype: Dtype) -> None:
     try:
         kernel = load_kernel()
     except OSError as error:
         problem = f"Could not build the CPU kernel ({error})."
         remedy = "Install a C++ compiler with OpenMP, or use the llama engine."
-        if is_int8:
+        if dtype == "q8":
             raise ModelError(f"{problem} {remedy}") from None
         logger.warning("%s Passes will be slow. %s", problem, remedy)
     else:
-        pack_weights(module, kernel, is_int8)
+        pack_weights(module, kernel, dtype)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from edgespec_engines.layout import Layout
+from edgespec_engines.sequence import KVSequence
 from edgespec_engines.torch.dspark.model import DSpark
-from edgespec_engines.torch.layout import Layout
-from edgespec_engines.torch.network import Network
-from edgespec_engines.torch.sequence import KVSequence, Stage
+from edgespec_engines.torch.network import Network, TensorStage
 from edgespec_protocols.sampling import Logits
 
 
@@ -40,7 +40,7 @@ class Drafter:
         self._model, self._target = model, target
         self._features = target.tap(model.config.target_layer_ids, max_rows)
         shape = model.config.backbone
-        self.stage = Stage(
+        self.stage = TensorStage(
             target.device,
             self._features.dtype,
             shape.num_key_value_heads,

@@ -5,39 +5,29 @@ Attention reads them in place, so a pass copies no cache and pads no sequence to
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from typing import Self
-
-import torch
-from torch import Tensor
+from typing import Any, Protocol, Self
 
 from edgespec_engines.interface import Feed
 from edgespec_protocols.tree import Node
+
+NO_MEMORY = (MemoryError, RuntimeError)
+"""As numpy and torch say it."""
 
 _MIN_SPARE_SLOTS = 64
 _GROWTH = 1.25  # rare enough to copy little, small enough to waste little
 
 
-@dataclass(frozen=True, slots=True)
-class Stage:
-    """A run of layers on one device, whose keys and values share a tensor."""
+class Stage(Protocol):
+    """A part of the cache that lies in one array, of torch's or of numpy's."""
 
-    device: torch.device
-    dtype: torch.dtype
-    num_kv_heads: int
-    head_dim: int
-    num_layers: int
-
-    def new_block(self, num_slots: int) -> Tensor:
-        shape = (self.num_layers, 2, self.num_kv_heads, num_slots, self.head_dim)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    def new_block(self, num_slots: int) -> Any:
+        """Return an array whose fourth axis has at least so many slots."""
 
 
 class KVSequence:
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
         self.blocks = [stage.new_block(0) for stage in stages]
-        """For each stage, `[layers, 2, kv_heads, room, head_dim]`."""
         self.trunk_length = 0
         self.nodes: dict[Node, int] = {}
         """The cached nodes, parents first, numbered by their slots after the trunk."""
@@ -48,7 +38,7 @@ class KVSequence:
 
     @property
     def room(self) -> int:
-        return self.blocks[0].shape[3]
+        return int(self.blocks[0].shape[3])
 
     def extend(self, feed: Feed) -> None:
         """Give the feed's rows the last slots."""
@@ -66,10 +56,10 @@ class KVSequence:
             if node.parent is path[-1] or node.parent in below:
                 below[node] = len(below)
         sources = [self.trunk_length + self.nodes[node] for node in (*path, *below)]
-        for target, source in enumerate(sources, self.trunk_length):
-            if source != target:  # sources ascend, so none is overwritten before it has moved
-                for block in self.blocks:
-                    block[:, :, :, target] = block[:, :, :, source]
+        moved = [slot for target, slot in enumerate(sources, self.trunk_length) if slot != target]
+        end = self.trunk_length + len(sources)
+        for block in self.blocks if moved else ():  # sources ascend, so only the first can stay
+            block[:, :, :, end - len(moved) : end] = block[:, :, :, moved]
         self.trunk_length += len(path)
         self.nodes = below
 
@@ -79,7 +69,7 @@ class KVSequence:
         was_cut = length < self.trunk_length
         self.trunk_length, self.nodes = length, {}
         if was_cut and self.room > 2 * length + 2 * _MIN_SPARE_SLOTS:
-            with suppress(RuntimeError):  # no memory for the smaller copy
+            with suppress(*NO_MEMORY):  # no memory for the smaller copy
                 self.blocks = self._copy_blocks(length, length)
 
     def fork_trunk(self, length: int) -> Self:
@@ -88,7 +78,7 @@ class KVSequence:
         forked.blocks, forked.trunk_length = self._copy_blocks(length, length), length
         return forked
 
-    def _copy_blocks(self, num_kept: int, num_needed: int) -> list[Tensor]:
+    def _copy_blocks(self, num_kept: int, num_needed: int) -> list[Any]:
         room = int(_GROWTH * num_needed) + _MIN_SPARE_SLOTS
         copies = [stage.new_block(room) for stage in self._stages]
         for copy, block in zip(copies, self.blocks, strict=True):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from edgespec_engines.interface import Feed
-from edgespec_engines.torch.sequence import KVSequence
+from edgespec_engines.sequence import KVSequence
 
 HIDDEN = 2**30
 

@@ -1,0 +1,57 @@
+"""What a model's config.json says of its attention, in any of the spellings that are about."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Config = dict[str, Any]
+
+
+def num_kv_heads(config: Config) -> int:
+    return int(config.get("num_key_value_heads") or config["num_attention_heads"])
+
+
+def head_size(config: Config) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
+def windows(config: Config) -> list[int | None]:
+    """Return how far back each layer sees."""
+    family, layers = config["model_type"], range(config["num_hidden_layers"])
+    window = config.get("sliding_window", 4096 if family in ("gemma2", "mistral") else None)
+    if family == "llama" or (family.startswith("qwen") and not config.get("use_sliding_window")):
+        window = None
+    if kinds := config.get("layer_types"):
+        slides = [kind == "sliding_attention" for kind in kinds]
+    elif family.startswith("gemma"):
+        period = config.get("sliding_window_pattern", 2 if family == "gemma2" else 6)
+        slides = [(layer + 1) % period != 0 for layer in layers]
+    else:
+        first = config.get("max_window_layers", 28) if family in ("qwen2", "qwen3") else 0
+        slides = [layer >= first for layer in layers]
+    return [window if slide else None for slide in slides]
+
+
+def read_rope(config: Config, layer_type: str = "full_attention") -> Config:
+    """Both spellings as one. Where they differ the older wins, as it does in transformers."""
+    newer: Config = config.get("rope_parameters") or {}
+    older = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
+    rope: Config = {**newer.get(layer_type, newer), **older}
+    rope["rope_type"] = older.get("type") or rope.get("rope_type") or rope.get("type", "default")
+    rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+    return rope
+
+
+def rope_divisors(rope: Config, size: int) -> NDArray[np.float32] | None:
+    """Return what Llama 3's scaling divides the frequencies by, or None if there is no scaling."""
+    if (kind := rope["rope_type"]) == "default":
+        return None
+    if kind != "llama3":
+        raise NotImplementedError(f"it scales RoPE by the {kind!r} method")
+    # Slow waves are stretched by the whole factor, fast ones not at all, with a ramp between.
+    wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
+    turns = rope["original_max_position_embeddings"] / wavelengths
+    ramp = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0, 1])
+    return np.asarray(1 / (ramp + (1 - ramp) / rope["factor"]), np.float32)

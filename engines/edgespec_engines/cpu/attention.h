@@ -1,0 +1,135 @@
+// Attention over a trunk and the draft nodes below it.
+//
+// Every sum runs over the slots in their order, and a slot that a row does not see adds exactly 0.
+// A node's ancestors come in the order of their positions. So a token's result is the same to the
+// bit as a node of any tree, in a prefill, and alone.
+#pragma once
+
+#include "formats.h"
+
+constexpr int QUERIES_AT_ONCE = 4;
+constexpr int SLOTS_AT_ONCE = 2 * LANES;
+
+// One sequence's rows in a pass. They belong in its last slots.
+struct Segment {
+    Word* keys;    // [layer][head][word][room], so that a vector scores many slots
+    Word* values;  // [layer][head][chunk][room][LANES]
+    int64_t room, trunk_length, num_slots, first_row, num_rows;
+
+    int64_t slot_of(int64_t row) const { return num_slots - num_rows + row - first_row; }
+};
+
+struct Query {
+    const float* numbers;
+    float* output;
+    int64_t slot, position;
+    const int64_t* node_positions;  // where it sees each node, as in layout.py
+};
+
+// The keys and values of one head, in one layer of one sequence.
+template <class Format>
+class Head {
+    static constexpr int DEPTH = Format::DEPTH;
+    const int64_t size, num_words, num_chunks, room, trunk_length, window;
+    Word *const keys, *const values;
+
+public:
+    Head(const Segment& segment, int64_t index, int64_t size, int64_t window)
+        : size(size),
+          num_words(size / DEPTH),
+          num_chunks(round_up(num_words, LANES) / LANES),
+          room(segment.room),
+          trunk_length(segment.trunk_length),
+          window(window),
+          keys(segment.keys + index * num_words * room),
+          values(segment.values + index * num_chunks * room * LANES) {}
+
+    void write(int64_t slot, const float* key, const float* value) const {
+        for (int64_t word = 0; word < num_words; word++) keys[word * room + slot] = narrow(key + word * DEPTH);
+        for (int64_t word = 0; word < num_chunks * LANES; word++)
+            values[(word / LANES * room + slot) * LANES + word % LANES] = word < num_words ? narrow(value + word * DEPTH) : 0;
+    }
+
+    // The queries come in the order of their slots. `weights` is scratch for [COUNT][room].
+    template <int COUNT>
+    void attend(const Query* queries, float* weights) const {
+        int64_t begin = trunk_length;
+        for (int i = 0; i < COUNT; i++) begin = std::clamp<int64_t>(queries[i].position - window + 1, 0, begin);
+        begin -= begin % SLOTS_AT_ONCE;
+        const int64_t end = queries[COUNT - 1].slot + 1;
+        for (int64_t slot = begin; slot < end; slot += SLOTS_AT_ONCE) score<COUNT>(queries, slot, weights);
+        for (int i = 0; i < COUNT; i++) weigh(queries[i], begin, end, weights + i * room);
+        for (int64_t chunk = 0; chunk < num_chunks; chunk++) mix<COUNT>(queries, chunk, begin, end, weights);
+    }
+
+private:
+    static Word narrow(const float* numbers) {
+        typename Format::Source parts[DEPTH];
+        for (int part = 0; part < DEPTH; part++) parts[part] = Format::narrow(numbers[part]);
+        return load<Word>(parts);
+    }
+
+    template <int COUNT>
+    void score(const Query* queries, int64_t slot, float* scores) const {
+        Floats sums[COUNT][2] = {};
+        for (int64_t word = 0; word < num_words; word++)
+#pragma GCC unroll 2
+            for (int half = 0; half < 2; half++) {
+                const Word* some = keys + word * room + slot + half * LANES;
+                __builtin_prefetch(some + 2 * SLOTS_AT_ONCE);
+                const auto words = load<Words>(some);
+#pragma GCC unroll 2
+                for (int part = 0; part < DEPTH; part++)
+#pragma GCC unroll 4
+                    for (int i = 0; i < COUNT; i++)
+                        sums[i][half] = Format::add(sums[i][half], Format::part(words, part), load<Word>(queries[i].numbers + word * DEPTH + part));
+            }
+#pragma GCC unroll 8
+        for (int i = 0; i < 2 * COUNT; i++) store(scores + i / 2 * room + slot + i % 2 * LANES, sums[i / 2][i % 2]);
+    }
+
+    // Turns scores into weights, which do not yet sum to 1.
+    void weigh(const Query& query, int64_t begin, int64_t end, float* scores) const {
+        const int64_t oldest = query.position - window + 1, padded_end = round_up(end, LANES);
+        std::fill(scores + begin, scores + std::clamp(oldest, begin, trunk_length), -INFINITY);
+        for (int64_t slot = trunk_length; slot < query.slot; slot++) {
+            const int64_t position = query.node_positions[slot - trunk_length];
+            if (position < oldest || position > query.position) scores[slot] = -INFINITY;
+        }
+        std::fill(scores + query.slot + 1, scores + padded_end, -INFINITY);
+        Floats highest = splat(-INFINITY);
+        for (int64_t slot = begin; slot < end; slot += LANES) {
+            const auto some = load<Floats>(scores + slot);
+            highest = some > highest ? some : highest;
+        }
+        float top = highest[0];
+        for (int lane = 1; lane < LANES; lane++) top = std::max(top, +highest[lane]);
+        for (int64_t slot = begin; slot < end; slot += LANES) store(scores + slot, exponential(load<Floats>(scores + slot) - top));
+    }
+
+    template <int COUNT>
+    void mix(const Query* queries, int64_t chunk, int64_t begin, int64_t end, const float* weights) const {
+        Floats sums[COUNT][DEPTH] = {};
+        float totals[COUNT] = {};
+        for (int64_t slot = begin; slot < end; slot++) {
+            const Word* some = values + (chunk * room + slot) * LANES;
+            __builtin_prefetch(some + 32 * LANES);
+            const auto words = load<Words>(some);
+#pragma GCC unroll 4
+            for (int i = 0; i < COUNT; i++) {
+                const float weight = weights[i * room + slot];
+                totals[i] += weight;
+#pragma GCC unroll 2
+                for (int part = 0; part < DEPTH; part++)
+                    sums[i][part] = multiply_add((Floats)Format::part(words, part), splat(weight), sums[i][part]);
+            }
+        }
+        const int64_t first = chunk * LANES * DEPTH, count = std::min<int64_t>(size - first, LANES * DEPTH);
+#pragma GCC unroll 4
+        for (int i = 0; i < COUNT; i++) {
+            float means[DEPTH][LANES];
+            for (int part = 0; part < DEPTH; part++) store(means[part], sums[i][part] / totals[i]);
+            for (int j = 0; j < count; j++) queries[i].output[first + j] = means[j % DEPTH][j / DEPTH];
+        }
+    }
+};

@@ -1,0 +1,131 @@
+// How weights are stored and multiplied, in each precision.
+//
+// A word of weights holds those of DEPTH inputs for one output. A CPU without an instruction for
+// that takes the word apart into PARTS, and each part meets one word of a row's staged inputs.
+#pragma once
+
+#include "vectors.h"
+
+constexpr int BLOCK = 64;  // inputs
+
+inline float from_bf16(uint16_t bits) {
+    const uint32_t wide = uint32_t{bits} << 16;
+    return load<float>(&wide);
+}
+
+inline uint16_t to_bf16(float value) {
+    const auto wide = load<uint32_t>(&value);
+    return (wide + 0x7fff + (wide >> 16 & 1)) >> 16;  // ties go to the even one
+}
+
+// What the formats whose sums are floats have in common.
+template <class Number, int NUM_PARTS>
+struct Plain {
+    using Source = Number;
+    using Sum = Floats;
+    static constexpr int DEPTH = sizeof(Word) / sizeof(Number), PARTS = NUM_PARTS;
+    struct Block {
+        Word words[BLOCK / DEPTH * PARTS];
+    };
+
+    static float weight_scale(const Source*, int64_t) { return 1; }
+    static void encode(const Source* weights, float, Word* words) { std::memcpy(words, weights, BLOCK * sizeof(Source)); }
+    static void stage(const float* inputs, Block& block) { std::memcpy(block.words, inputs, sizeof block); }
+    static Sum add(Sum sum, Words weights, Word input) { return multiply_add((Floats)weights, (Floats)splat(input), sum); }
+};
+
+struct F32 : Plain<float, 1> {
+    static Source narrow(float value) { return value; }
+    static Words part(Words words, int) { return words; }
+};
+
+// The weights are widened, and the inputs stay float32.
+struct WidenedBf16 : Plain<uint16_t, 2> {
+    static Source narrow(float value) { return to_bf16(value); }
+    static Words part(Words words, int index) { return index ? words & ~0xffff : words << 16; }
+};
+
+// On AMD's cores this instruction does twice the work of a float32 one in the same time.
+#if defined(__AVX512BF16__) && defined(__AVX512BW__) && IS_AMD
+struct Bf16 : Plain<uint16_t, 1> {
+    static void stage(const float* inputs, Block& block) {
+        for (int i = 0; i < BLOCK; i += 2 * LANES)
+            store(block.words + i / 2, _mm512_cvtne2ps_pbh(load<Floats>(inputs + i + LANES), load<Floats>(inputs + i)));
+    }
+    static Words part(Words words, int) { return words; }
+    static Sum add(Sum sum, Words weights, Word input) {
+        return _mm512_dpbf16_ps(sum, (__m512bh)weights, (__m512bh)splat(input));
+    }
+};
+#else
+using Bf16 = WidenedBf16;
+#endif
+
+// Weights in 8 bits with a scale per output, and inputs in 8 bits with a scale per row and block. A
+// few activations are thousands of times the rest, which one scale per row would round to nothing.
+struct Int8 {
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__) || defined(__AVXVNNI__)
+    static constexpr int PARTS = 1, SHIFT = 128;  // the instruction wants one side unsigned
+    using Input = int8_t;
+
+    static int place(int index) { return index; }
+    static Words part(Words words, int) { return words; }
+    static Words add(Words sum, Words weights, Word input) {
+#if defined(__AVX512BW__)
+        return (Words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)weights, (__m512i)splat(input));
+#else
+        return (Words)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)weights, (__m256i)splat(input));
+#endif
+    }
+#else
+    static constexpr int PARTS = 2, SHIFT = 0;
+    using Input = int16_t;
+
+    static int place(int index) { return (index & ~3) | (index & 1) << 1 | (index & 2) >> 1; }  // even bytes first
+    static Words part(Words words, int index) { return (Words)((index ? (Shorts)words : (Shorts)words << 8) >> 8); }
+    static Words add(Words sum, Words weights, Word input) {
+#if defined(__AVX512BW__)
+        return sum + (Words)_mm512_madd_epi16((__m512i)weights, (__m512i)splat(input));
+#elif defined(__AVX2__)
+        return sum + (Words)_mm256_madd_epi16((__m256i)weights, (__m256i)splat(input));
+#else
+        return sum + (weights << 16 >> 16) * int16_t(input) + (weights >> 16) * (input >> 16);
+#endif
+    }
+#endif
+
+    using Source = uint16_t;
+    using Sum = Words;
+    static constexpr int DEPTH = 4;
+    struct Block {
+        Word words[BLOCK / DEPTH * PARTS];
+        float scale;
+        Word start;  // of its sums, to undo the shift of the weights
+    };
+
+    static float weight_scale(const Source* weights, int64_t count) {
+        uint16_t largest = 0x0d80;  // 2^-100, so that a row of zeros has a scale too
+        for (int64_t i = 0; i < count; i++) largest = std::max<uint16_t>(largest, weights[i] & 0x7fff);
+        return from_bf16(largest) / 127;
+    }
+
+    static void encode(const Source* weights, float scale, Word* words) {
+        uint8_t bytes[BLOCK];
+        const float inverse = 1 / scale;
+        for (int i = 0; i < BLOCK; i++) bytes[i] = rounded(from_bf16(weights[i]) * inverse) + SHIFT;
+        std::memcpy(words, bytes, sizeof bytes);
+    }
+
+    static void stage(const float* inputs, Block& block) {
+        Word largest = 0x0d800000, total = 0;
+        for (int i = 0; i < BLOCK; i++) largest = std::max(largest, load<Word>(inputs + i) & 0x7fffffff);
+        block.scale = load<float>(&largest) / 127;
+        const float inverse = 1 / block.scale;
+        Input numbers[BLOCK];
+        for (int i = 0; i < BLOCK; i++) total += numbers[place(i)] = rounded(inputs[i] * inverse);
+        std::memcpy(block.words, numbers, sizeof numbers);
+        block.start = -SHIFT * total;
+    }
+
+    static int rounded(float value) { return int(value + std::copysign(0.5f, value)); }
+};

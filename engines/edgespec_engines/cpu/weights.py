@@ -1,0 +1,52 @@
+"""A folder's safetensors, read in place. Their own reader for numpy knows no bf16."""
+
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf.utility import SafetensorsLocal
+from numpy.typing import NDArray
+
+from edgespec_protocols.errors import ModelError
+
+_NUMBERS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+
+
+class Weights:
+    """A missing tensor, or one of another shape, raises `ModelError`."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._tensors = {
+            name: tensor
+            for file in sorted(folder.glob("model*.safetensors"))
+            for name, tensor in SafetensorsLocal(file).tensors.items()
+        }
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def read(self, name: str, *shape: int) -> NDArray[Any]:
+        """Return a tensor as it is stored. bf16 numbers come as their bits."""
+        if name not in self._tensors:
+            raise ModelError(f"{self._folder} lacks the weights {name}. Download it again.")
+        tensor = self._tensors[name]
+        if tensor.shape != shape or tensor.dtype not in _NUMBERS:
+            raise ModelError(
+                f"{name} in {self._folder} is {tensor.dtype} {tensor.shape}, where config.json "
+                f"implies floats {shape}. Check the model's files."
+            )
+        return np.asarray(tensor.mmap_bytes()).view(_NUMBERS[tensor.dtype]).reshape(shape)
+
+
+def as_floats(stored: NDArray[Any]) -> NDArray[np.float32]:
+    if stored.dtype == np.uint16:
+        return (stored.astype(np.uint32) << 16).view(np.float32)
+    return stored.astype(np.float32)
+
+
+def as_bf16(stored: NDArray[Any]) -> NDArray[np.uint16]:
+    if stored.dtype == np.uint16:
+        return stored
+    return gguf.quantize(as_floats(stored), gguf.GGMLQuantizationType.BF16).view(np.uint16)

@@ -2,17 +2,19 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-from edgespec import Chunk
+from edgespec import Chunk, Reply
 from edgespec._confidence import Confidence
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
 from edgespec._model import DraftModel
 from edgespec._request import Event
 from edgespec_engines.files import Model
-from edgespec_lab.local import draft_alone, library_loop
+from edgespec_lab.local import draft_alone
+from edgespec_lab.peers import Peer
 from edgespec_lab.plan import DRAFTING_MODES, DSPARK_MODES, baseline_of, is_cold
 from edgespec_lab.records import Results, Run, Trial
 from edgespec_lab.relay import connect_over
@@ -28,8 +30,17 @@ from edgespec_protocols.source import Task
 from edgespec_protocols.tree import DraftTree
 
 
+@dataclass(frozen=True, slots=True)
+class Rivals:
+    """Other systems."""
+
+    peers: Mapping[str, Peer]
+    transformers: Callable[[list[ChatMessage], Options], Reply] | None
+
+
 class Bench:
-    def __init__(self, results: Results, model: Model, draft: DraftModel) -> None:
+    def __init__(self, results: Results, model: Model, draft: DraftModel, rivals: Rivals) -> None:
+        self._rivals = rivals
         self._results = results
         self._settings = results.settings
         self._model = model
@@ -48,8 +59,12 @@ class Bench:
         )
         if trial.mode == "draft-alone":
             reply = draft_alone(self._draft, chat, options)
-        elif trial.mode == "llama-cpp-python":
-            reply = library_loop(self._model.path, settings.threads, chat, options)
+        elif trial.mode == "peer":
+            peer = self._rivals.peers[trial.peer]
+            reply = asyncio.run(peer.ask(chat, options, parse_shape(trial.link)))
+        elif trial.mode == "transformers":
+            assert self._rivals.transformers is not None
+            reply = self._rivals.transformers(chat, options)
         else:
             drafter = Drafter(
                 None if trial.mode == "retrieval-only" else self._draft,
@@ -63,7 +78,7 @@ class Bench:
                 if drafting and length:
                     drafting.fallback = NeverResting()
                 return asyncio.run(self._over_link(trial, chat, options, drafting, length))
-        return Run(trial, reply.token_ids, reply.stats)
+        return Run(trial, reply.token_ids, reply.stats, text=reply.text)
 
     def close(self) -> None:
         self._target.close()
@@ -81,9 +96,7 @@ class Bench:
         hits = self._guessed(trial, task) if waits else []
         if cold:
             draft.forget()
-        elif (
-            trial.mode in DRAFTING_MODES
-        ):  # the verifier has the prompt, so the drafter gets it too
+        elif trial.mode in DRAFTING_MODES:  # it gets the prompt, as the verifier has it
             draft.begin(task, DraftTree())
             while draft.grow(tuple):
                 pass
@@ -129,4 +142,6 @@ class Bench:
         if rests:
             (started, cpu_started), (ended, cpu_ended) = rests[0], rests[-1]
             rest_s, rest_cpu_s = ended - started, cpu_ended - cpu_started
-        return Run(trial, reply.token_ids, reply.stats, chain_length, rest_s, rest_cpu_s)
+        return Run(
+            trial, reply.token_ids, reply.stats, chain_length, rest_s, rest_cpu_s, reply.text
+        )

@@ -1,10 +1,8 @@
-"""Baselines that run in the benchmark's own process, with no link."""
+"""Running the draft model by itself, with no verifier and no link."""
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from itertools import islice
-from pathlib import Path
 
 from edgespec import Reply
 from edgespec._model import DraftModel
@@ -41,19 +39,6 @@ def draft_alone(model: DraftModel, chat: list[ChatMessage], options: Options) ->
         return _time(decode(), engine.tokenizer.end_tokens, options)
     finally:
         model.forget()
-
-
-def library_loop(path: Path, threads: int, chat: list[ChatMessage], options: Options) -> Reply:
-    """The target in llama-cpp-python's own generation loop, which keeps our AR baseline honest."""
-    from llama_cpp import Llama
-
-    from edgespec_engines.llama.tokenizer import LlamaTokenizer
-
-    llama = Llama(str(path), n_ctx=0, n_threads=threads, n_threads_batch=threads, verbose=False)
-    with closing(llama):
-        tokenizer = LlamaTokenizer(llama.model)
-        tokens = llama.generate(tokenizer.encode_chat(chat), temp=options.temperature)
-        return _time(tokens, tokenizer.end_tokens, options)
 
 
 def _time(tokens: Iterator[int], end_tokens: frozenset[int], options: Options) -> Reply:

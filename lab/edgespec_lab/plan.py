@@ -1,6 +1,6 @@
 """The order of a benchmark's trials."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from edgespec_lab.records import Mode, Settings, Trial
 from edgespec_lab.shape import parse_shape
@@ -15,25 +15,31 @@ DRAFTING_MODES: tuple[Mode, ...] = (
 DSPARK_MODES: tuple[Mode, ...] = ("edgespec", "dspark-only")
 
 
-def plan(settings: Settings, modes: Collection[Mode]) -> list[Trial]:
+def plan(settings: Settings, modes: Collection[Mode], peers: Sequence[str] = ()) -> list[Trial]:
     """Run all modes on one prompt before the next, so that a machine's drift hits them alike.
 
     A further link runs at the first temperature, and the other way round. Modes without drafts
-    run once per temperature, since most links cannot change how fast they decode.
+    run once per temperature, since most links cannot change how fast they decode. Other systems run
+    at the first link and temperature.
     """
     link, temperature = settings.links[0], settings.temperatures[0]
     trials = []
     for prompt in range(len(settings.prompts)):
         rivals: list[Mode] = ["ar", "device-only", *DSPARK_MODES, "model-only", "retrieval-only"]
-        # Stop-and-wait comes after AR, whose tokens tell it its best length.
-        order: list[Mode] = [*rivals[:: -1 if prompt % 2 else 1], "stop-and-wait"]
-        order += ["draft-alone", "llama-cpp-python"]
+        others = [Trial(prompt, "peer", link, temperature, name) for name in peers]
+        others.append(Trial(prompt, "transformers", link, temperature))
         for value in settings.temperatures:
-            trials += [Trial(prompt, mode, link, value) for mode in order]
+            group = [Trial(prompt, mode, link, value) for mode in rivals]
+            trials += (group + others * (value == temperature))[:: -1 if prompt % 2 else 1]
+            # Stop-and-wait comes after AR, whose tokens tell it its best length.
+            trials += [
+                Trial(prompt, "stop-and-wait", link, value),
+                Trial(prompt, "draft-alone", link, value),
+            ]
             for further in settings.links[1:] if value == temperature else ():
                 group = [Trial(prompt, mode, further, temperature) for mode in DRAFTING_MODES]
                 trials += [baseline_of(group[0], settings), *group]
-    return [trial for trial in dict.fromkeys(trials) if trial.mode == "ar" or trial.mode in modes]
+    return [trial for trial in dict.fromkeys(trials) if trial.mode in ("ar", "peer", *modes)]
 
 
 def baseline_of(trial: Trial, settings: Settings) -> Trial:

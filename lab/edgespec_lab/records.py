@@ -18,7 +18,8 @@ Mode = Literal[
     "retrieval-only",
     "dspark-only",
     "device-only",
-    "llama-cpp-python",
+    "transformers",
+    "peer",
 ]
 
 FORMAT_VERSION = 1
@@ -43,6 +44,11 @@ class Trial(msgspec.Struct, frozen=True):
     mode: Mode
     link: str
     temperature: float
+    peer: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.peer or self.mode
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -54,6 +60,7 @@ class Run(msgspec.Struct, frozen=True):
     """The time from the drafter's first rest on, its probes included, unless it came back."""
     rest_cpu_s: float = 0.0
     """What the device's process used of that, with the link emulator."""
+    text: str = ""
 
 
 class Record(msgspec.Struct, tag_field="kind"):

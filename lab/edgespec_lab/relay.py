@@ -39,13 +39,15 @@ async def connect_over(
 
 
 @asynccontextmanager
-async def relay(port: int, shape: Shape, seed: int = 0) -> AsyncIterator[int]:
+async def relay(
+    port: int, shape: Shape, seed: int = 0, host: str = "127.0.0.1"
+) -> AsyncIterator[int]:
     """Yield a local port that leads to `port` over a link of that shape."""
     connections: list[asyncio.Task[None]] = []
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, number: int) -> None:
         with closing(writer), suppress(OSError):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port)
+            far_reader, far_writer = await asyncio.open_connection(host, port)
             with closing(far_writer):
                 path = _Path(shape, random.Random(f"{seed} {number}"))
                 await path.carry((reader, far_writer, shape.up), (far_reader, writer, shape.down))

@@ -139,9 +139,37 @@ def test_an_interrupted_benchmark_resumes_and_reports(
     assert output.read_bytes() == saved
 
 
-def test_our_plain_decoding_gives_the_library_loop_s_tokens(target_path, tmp_path, capsys):
-    flags = f"--model {target_path} --draft {target_path} --output {tmp_path / 'results.json'}"
-    flags += " --num-prompts 1 --max-tokens 8 --link 0 --modes llama-cpp-python --json"
-    assert main(["bench", *flags.split()]) == 0
-    _, row = json.loads(capsys.readouterr().out)
-    assert (row["mode"], row["num_equal_to_ar"]) == ("llama-cpp-python", 1)
+def test_other_systems_are_measured_beside_ours(
+    url, start_gateway, target_folder, tmp_path, capsys
+):
+    port, output = start_gateway(url, key="a secret"), tmp_path / "results.json"
+    flags = f"--model {target_folder} --dtype f32 --draft {target_folder} --output {output}"
+    flags += " --num-prompts 2 --max-tokens 30 --link 2 20 --modes edgespec transformers --json"
+    assert main(["bench", *flags.split(), f"--peer=other=http://127.0.0.1:{port}/v1"]) == 1
+    assert (
+        "The peer other gave no whole reply (/v1/models answered with status 401"
+        in capsys.readouterr().err
+    )
+
+    assert main(["bench", *flags.split(), f"--peer=other=http://a%20secret@127.0.0.1:{port}"]) == 0
+    rows = {row["mode"]: row for row in json.loads(capsys.readouterr().out) if row["link"] == "2"}
+    assert rows["other"]["num_equal_to_ar"] == rows["transformers"]["num_equal_to_ar"] == 2
+    for name in ("other", "transformers"):
+        ratio = rows["edgespec"]["tokens_per_s"] / rows[name]["tokens_per_s"]
+        assert rows["edgespec"]["ratio_to_rivals"][name][0] == pytest.approx(ratio)
+    runs = json.loads(output.read_text())["runs"]
+    assert [run["stats"]["reply_tokens"] for run in runs if run["trial"]["peer"]] == [30, 30]
+    assert "secret" not in output.read_text()
+    assert "other" in (tmp_path / "results-plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("peer", "message"),
+    [
+        *((text, "a name and a URL") for text in ("x", "=http://h", "x=ws://h", "x=http://h:y")),
+        ("ar=http://127.0.0.1:1", "'ar' is taken"),
+    ],
+)
+def test_a_bad_peer_is_refused_before_any_model_loads(peer, message, capsys):
+    assert main(["bench", "--model", "./nowhere", f"--peer={peer}"]) == 1
+    assert message in capsys.readouterr().err

@@ -1,17 +1,22 @@
 """`edgespec bench`: from its flags to the models and settings that both benchmarks need."""
 
 from argparse import Namespace
+from collections.abc import Callable
 
+from edgespec import Reply
 from edgespec._drafter import Drafter
 from edgespec._model import DraftModel
 from edgespec_engines.catalog import AUTO, DEFAULT_DRAFT, DEFAULT_TARGET, RETRIEVAL
 from edgespec_engines.cores import default_draft_threads, spare_cores
-from edgespec_engines.files import Model
+from edgespec_engines.files import Model, Progress
 from edgespec_engines.loading import prepare, prepare_target
+from edgespec_lab.bench import Rivals
+from edgespec_lab.peers import Peer
 from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_lab.records import Settings
 from edgespec_lab.shape import Shape, parse_shape
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.options import Options
 from edgespec_tui import bench_load, bench_single
 from edgespec_tui.arguments.lab import BENCH_MODES, LOAD_MODES
@@ -22,8 +27,7 @@ def main(args: Namespace) -> None:
     _check(args)
     prompts = read_prompts(args.prompts or BUILT_IN)
     draft_threads = args.draft_threads or default_draft_threads()
-    if "llama-cpp-python" in args.modes:
-        args.engine = "llama"
+    peers = _parse_peers(args.peer)
     with show_progress("Loading the models") as progress:
         target = prepare_target(
             args.model or DEFAULT_TARGET, args.dspark, args.dtype, progress, args.engine
@@ -47,7 +51,30 @@ def main(args: Namespace) -> None:
         longest = max(num_tokens(prompt.text) for prompt in settings.prompts)
         bench_load.main(args, settings, target, Drafter(model), longest)
     else:
-        bench_single.main(args, settings, target, model)
+        assisted = None
+        if "transformers" in args.modes:
+            with show_progress("Loading the models for transformers") as progress:
+                assisted = _load_assisted(args, name, settings.threads, progress)
+        bench_single.main(args, settings, target, model, Rivals(peers, assisted))
+
+
+def _parse_peers(texts: list[str]) -> dict[str, Peer]:
+    peers: dict[str, Peer] = {}
+    for peer in map(Peer.parse, texts):
+        if peer.name in (*BENCH_MODES, *peers):
+            raise RequestError(f"The name {peer.name!r} is taken. Give the peer another.")
+        peers[peer.name] = peer
+    return peers
+
+
+def _load_assisted(
+    args: Namespace, draft: str, threads: int, progress: Progress
+) -> Callable[[list[ChatMessage], Options], Reply]:
+    names = args.model or DEFAULT_TARGET, draft
+    target, assistant = (prepare(name, args.dtype, progress, engine="torch") for name in names)
+    from edgespec_lab.assisted import Assisted
+
+    return Assisted(target, assistant, threads).ask
 
 
 def _check(args: Namespace) -> None:
@@ -62,8 +89,10 @@ def _check(args: Namespace) -> None:
         raise RequestError("The dspark-only mode needs --dspark, and that a single client.")
     if args.draft in ("none", RETRIEVAL):
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
-    if "llama-cpp-python" in args.modes and args.engine == "torch":
-        raise RequestError("The llama-cpp-python mode needs the llama engine. Leave --engine out.")
+    if args.clients and args.peer:
+        raise RequestError("Peers are measured with a single client. Leave --clients out.")
+    if "transformers" in args.modes and args.dtype in ("q8", "q4"):
+        raise RequestError("The transformers mode runs f32 or bf16. Leave it out, or --dtype.")
     shapes = [parse_shape(link) for link in args.link]
     if args.clients and shapes != [Shape(rtt=shapes[0].rtt)]:
         raise RequestError("Under load the benchmark knows only an RTT. Give --link one number.")

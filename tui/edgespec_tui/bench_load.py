@@ -1,7 +1,7 @@
 """`edgespec bench --clients`: what one verifier gives many clients."""
 
 from argparse import Namespace
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -18,8 +18,8 @@ from edgespec_lab.load.run import run
 from edgespec_lab.load.summary import Comparison, Row, summarize
 from edgespec_lab.load.target import FixedLengthVerifier, Target
 from edgespec_lab.records import Settings, open_results, save
-from edgespec_protocols.errors import RequestError
 from edgespec_server.verifier import MAX_NODES
+from edgespec_tui.plotting import save_plot
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import say
 
@@ -36,7 +36,7 @@ def main(
         print(msgspec.json.format(msgspec.json.encode(summary)).decode())
     else:
         _print_report(rows, comparisons, errors)
-    _plot(rows, settings, args.output.with_name(args.output.stem + "-plot.svg"))
+    save_plot(args.output, partial(_plot, rows, settings))
 
 
 def _complete(
@@ -105,15 +105,6 @@ def _print_report(rows: list[Row], comparisons: list[Comparison], errors: dict[s
 
 
 def _plot(rows: list[Row], settings: Settings, path: Path) -> None:
-    if not find_spec("matplotlib"):
-        say("For a plot, install edgespec's `plot` extra and run this again.")
-        return
     from edgespec_lab.load.plot import plot
 
-    try:
-        plot(rows, settings.target, path)
-    except OSError as error:
-        raise RequestError(
-            f"Cannot write {path}: {error.strerror}. Choose another --output."
-        ) from None
-    say(f"The plot is in {path}.")
+    plot(rows, settings.target, path)

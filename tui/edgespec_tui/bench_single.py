@@ -4,6 +4,8 @@ import dataclasses
 import json
 from argparse import Namespace
 from contextlib import closing
+from functools import partial
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -11,18 +13,21 @@ from rich.table import Column, Table
 
 from edgespec._model import DraftModel
 from edgespec_engines.files import Model
-from edgespec_lab.bench import Bench
+from edgespec_lab.bench import Bench, Rivals
 from edgespec_lab.plan import plan
 from edgespec_lab.records import Results, Settings, open_results, save
 from edgespec_lab.shape import label
 from edgespec_lab.summary import Row, summarize
+from edgespec_tui.plotting import save_plot
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import say
 
 
-def main(args: Namespace, settings: Settings, target: Model, draft: DraftModel) -> None:
+def main(
+    args: Namespace, settings: Settings, target: Model, draft: DraftModel, rivals: Rivals
+) -> None:
     results = open_results(args.output, settings, Results)
-    trials = plan(settings, args.modes)
+    trials = plan(settings, args.modes, list(rivals.peers))
     done = {run.trial for run in results.runs}
     remaining = [trial for trial in trials if trial not in done]
     if done:
@@ -30,15 +35,17 @@ def main(args: Namespace, settings: Settings, target: Model, draft: DraftModel) 
     if remaining:
         with (
             show_progress("Benchmark") as progress,
-            closing(Bench(results, target, draft)) as bench,
+            closing(Bench(results, target, draft, rivals)) as bench,
         ):
             for number, trial in enumerate(remaining, len(trials) - len(remaining)):
-                name = f"{trial.mode}, {label(trial.link)}, temperature {trial.temperature:g}"
+                name = f"{trial.name}, {label(trial.link)}, temperature {trial.temperature:g}"
                 progress(f"Run {number + 1} of {len(trials)}: {name}", number, len(trials))
                 results.runs.append(bench.run(trial))
                 save(args.output, results)
 
     rows = summarize(results)
+    if len({row.link for row in rows}) > 1:
+        save_plot(args.output, partial(_plot, rows, settings))
     if args.json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
     else:
@@ -64,13 +71,20 @@ def _cells(row: Row) -> dict[str, str]:
         "ratio to AR": f"{row.ratio:.2f}x",
         "  95% interval": "{:.2f}-{:.2f}".format(*row.ratio_interval),
         **{f"  {group}": f"{ratio:.2f}x" for group, ratio in row.ratio_by_group.items()},
+        **{f"ratio to {name}": f"{one[0]:.2f}x" for name, one in row.ratio_to_rivals.items()},
         "first token": f"{row.ttft_s:.2f} s" if row.ttft_s else "",
-        "tokens/pass": f"{row.tokens_per_pass:.2f}",
+        "tokens/pass": f"{row.tokens_per_pass:.2f}" if row.tokens_per_pass else "",
         "accepted by depth": " ".join(f"{share:.0%}" for share in row.acceptance_by_depth[:8]),
-        "bytes up/pass": f"{row.bytes_up_per_pass:.0f}",
-        "bytes down/pass": f"{row.bytes_down_per_pass:.0f}",
+        "bytes up/pass": f"{row.bytes_up_per_pass:.0f}" if row.bytes_up_per_pass else "",
+        "bytes down/pass": f"{row.bytes_down_per_pass:.0f}" if row.bytes_down_per_pass else "",
         "reconnects": str(row.reconnects or ""),
         "ended resting": ", ".join(f"{count}: {why}" for why, count in row.rest_reasons.items()),
         "CPU at rest": "" if row.rest_cpu_share is None else f"{row.rest_cpu_share:.1%}",
         "equal to AR": f"{row.num_equal_to_ar} of {row.num_prompts}",
     }
+
+
+def _plot(rows: list[Row], settings: Settings, path: Path) -> None:
+    from edgespec_lab.plot import plot
+
+    plot(rows, f"{settings.target}, with {settings.draft}", path)

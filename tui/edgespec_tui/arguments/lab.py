@@ -14,7 +14,7 @@ BENCH_MODES = (
     "retrieval-only",
     "dspark-only",
     "device-only",
-    "llama-cpp-python",
+    "transformers",
 )
 LOAD_MODES = ("ar", "edgespec", "fixed-length", "liar")
 
@@ -39,6 +39,13 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
         "(default: the first four, or three); ar always runs",
     )
     add(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=URL",
+        help="also run a server with OpenAI's API, at http://[KEY@]HOST:PORT/v1; may be repeated",
+    )
+    add(
         "--clients",
         type=between(1, 48),
         nargs="+",
@@ -57,7 +64,8 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
         type=Path,
         default=Path("edgespec-bench.json"),
         metavar="FILE",
-        help="the results, from which an interrupted run resumes (default: %(default)s)",
+        help="the results, from which an interrupted run resumes; a plot goes beside them "
+        "(default: %(default)s)",
     )
     add("--json", action="store_true", help="print the summary as JSON instead of a table")
     add(

@@ -1,0 +1,54 @@
+"""What each precision of the default target costs in quality, on Spec-Bench's news articles.
+
+python -m benchmarks.precision question.jsonl
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from edgespec_engines.catalog import DEFAULT_TARGET
+from edgespec_engines.interface import Capacity, Feed
+from edgespec_engines.loading import load, prepare
+from edgespec_lab.prompts import read_prompts
+from edgespec_protocols.sampling import log_softmax
+from edgespec_protocols.tree import Node
+
+SETTINGS = [("cpu", "bf16"), ("cpu", "q8"), ("llama", "q8"), ("llama", "q4")]
+NUM_TEXTS, NUM_TOKENS = 10, 200
+
+
+def score(engine, ids):
+    """Return the log-probabilities before each token but the first. Only nodes all have logits."""
+    chain = [Node(ids[0])]
+    for token in ids[1:-1]:
+        chain.append(Node(token, parent=chain[-1]))
+    (output,) = engine.forward([Feed(0, ids[:1], chain[1:])])
+    engine.rewind(0, 0)
+    return log_softmax(output.logits).astype(np.float32)
+
+
+def main(questions):
+    articles = [one.text for one in read_prompts(questions) if one.group == "summarization"]
+    texts = reference = None
+    for name, dtype in SETTINGS:
+        capacity = Capacity(NUM_TOKENS, 0, 1, NUM_TOKENS, NUM_TOKENS)
+        engine = load(prepare(DEFAULT_TARGET, dtype, engine=name), capacity, threads=1)
+        texts = texts or [engine.tokenizer.encode(one)[:NUM_TOKENS] for one in articles[:NUM_TEXTS]]
+        logprobs = np.concatenate([score(engine, ids) for ids in texts])
+        engine.close()
+        reference = logprobs if reference is None else reference
+        truth = [token for ids in texts for token in ids[1:]]
+        perplexity = np.exp(-logprobs[np.arange(len(truth)), truth].mean())
+        divergence = (np.exp(reference) * (reference - logprobs)).sum(1).mean()
+        agreement = (logprobs.argmax(1) == reference.argmax(1)).mean()
+        print(
+            f"{dtype} on {name}: perplexity {perplexity:.3f}, KL from bf16 {divergence:.4f}, "
+            f"same best token {agreement:.1%}",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

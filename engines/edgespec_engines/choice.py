@@ -1,6 +1,7 @@
 """Which engine runs a model folder, when the user names none."""
 
 import platform
+import shutil
 import sys
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -51,10 +52,9 @@ def rank_engines(config: Config, dtype: Dtype | None, *, is_draft: bool) -> list
     ranked: list[EngineName] = ["llama", "torch"]
     if sys.platform == "darwin" and platform.machine() == "arm64":
         ranked.insert(0, "mlx")
-    elif has_gpu():
-        if not is_draft and dtype != "q8" and _has_torch_cuda():
-            ranked.reverse()
-    elif not why_not("cpu", dtype, is_gguf=False):
+    elif not is_draft and dtype != "q8" and _torch_has_gpu():
+        ranked.reverse()
+    elif not has_gpu() and not why_not("cpu", dtype, is_gguf=False):
         # A draft model is small, so torch's Python would be most of its step. Elsewhere than on
         # x86, llama.cpp has int8 instructions that our kernel lacks.
         if not is_draft:
@@ -68,9 +68,9 @@ def rank_engines(config: Config, dtype: Dtype | None, *, is_draft: bool) -> list
     ]
 
 
-def _has_torch_cuda() -> bool:
+def _torch_has_gpu() -> bool:
     """Decide without importing torch, which the device's process has no other use for."""
-    from edgespec_engines.llama.native import has_cuda
-
-    is_installed = sys.platform == "linux" and find_spec("torch") is not None
-    return is_installed and has_cuda() and not version("torch").endswith("+cpu")
+    if not find_spec("torch"):
+        return False
+    build = version("torch").partition("+")[2] or ("cu" if sys.platform == "linux" else "cpu")
+    return build.startswith("rocm") or (build.startswith("cu") and bool(shutil.which("nvidia-smi")))

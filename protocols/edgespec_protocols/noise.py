@@ -14,6 +14,8 @@ INCREMENT = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 """Each shifts and multiplies."""
 LAST_SHIFT = 31
+NOISE_SPAN = 26.1
+"""More than lies between the least and the greatest value of `gumbel`."""
 
 
 def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:

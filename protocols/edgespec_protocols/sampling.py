@@ -4,12 +4,13 @@ The rule reads the logits, the prompt and the reply so far, and nothing else. Th
 can change a token, and why a drafter that ranks its own logits by it tends to guess the same one.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec_protocols.noise import gumbel, noise_bits, noise_key
+from edgespec_protocols.noise import NOISE_SPAN, gumbel, noise_bits, noise_key
 from edgespec_protocols.options import Options
 
 Logits = NDArray[np.float32]
@@ -26,19 +27,23 @@ class Sampler:
 
     def pick(self, logits: Logits, reply: Sequence[int]) -> int:
         """Return the token that follows `reply`, given the logits `[vocab]` at its end."""
-        return int(self.perturb(logits, reply).argmax())
+        reach = NOISE_SPAN * self.options.temperature  # from further behind, no token can win
+        return int(self.perturb(logits, reply, reach).argmax())
 
-    def perturb(self, logits: Logits, reply: Sequence[int]) -> Scores:
+    def perturb(self, logits: Logits, reply: Sequence[int], reach: float = math.inf) -> Scores:
         """Return `temperature * (score + noise)`, or -inf for a token that is truncated away.
 
         Scaling the noise instead of the logits leaves the argmax as it is, cannot overflow near
         temperature 0, and keeps the gaps between tokens in logits, where a drafter can judge them.
+
+        Drawing noise is slow, so a score more than `reach` below the best counts as truncated.
         """
         temperature = self.options.temperature
         scores = self._penalize(logits, reply)
         if temperature == 0:
             return scores
-        tokens = np.flatnonzero(scores >= self._cutoff(scores))
+        lowest = np.float64(float(scores.max()) - reach)
+        tokens = np.flatnonzero(scores >= max(self._cutoff(scores), lowest))
         noise = gumbel(noise_bits(self.key, len(reply), tokens))
         perturbed = np.full(len(scores), -np.inf)
         perturbed[tokens] = scores[tokens] + temperature * noise

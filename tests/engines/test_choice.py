@@ -17,7 +17,7 @@ def machine(monkeypatch):
         llama_has_gpu=False,
         platform="linux",
         compiler="c++",
-        card="nvidia",
+        card=None,
         cpu="x86_64",
     ):
         monkeypatch.setattr(choice, "find_spec", lambda name: mlx if "mlx" in name else torch)
@@ -30,7 +30,7 @@ def machine(monkeypatch):
             monkeypatch.setenv("CXX", "no-such-compiler")
             monkeypatch.setattr(choice, "load_kernel", choice.load_kernel.__wrapped__)
         monkeypatch.setattr(native, "has_gpu", lambda: llama_has_gpu)
-        monkeypatch.setattr(native, "has_cuda", lambda: card == "nvidia")
+        monkeypatch.setattr(choice.shutil, "which", lambda name: name == f"{card}-smi")
 
     return pretend
 
@@ -49,9 +49,14 @@ def machine(monkeypatch):
         ({"compiler": None}, {}, "llama"),
         ({"llama_has_gpu": True}, {}, "llama"),
         ({"llama_has_gpu": True, "torch": "2.13.0", "platform": "darwin"}, {}, "llama"),
-        ({"llama_has_gpu": True, "torch": "2.13.0"}, {}, "torch"),
-        ({"llama_has_gpu": True, "torch": "2.13.0", "card": "amd"}, {}, "llama"),
-        ({"llama_has_gpu": True, "torch": "2.13.0"}, {"dtype": "q8"}, "llama"),
+        ({"torch": "2.13.0"}, {}, "cpu"),
+        ({"card": "nvidia"}, {}, "cpu"),
+        ({"card": "nvidia", "torch": "2.13.0"}, {}, "torch"),
+        ({"card": "nvidia", "torch": "2.13.0"}, {"is_draft": True}, "cpu"),
+        ({"card": "nvidia", "torch": "2.13.0+cu130", "platform": "win32"}, {}, "torch"),
+        ({"card": "amd", "torch": "2.13.0+rocm7"}, {}, "torch"),
+        ({"card": "amd", "torch": "2.13.0", "llama_has_gpu": True}, {}, "llama"),
+        ({"card": "nvidia", "torch": "2.13.0", "llama_has_gpu": True}, {"dtype": "q8"}, "llama"),
     ],
 )
 def test_the_engine_suits_the_machine_and_the_role(

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edgespec_protocols.noise import gumbel, noise_bits, noise_key
+from edgespec_protocols.noise import NOISE_SPAN, gumbel, noise_bits, noise_key
 
 VECTORS = json.loads((Path(__file__).parents[2] / "docs/noise-vectors.json").read_text())
 
@@ -32,3 +32,8 @@ def test_noise_is_gumbel_and_unrelated_across_tokens_positions_and_prompts():
     assert stats.kstest(first, "gumbel_r").pvalue > 0.001
     for rival in (later, other, np.roll(first, 1), np.roll(later, 1)):
         assert abs(np.corrcoef(first, rival)[0, 1]) < 0.02
+
+
+def test_the_span_covers_all_noise():
+    least, greatest = sorted(gumbel(np.array([0, 2**32 - 1], np.uint64)))
+    assert greatest - least < NOISE_SPAN

@@ -34,10 +34,6 @@ def has_gpu() -> bool:
     return bool(llama_cpp.llama_supports_gpu_offload())
 
 
-def has_cuda() -> bool:
-    return has_gpu() and b"CUDA" in llama_cpp.llama_print_system_info()
-
-
 def take_error() -> str:
     """Return why the last call failed. llama.cpp logs the cause first, then its consequences."""
     cause = _errors[0] if _errors else "llama.cpp gave no reason"

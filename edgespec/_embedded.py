@@ -39,6 +39,9 @@ class EmbeddedVerifier:
     ) -> None:
         """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
         target = prepare(DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine)
+        if (model, dtype, target.engine) == (None, None, "cpu"):
+            # Nearly twice as fast, for next to no loss: see docs/performance.md.
+            target = prepare(DEFAULT_TARGET, "q8", progress, engine="cpu")
         threads = threads or spare_cores(draft_threads)
         self._api_key = secrets.token_urlsafe()  # other users of this machine can reach loopback
         self._process = subprocess.Popen(

@@ -1,6 +1,6 @@
 """What a pass costs: `python -m edgespec_lab.passes [MODEL] [--dtype D] [--threads N]`.
 
-With a model, it compares the torch engine with llama.cpp. Without one, it needs a GPU, and compares
+With a model, it compares the cpu engine with llama.cpp. Without one, it needs a GPU, and compares
 the fused path with the plain one on random weights in the shape of an 8B Llama.
 """
 
@@ -8,19 +8,17 @@ import argparse
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from edgespec_engines.catalog import Dtype
 from edgespec_engines.cost import StepCost
 from edgespec_engines.folder_tokenizer import FolderTokenizer
-from edgespec_engines.interface import Capacity, Engine, Feed
-from edgespec_engines.layout import Layout
+from edgespec_engines.interface import Capacity, Engine, Feed, Output
 from edgespec_engines.loading import load, prepare
 from edgespec_engines.profiling import time_pass
 from edgespec_engines.torch.engine import TorchEngine
@@ -35,7 +33,7 @@ from edgespec_server.verifier import Verifier
 
 _CAPACITY = Capacity(1024, cache_tokens=4096, max_sequences=8, max_nodes=128, max_batch=512)
 _CONTEXT_TOKENS = 128
-_SIZES = (1, 4, 8, 16)
+_SIZES = (1, 2, 4, 8, 12, 16)
 _NUM_ROUNDS = 8
 _NUM_ACCEPTED = 3
 
@@ -61,20 +59,17 @@ def compare(engines: Mapping[str, Engine], num_rounds: int = _NUM_ROUNDS) -> Ite
         engine.rewind(0, 0)
 
 
-def overheads(engine: TorchEngine, num_steps: int = 8) -> Iterator[str]:
-    """Yield the time of a greedy step outside the model, for trees of several sizes."""
-    model_s, run = [], engine.runner
-    assert run is not None
+def overheads(engine: Engine, num_steps: int = 8) -> Iterator[str]:
+    """Yield the time of a greedy step outside the engine's pass, for trees of several sizes."""
+    model_s, forward = [], engine.forward
 
-    def timed(layout: Layout) -> Tensor:
+    def timed(feeds: Sequence[Feed]) -> list[Output]:
         started = time.perf_counter()
-        logits = run(layout)
-        if logits.is_cuda:
-            torch.cuda.synchronize()
+        outputs = forward(feeds)
         model_s.append(time.perf_counter() - started)
-        return logits
+        return outputs
 
-    engine.runner = timed
+    engine.forward = timed  # type: ignore[method-assign]
     verifier = _EagerVerifier(engine, StepCost({1: 1, _CAPACITY.max_batch: 1}))
     (plain,) = _start(verifier, 1, max_tokens=(num_steps + 2) * (_NUM_ACCEPTED + 1))
     while verifier.step():
@@ -91,7 +86,7 @@ def overheads(engine: TorchEngine, num_steps: int = 8) -> Iterator[str]:
         for request in requests:
             request.cancel()
         median_ms = 1000 * statistics.median(times)
-        yield f"{num_requests} x {num_nodes:2} nodes: {median_ms:.2f} ms outside the model"
+        yield f"{num_requests} x {num_nodes:2} nodes: {median_ms:.2f} ms outside the pass"
 
 
 class _EagerVerifier(Verifier):
@@ -131,7 +126,7 @@ def _tree(truth: list[int], position: int, num_nodes: int) -> Block:
 def _on_both_engines(model: str, dtype: Dtype, threads: int) -> dict[str, Any]:
     return {
         name: load(prepare(model, dtype, engine=name), _CAPACITY, threads)
-        for name in ("torch", "llama")
+        for name in ("cpu", "llama")
     }
 
 

@@ -18,6 +18,7 @@ from edgespec._model import DraftModel
 from edgespec._pairing import describe_pair
 from edgespec._request import Request
 from edgespec._session import Session
+from edgespec_engines.choice import why_not
 from edgespec_engines.cores import num_cores
 from edgespec_engines.files import Progress, cache_folder
 from edgespec_lab.diagnosis import Diagnosis, diagnose, measure_link
@@ -67,9 +68,10 @@ def _check_install() -> None:
     try:
         torch = f"torch {version('torch')}"
     except PackageNotFoundError:
-        torch = "no torch, which verifies faster (the `torch` extra)"
+        torch = "no torch"
     mlx = f"; MLX {version('mlx')}" if find_spec("mlx") and find_spec("mlx_lm") else ""
     _report("Engines", f"llama.cpp on the {'GPU' if has_gpu() else 'CPU'}; {torch}{mlx}")
+    _report("CPU kernel", why_not("cpu", None, is_gguf=False) or "built for this CPU")
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -37,7 +37,11 @@ def add_engine(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--engine", choices=get_args(EngineName), help="(default: the best installed)"
     )
-    parser.add_argument("--dtype", choices=get_args(Dtype), help="(default: bf16, or a GGUF's own)")
+    parser.add_argument(
+        "--dtype",
+        choices=get_args(Dtype),
+        help="(default: bf16, or a GGUF's own; q8 for a chat with the default model on a CPU)",
+    )
     parser.add_argument("--threads", type=between(1, 512), metavar="N")
 
 

@@ -5,14 +5,16 @@ difference scatters like Gumbel noise, the target picks a token with probability
 `softmax(sharpness * perturbed)`, at any temperature. The sharpness says how alike the models are.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec_protocols.sampling import Scores, best_tokens, log_softmax
+from edgespec_protocols.sampling import Logits, Sampler, Scores, best_tokens, log_softmax
 
 NUM_CANDIDATES = 16
+_REACH, _NOISE_REACH = 6, 8  # a token further behind the best, in logits, is no candidate
 _SHARPNESSES = np.geomspace(0.25, 16, 25)
 _PRIOR_SHARPNESS = 1.0  # the draft model's own probabilities
 _PRIOR_WEIGHT = 2.0
@@ -27,7 +29,9 @@ class Candidates(NamedTuple):
     scores: Scores
 
     @classmethod
-    def best_of(cls, perturbed: Scores) -> "Candidates":
+    def best_of(cls, logits: Logits, sampler: Sampler, reply: Sequence[int]) -> "Candidates":
+        reach = _REACH + _NOISE_REACH * sampler.options.temperature
+        perturbed = sampler.perturb(logits, reply, reach)
         tokens = best_tokens(perturbed, NUM_CANDIDATES)
         return cls(tokens.tolist(), perturbed[tokens])
 

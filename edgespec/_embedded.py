@@ -2,6 +2,7 @@
 
 import json
 import logging
+import platform
 import secrets
 import subprocess
 import sys
@@ -39,7 +40,7 @@ class EmbeddedVerifier:
     ) -> None:
         """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
         target = prepare(DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine)
-        if (model, dtype, target.engine) == (None, None, "cpu"):
+        if (model, dtype, target.engine, platform.machine()) == (None, None, "cpu", "x86_64"):
             # Nearly twice as fast, for next to no loss: see docs/performance.md.
             target = prepare(DEFAULT_TARGET, "q8", progress, engine="cpu")
         threads = threads or spare_cores(draft_threads)

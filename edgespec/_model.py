@@ -25,7 +25,6 @@ _SEQUENCE = 0
 _MAX_WIDTH = 8
 _PROFILE_BUDGET_S = 0.3
 _MIN_CONFIDENCE = 0.02
-_REACH, _NOISE_REACH = 6, 8  # a token further behind the best, in logits, is no candidate
 _HEAD_SHARE = 16  # of the window, for the start of the chat: models lean on their first tokens
 
 
@@ -182,8 +181,7 @@ class DraftModel:
         reply = self._tree.committed + [above.token for above in node.path()]
         scores = self.bridge.project(logits)
         scores = self.guide.mask(node, scores) if self.guide else scores
-        reach = _REACH + _NOISE_REACH * self._task.options.temperature
-        candidates = Candidates.best_of(self._sampler.perturb(scores, reply, reach))
+        candidates = Candidates.best_of(scores, self._sampler, reply)
         self._expanded[node] = _Expansion(candidates, end)
         chances = self.confidence.estimate(candidates)
         for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True)):

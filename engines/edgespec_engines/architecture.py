@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec_protocols.errors import ModelError
+
 Config = dict[str, Any]
 
 
@@ -20,7 +22,7 @@ def head_size(config: Config) -> int:
 def windows(config: Config) -> list[int | None]:
     """Return how far back each layer sees."""
     family, layers = config["model_type"], range(config["num_hidden_layers"])
-    window = config.get("sliding_window", 4096 if family in ("gemma2", "mistral") else None)
+    window = config.get("sliding_window", None if family == "mixtral" else 4096)
     if family == "llama" or (family.startswith("qwen") and not config.get("use_sliding_window")):
         window = None
     if kinds := config.get("layer_types"):
@@ -38,6 +40,8 @@ def read_rope(config: Config, layer_type: str = "full_attention") -> Config:
     """Both spellings as one. Where they differ the older wins, as it does in transformers."""
     newer: Config = config.get("rope_parameters") or {}
     older = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
+    if not (isinstance(newer, dict) and isinstance(older, dict)):
+        raise ModelError("The model's config.json has RoPE settings that are no object. Check it.")
     rope: Config = {**newer.get(layer_type, newer), **older}
     rope["rope_type"] = older.get("type") or rope.get("rope_type") or rope.get("type", "default")
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))

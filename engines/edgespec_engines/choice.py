@@ -1,10 +1,12 @@
 """Which engine runs a model folder, when the user names none."""
 
+import os
 import platform
+import re
 import shutil
 import sys
-from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 
 from edgespec_engines.architecture import Config
 from edgespec_engines.catalog import Dtype, EngineName
@@ -13,6 +15,7 @@ from edgespec_engines.cpu.kernel import load_kernel
 from edgespec_engines.mlx import settings as mlx_settings
 
 _PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
+_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
 
 
 def why_not(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> str | None:
@@ -70,7 +73,9 @@ def rank_engines(config: Config, dtype: Dtype | None, *, is_draft: bool) -> list
 
 def _torch_has_gpu() -> bool:
     """Decide without importing torch, which the device's process has no other use for."""
-    if not find_spec("torch"):
+    if not ((spec := find_spec("torch")) and spec.origin):
         return False
-    build = version("torch").partition("+")[2] or ("cu" if sys.platform == "linux" else "cpu")
-    return build.startswith("rocm") or (build.startswith("cu") and bool(shutil.which("nvidia-smi")))
+    facts = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
+    is_built_for_one = re.search(r"^(cuda|hip)\b.*= *['\"]", facts, re.MULTILINE)
+    has_driver = shutil.which("nvidia-smi") or any(map(os.path.exists, _GPU_DEVICES))
+    return bool(is_built_for_one and has_driver)

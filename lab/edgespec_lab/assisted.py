@@ -11,6 +11,7 @@ from edgespec import Reply
 from edgespec_engines.files import Model
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.torch.weights import load_module
+from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage
 from edgespec_protocols.options import Options
 
@@ -21,18 +22,27 @@ class Assisted:
         torch.set_num_threads(threads)
         transformers.utils.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
         self._tokenizer = FolderTokenizer(target.path)
-        self._target = load_module(target)
-        self._draft = load_module(replace(draft, dtype=target.dtype))
+        device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
+        self._target = load_module(target).to(device)
+        self._draft = load_module(replace(draft, dtype=target.dtype)).to(device)
+        if self._target.config.vocab_size != self._draft.config.vocab_size:
+            raise ModelError(
+                "The transformers mode needs two vocabularies of one size. Leave it out."
+            )
 
     def ask(self, chat: list[ChatMessage], options: Options) -> Reply:
         sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0, "top_p": 1.0}
-        prompt, timer = torch.tensor([self._tokenizer.encode_chat(chat)]), _Timer(options.seed)
+        prompt, timer = (
+            torch.tensor([self._tokenizer.encode_chat(chat)], device=self._target.device),
+            _Timer(options.seed),
+        )
         torch.manual_seed(options.seed)
         self._target.generate(
             prompt,
             attention_mask=torch.ones_like(prompt),
             assistant_model=self._draft,
             max_new_tokens=options.max_tokens,
+            repetition_penalty=1.0,
             streamer=timer,
             **(sampling if options.temperature else {"do_sample": False}),
         )

@@ -30,7 +30,7 @@ class Peer:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Read `NAME=http://[KEY@]HOST:PORT/v1`, or raise `RequestError`."""
+        """Read `NAME=http://[KEY@]HOST:PORT/v1[#MODEL]`, or raise `RequestError`."""
         name, _, rest = text.partition("=")
         try:
             url = urlsplit(rest)
@@ -52,6 +52,7 @@ class Peer:
                 http.client.HTTPException,
                 ValueError,
                 LookupError,
+                AttributeError,
                 TypeError,
             ) as error:
                 raise VerifierError(
@@ -60,12 +61,11 @@ class Peer:
                 ) from None
 
     def _stream(self, port: int, chat: list[ChatMessage], options: Options) -> Reply:
-        with self._request(port, "models") as response:
-            model = json.load(response)["data"][0]["id"]
         body: dict[str, Any] = {
-            "model": model,
+            "model": unquote(self.url.fragment) or self._only_model(port),
             "messages": [{"role": one.role, "content": one.content} for one in chat],
             **{name: getattr(options, name) for name in ("temperature", "seed", "max_tokens")},
+            "top_p": 1,
             "stream": True,
             "stream_options": {"include_usage": True},
         }
@@ -80,6 +80,15 @@ class Peer:
         if not reply.stats.reply_tokens:
             raise ValueError("its stream had no count of tokens")
         return reply
+
+    def _only_model(self, port: int) -> str:
+        with self._request(port, "models") as response:
+            first, *others = [one["id"] for one in json.load(response)["data"]]
+        if others:
+            raise RequestError(
+                f"The peer {self.name} has several models. Name one after its URL, as in #{first}."
+            )
+        return str(first)
 
     @contextmanager
     def _request(
@@ -108,8 +117,8 @@ def _count_event(reply: Reply, event: dict[str, Any], elapsed_s: float) -> None:
         raise ValueError(f"it sent the error {event['error']!r:.200}")
     if usage := event.get("usage"):
         stats.prompt_tokens, stats.reply_tokens = usage["prompt_tokens"], usage["completion_tokens"]
-    for choice in event["choices"] or ():
-        delta = choice["delta"]
+    for choice in event.get("choices") or ():
+        delta = choice.get("delta") or {}
         reply.text += delta.get("content") or ""
         has_text = any(delta.get(name) for name in ("content", "reasoning_content", "reasoning"))
         if has_text or choice.get("finish_reason"):  # an end token has no text, but takes its pass

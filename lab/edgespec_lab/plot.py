@@ -9,8 +9,10 @@ from edgespec_lab.summary import Row
 
 
 def plot(rows: Sequence[Row], title: str, path: Path) -> None:
-    """A rival that ran on one link is a level line, since no delay slows a stream."""
-    rows = [row for row in rows if row.temperature == rows[0].temperature]
+    """What ran on one link is a level line. The draft model alone would dwarf the rest."""
+    rows = [
+        row for row in rows if row.temperature == rows[0].temperature and row.mode != "draft-alone"
+    ]
     links = list(dict.fromkeys(row.link for row in rows))
     if all(link.isdecimal() for link in links):
         links.sort(key=int)

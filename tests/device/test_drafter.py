@@ -8,6 +8,7 @@ from edgespec._policy import TreePolicy
 from edgespec_engines.cost import StepCost
 from edgespec_protocols.messages import ChatMessage, Commit
 from edgespec_protocols.options import Options
+from edgespec_protocols.sampling import Sampler
 from edgespec_protocols.source import Task
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
@@ -124,7 +125,7 @@ def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
     for _ in range(1500):
         scores = 3 * rng.normal(size=100)
         picked = int(np.argmax(scores + scatter * rng.gumbel(size=100)))
-        candidates = Candidates.best_of(scores)
+        candidates = Candidates.best_of(scores, Sampler(Options(seed=0, temperature=0), []), [])
         claimed.append(confidence.estimate(candidates)[0])
         hits.append(candidates.tokens[0] == picked)
         confidence.observe(candidates, picked)

@@ -1,5 +1,7 @@
 """Which engine a model gets when the user names none."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from edgespec_engines import choice
@@ -8,11 +10,13 @@ from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError
 from tests import tiny
 
+CUDA, ROCM = "cuda: Optional[str] = '13.0'", "hip = '7.0'"
+
 
 @pytest.fixture
-def machine(monkeypatch):
+def machine(monkeypatch, tmp_path):
     def pretend(
-        torch="2.13.0+cpu",
+        torch="cuda: Optional[str] = None",
         mlx=None,
         llama_has_gpu=False,
         platform="linux",
@@ -20,11 +24,13 @@ def machine(monkeypatch):
         card=None,
         cpu="x86_64",
     ):
-        monkeypatch.setattr(choice, "find_spec", lambda name: mlx if "mlx" in name else torch)
+        (tmp_path / "version.py").write_text(f"__version__ = '2.13.0'\n{torch}\n")
+        spec = torch and SimpleNamespace(origin=tmp_path / "__init__.py")
+        monkeypatch.setattr(choice, "find_spec", lambda name: mlx if "mlx" in name else spec)
         monkeypatch.setattr(
             choice.platform, "machine", lambda: "arm64" if platform == "darwin" else cpu
         )
-        monkeypatch.setattr(choice, "version", lambda _: torch)
+        monkeypatch.setattr(choice, "_GPU_DEVICES", [tmp_path] * (card == "amd"))
         monkeypatch.setattr(choice, "sys", type("sys", (), {"platform": platform}))
         if not compiler:
             monkeypatch.setenv("CXX", "no-such-compiler")
@@ -48,15 +54,14 @@ def machine(monkeypatch):
         ({"mlx": True, "platform": "darwin"}, {"is_draft": True, "dtype": "q4"}, "mlx"),
         ({"compiler": None}, {}, "llama"),
         ({"llama_has_gpu": True}, {}, "llama"),
-        ({"llama_has_gpu": True, "torch": "2.13.0", "platform": "darwin"}, {}, "llama"),
-        ({"torch": "2.13.0"}, {}, "cpu"),
+        ({"llama_has_gpu": True, "torch": CUDA, "platform": "darwin"}, {}, "llama"),
+        ({"torch": CUDA}, {}, "cpu"),
         ({"card": "nvidia"}, {}, "cpu"),
-        ({"card": "nvidia", "torch": "2.13.0"}, {}, "torch"),
-        ({"card": "nvidia", "torch": "2.13.0"}, {"is_draft": True}, "cpu"),
-        ({"card": "nvidia", "torch": "2.13.0+cu130", "platform": "win32"}, {}, "torch"),
-        ({"card": "amd", "torch": "2.13.0+rocm7"}, {}, "torch"),
-        ({"card": "amd", "torch": "2.13.0", "llama_has_gpu": True}, {}, "llama"),
-        ({"card": "nvidia", "torch": "2.13.0", "llama_has_gpu": True}, {"dtype": "q8"}, "llama"),
+        ({"card": "nvidia", "torch": CUDA}, {}, "torch"),
+        ({"card": "nvidia", "torch": CUDA}, {"is_draft": True}, "cpu"),
+        ({"card": "amd", "torch": ROCM}, {}, "torch"),
+        ({"card": "amd", "llama_has_gpu": True}, {}, "llama"),
+        ({"card": "nvidia", "torch": CUDA, "llama_has_gpu": True}, {"dtype": "q8"}, "llama"),
     ],
 )
 def test_the_engine_suits_the_machine_and_the_role(

@@ -70,6 +70,8 @@ def test_each_precision_loses_no_more_than_it_must(
         ({"num_key_value_heads": 3}, "damaged or incomplete"),
         ({"hidden_size": None}, "damaged or incomplete"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "scales RoPE by the 'yarn' method"),
+        ({"layer_types": ["full_attention"]}, "layers make no sense"),
+        ({"rope_scaling": "linear"}, "RoPE settings that are no object"),
         ({"hidden_act": "gelu"}, "not SiLU"),
     ],
 )

@@ -28,6 +28,8 @@ def main(args: Namespace) -> None:
     prompts = read_prompts(args.prompts or BUILT_IN)
     draft_threads = args.draft_threads or default_draft_threads()
     peers = _parse_peers(args.peer)
+    if "transformers" in args.modes and any(prompt.json_schema for prompt in prompts):
+        raise RequestError("The transformers mode follows no schema. Leave it out.")
     with show_progress("Loading the models") as progress:
         target = prepare_target(
             args.model or DEFAULT_TARGET, args.dspark, args.dtype, progress, args.engine

@@ -3,6 +3,7 @@
 import asyncio
 import platform
 import shutil
+import sys
 import tempfile
 import textwrap
 from argparse import Namespace
@@ -71,7 +72,6 @@ def _check_install() -> None:
         torch = "no torch"
     mlx = f"; MLX {version('mlx')}" if find_spec("mlx") and find_spec("mlx_lm") else ""
     _report("Engines", f"llama.cpp on the {'GPU' if has_gpu() else 'CPU'}; {torch}{mlx}")
-    _report("CPU kernel", why_not("cpu", None, is_gguf=False) or "built for this CPU")
     folder = cache_folder()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -81,6 +81,8 @@ def _check_install() -> None:
             f"Cannot write to {folder}: {error.strerror}. Set EDGESPEC_CACHE_DIR to another folder."
         ) from None
     _report("Cache", f"{folder}, {shutil.disk_usage(folder).free / 1e9:.0f} GB free")
+    if sys.platform != "darwin":  # where MLX does its job
+        _report("CPU kernel", why_not("cpu", None, is_gguf=False) or "built for this CPU")
 
 
 async def _try_out(

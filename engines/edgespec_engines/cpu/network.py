@@ -43,7 +43,11 @@ class Network:
         width, inner = config["hidden_size"], config["intermediate_size"]
         num_heads, num_kv_heads = config["num_attention_heads"], architecture.num_kv_heads(config)
         size, windows = architecture.head_size(config), architecture.windows(config)
-        if size % 2 or num_heads % num_kv_heads or not windows:
+        if (
+            size % 2
+            or num_heads % num_kv_heads
+            or not 0 < len(windows) == config["num_hidden_layers"]
+        ):
             raise ValueError("its heads or layers make no sense")
         shapes = {
             "self_attn.q_proj": (num_heads * size, width),
@@ -58,7 +62,10 @@ class Network:
         if config["model_type"] == "qwen3":
             norms |= {"self_attn.q_norm": size, "self_attn.k_norm": size}
         vocabulary = config["vocab_size"], width
-        self._embeddings = self._weights.read("model.embed_tokens.weight", *vocabulary)
+        ends = ["model.embed_tokens", "lm_head"]
+        if config.get("tie_word_embeddings"):  # either may then stand for both
+            ends = [name for name in ends if f"{name}.weight" in self._weights] or ends
+        self._embeddings = self._weights.read(f"{ends[0]}.weight", *vocabulary)
         self._arena = Arena(kernel, dtype, [*shapes.values()] * len(windows) + [vocabulary])
         layers = [
             _Layer(
@@ -68,10 +75,9 @@ class Network:
             )
             for n, window in enumerate(windows)
         ]
-        is_tied = config.get("tie_word_embeddings") and "lm_head.weight" not in self._weights
         self.structure = _Network(
             (_Layer * len(layers))(*layers),
-            self._pack("model.embed_tokens" if is_tied else "lm_head", vocabulary),
+            self._pack(ends[-1], vocabulary),
             self._norm("model.norm", width),
             self._arena.keep(_frequencies(config, size)),
             *(len(layers), num_heads, num_kv_heads, size, config.get("rms_norm_eps", 1e-6)),

@@ -61,7 +61,7 @@ def trace(model: DraftModel, task: Task, reply: Sequence[int]) -> tuple[Position
             if (room := room - len(pending)) <= 0:
                 break
             logits = bridge.project(logits_after(engine, pending))
-            tokens, scores = Candidates.best_of(sampler.perturb(logits, reply[:count]))
+            tokens, scores = Candidates.best_of(logits, sampler, reply[:count])
             gaps = tuple(round(float(scores[0] - score), 2) for score in scores[1:])
             positions.append(Position(tokens.index(token) if token in tokens else MISS, gaps))
             pending = list(bridge.spell(token))

@@ -43,7 +43,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=URL",
-        help="also run a server with OpenAI's API, at http://[KEY@]HOST:PORT/v1; may be repeated",
+        help="also run a server with OpenAI's API, at http://[KEY@]HOST:PORT/v1[#MODEL]",
     )
     add(
         "--clients",

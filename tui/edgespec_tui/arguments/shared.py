@@ -40,7 +40,7 @@ def add_engine(parser: "argparse._ActionsContainer") -> None:
     parser.add_argument(
         "--dtype",
         choices=get_args(Dtype),
-        help="(default: bf16, or a GGUF's own; q8 for a chat with the default model on a CPU)",
+        help="(default: bf16, or a GGUF's own; q8 on a CPU for an embedded verifier's default)",
     )
     parser.add_argument("--threads", type=between(1, 512), metavar="N")
 

@@ -24,12 +24,12 @@ struct Plain {
     using Source = Number;
     using Sum = Floats;
     static constexpr int DEPTH = sizeof(Word) / sizeof(Number), PARTS = NUM_PARTS;
+    static constexpr bool IS_SCALED = false;
     struct Block {
         Word words[BLOCK / DEPTH * PARTS];
     };
 
-    static float weight_scale(const Source*, int64_t) { return 1; }
-    static void encode(const Source* weights, float, Word* words) { std::memcpy(words, weights, BLOCK * sizeof(Source)); }
+    static void encode(const Source* weights, Word* words) { std::memcpy(words, weights, BLOCK * sizeof(Source)); }
     static void stage(const float* inputs, Block& block) { std::memcpy(block.words, inputs, sizeof block); }
     static Sum add(Sum sum, Words weights, Word input) { return multiply_add((Floats)weights, (Floats)splat(input), sum); }
 };
@@ -61,8 +61,8 @@ struct Bf16 : Plain<uint16_t, 1> {
 using Bf16 = WidenedBf16;
 #endif
 
-// Weights in 8 bits with a scale per output, and inputs in 8 bits with a scale per row and block. A
-// few activations are thousands of times the rest, which one scale per row would round to nothing.
+// Weights and inputs in 8 bits, each with a scale per block. A few of either are far larger than
+// the rest, which one scale per row would round too coarsely.
 struct Int8 {
 #if defined(__AVX512VNNI__) && defined(__AVX512VL__) || defined(__AVXVNNI__)
     static constexpr int PARTS = 1, SHIFT = 128;  // the instruction wants one side unsigned
@@ -97,23 +97,23 @@ struct Int8 {
     using Source = uint16_t;
     using Sum = Words;
     static constexpr int DEPTH = 4;
+    static constexpr bool IS_SCALED = true;
     struct Block {
         Word words[BLOCK / DEPTH * PARTS];
         float scale;
         Word start;  // of its sums, to undo the shift of the weights
     };
 
-    static float weight_scale(const Source* weights, int64_t count) {
-        uint16_t largest = 0x0d80;  // 2^-100, so that a row of zeros has a scale too
-        for (int64_t i = 0; i < count; i++) largest = std::max<uint16_t>(largest, weights[i] & 0x7fff);
-        return from_bf16(largest) / 127;
-    }
-
-    static void encode(const Source* weights, float scale, Word* words) {
+    // Returns the scale, in bf16.
+    static uint16_t encode(const Source* weights, Word* words) {
+        uint16_t largest = 0x0d80;  // 2^-100, so that a block of zeros has a scale too
+        for (int i = 0; i < BLOCK; i++) largest = std::max<uint16_t>(largest, weights[i] & 0x7fff);
+        const uint16_t scale = to_bf16(from_bf16(largest) / 126.9f);  // rounded down, it still gives 127
+        const float inverse = 1 / from_bf16(scale);
         uint8_t bytes[BLOCK];
-        const float inverse = 1 / scale;
         for (int i = 0; i < BLOCK; i++) bytes[i] = rounded(from_bf16(weights[i]) * inverse) + SHIFT;
         std::memcpy(words, bytes, sizeof bytes);
+        return scale;
     }
 
     static void stage(const float* inputs, Block& block) {

@@ -17,8 +17,7 @@ constexpr int MAX_UNFETCHED_WORK = IS_AMD ? 4 : 0;
 
 // Both sides are padded with zeros to whole blocks.
 struct Matrix {
-    Words* panels;  // [panel][step][2]
-    float* scales;  // [output]
+    Words* panels;  // [panel][block]: two vectors per step, and then any scales as pairs of bf16
     float* biases;  // [output]
     int64_t num_outputs, num_inputs;
 
@@ -27,7 +26,7 @@ struct Matrix {
 
     template <class Format>
     int64_t panel_size() const {
-        return num_blocks() * (BLOCK / Format::DEPTH) * 2;
+        return num_blocks() * (BLOCK / Format::DEPTH * 2 + Format::IS_SCALED);
     }
 };
 
@@ -45,17 +44,22 @@ void pack(const Matrix& matrix, const typename Format::Source* source, Threads t
     constexpr int STEPS = BLOCK / Format::DEPTH;
     threads.for_each(matrix.width() / PANEL_WIDTH, [&](int64_t panel) {
         const int64_t first = panel * PANEL_WIDTH, num_inputs = matrix.num_inputs;
-        const auto row = [&](int i) { return source + (first + i) * num_inputs; };
-        const auto length = [&](int i) { return first + i < matrix.num_outputs ? num_inputs : 0; };
-        float* scales = matrix.scales + first;
-        for (int i = 0; i < PANEL_WIDTH; i++) scales[i] = Format::weight_scale(row(i), length(i));
         Word* target = reinterpret_cast<Word*>(matrix.panels + panel * matrix.panel_size<Format>());
         for (int64_t input = 0; input < num_inputs; input += BLOCK) {
             Word words[PANEL_WIDTH][STEPS];
-            for (int i = 0; i < PANEL_WIDTH; i++)
-                with_block(row(i), input, length(i), [&](auto* weights) { Format::encode(weights, scales[i], words[i]); });
+            uint16_t scales[LANES][2];
+            for (int i = 0; i < PANEL_WIDTH; i++) {
+                const int64_t length = first + i < matrix.num_outputs ? num_inputs : 0;
+                with_block(source + (first + i) * length, input, length, [&](auto* weights) {
+                    if constexpr (Format::IS_SCALED)
+                        scales[i % LANES][i / LANES] = Format::encode(weights, words[i]);
+                    else
+                        Format::encode(weights, words[i]);
+                });
+            }
             for (int step = 0; step < STEPS; step++)
                 for (int i = 0; i < PANEL_WIDTH; i++) *target++ = words[i][step];
+            if constexpr (Format::IS_SCALED) std::memcpy(target, scales, sizeof scales), target += LANES;
         }
     });
 }
@@ -90,7 +94,7 @@ private:
 
 struct Fetch {
     const char* ahead;
-    int64_t step_bytes;
+    int64_t vector_bytes;  // how far it moves on for each vector of weights
 };
 
 template <int ROWS, class Action>
@@ -103,7 +107,7 @@ __attribute__((always_inline)) inline void for_each_sum(Action action) {
 template <class Format, int ROWS>
 __attribute__((noinline)) void run_tile(
     const Matrix& matrix, const typename Format::Block* blocks, int64_t first, float* outputs, Fetch fetch) {
-    constexpr bool IS_SCALED = std::is_same_v<Format, Int8>;
+    constexpr bool IS_SCALED = Format::IS_SCALED, FETCHES = ROWS * Format::PARTS > MAX_UNFETCHED_WORK;
     const int64_t panel_size = matrix.panel_size<Format>(), width = matrix.width();
     const Words* weights = matrix.panels + first / PANEL_WIDTH * panel_size;
     typename Format::Sum sums[ROWS][2] = {};
@@ -111,8 +115,8 @@ __attribute__((noinline)) void run_tile(
     for (const Words* end = weights + panel_size; weights < end; blocks += ROWS) {
         if constexpr (IS_SCALED) for_each_sum<ROWS>([&](int row, int half) { sums[row][half] = splat(blocks[row].start); });
 #pragma GCC unroll 1
-        for (int step = 0; step < BLOCK / Format::DEPTH; step++, weights += 2, fetch.ahead += fetch.step_bytes) {
-            if constexpr (ROWS * Format::PARTS > MAX_UNFETCHED_WORK)
+        for (int step = 0; step < BLOCK / Format::DEPTH; step++, weights += 2, fetch.ahead += 2 * fetch.vector_bytes) {
+            if constexpr (FETCHES)
                 for (size_t line = 0; line < 2 * sizeof(Words); line += 64) __builtin_prefetch(fetch.ahead + line, 0, 2);
 #pragma GCC unroll 2
             for (int part = 0; part < Format::PARTS; part++)
@@ -121,34 +125,38 @@ __attribute__((noinline)) void run_tile(
                     sums[row][half] = Format::add(sums[row][half], Format::part(weights[half], part), input);
                 });
         }
-        if constexpr (IS_SCALED)
+        if constexpr (IS_SCALED) {
+            if constexpr (FETCHES) __builtin_prefetch(fetch.ahead, 0, 2);
+            const Words scales = *weights++;
+            fetch.ahead += fetch.vector_bytes;
             for_each_sum<ROWS>([&](int row, int half) {
-                const Floats sum = __builtin_convertvector(sums[row][half], Floats);
+                const Floats sum = __builtin_convertvector(sums[row][half], Floats) * (Floats)WidenedBf16::part(scales, half);
                 totals[row][half] = multiply_add(sum, splat(blocks[row].scale), totals[row][half]);
             });
+        }
     }
     for_each_sum<ROWS>([&](int row, int half) {
         const int64_t column = first + half * LANES;
         const Floats total = IS_SCALED ? totals[row][half] : (Floats)sums[row][half];
-        store(outputs + row * width + column, total * load<Floats>(matrix.scales + column) + load<Floats>(matrix.biases + column));
+        store(outputs + row * width + column, total + load<Floats>(matrix.biases + column));
     });
 }
 
 // `outputs` is [row][matrix.width()].
 template <class Format>
 void multiply(const Matrix& matrix, const Staged<Format>& inputs, float* outputs, Threads threads) {
-    const int64_t num_tiles = inputs.tiles.size(), num_steps = matrix.panel_size<Format>() / 2;
+    const int64_t num_tiles = inputs.tiles.size(), panel_size = matrix.panel_size<Format>();
     if (num_tiles == 0) return;
     // Only a panel's first tile would wait for memory, so each fetches its share of the next panel.
-    const int64_t panel_bytes = 2 * num_steps * sizeof(Words), step_bytes = round_up(2 * sizeof(Words), num_tiles) / num_tiles;
+    const int64_t panel_bytes = panel_size * sizeof(Words), vector_bytes = round_up(sizeof(Words), num_tiles) / num_tiles;
     const int64_t distance = num_tiles == 1 ? FETCH_AHEAD_BYTES : std::max(panel_bytes, FETCH_AHEAD_BYTES);
     threads.for_each(matrix.width() / PANEL_WIDTH, [&](int64_t panel) {
-        Fetch fetch{reinterpret_cast<const char*>(matrix.panels) + panel * panel_bytes + distance, step_bytes};
+        Fetch fetch{reinterpret_cast<const char*>(matrix.panels) + panel * panel_bytes + distance, vector_bytes};
         for (const auto& tile : inputs.tiles) {
             with_constant<TILE_ROWS>(tile.num_rows, [&](auto rows) {
                 run_tile<Format, rows>(matrix, tile.blocks, panel * PANEL_WIDTH, outputs + tile.first_row * matrix.width(), fetch);
             });
-            fetch.ahead += step_bytes * num_steps;
+            fetch.ahead += vector_bytes * panel_size;
         }
     });
 }

@@ -12,12 +12,12 @@ from edgespec_engines.cores import num_cores
 from edgespec_engines.cpu.kernel import Kernel, address, fields
 
 _BLOCK = 64  # as in formats.h
-_WEIGHT_BYTES = {"f32": 4, "bf16": 2, "q8": 1}
+_BLOCK_BYTES = {"f32": 4 * _BLOCK, "bf16": 2 * _BLOCK, "q8": _BLOCK + 2}
 _ALIGNMENT = 64
 
 
 class Matrix(ctypes.Structure):
-    _fields_ = fields(pointers="panels scales biases", integers="num_outputs num_inputs")
+    _fields_ = fields(pointers="panels biases", integers="num_outputs num_inputs")
 
     @property
     def width(self) -> int:
@@ -47,16 +47,16 @@ class Arena:
     def pack(self, weights: NDArray[Any], bias: NDArray[np.float32] | None) -> Matrix:
         """Take `[outputs, inputs]`: floats for f32, and otherwise the bits of bf16 numbers."""
         assert weights.dtype == (np.float32 if self._dtype == "f32" else np.uint16)
-        scales, biases = np.zeros((2, _padded(len(weights))), np.float32)
+        biases = np.zeros(_padded(len(weights)), np.float32)
         biases[: len(weights)] = 0 if bias is None else bias
-        matrix = Matrix(self._next, self.keep(scales), self.keep(biases), *weights.shape)
+        matrix = Matrix(self._next, self.keep(biases), *weights.shape)
         self._next += self._num_bytes(weights.shape)
         assert self._next <= self._end
         self._kernel.call("pack", self._dtype, self._threads, matrix, weights)
         return matrix
 
     def _num_bytes(self, shape: tuple[int, ...]) -> int:
-        return _padded(shape[0]) * _padded(shape[1]) * _WEIGHT_BYTES[self._dtype]
+        return _padded(shape[0]) * _padded(shape[1]) // _BLOCK * _BLOCK_BYTES[self._dtype]
 
 
 def _padded(count: int) -> int:

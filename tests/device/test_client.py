@@ -90,7 +90,7 @@ def test_the_drafter_turns_to_the_next_open_reply(client, truth):
     ("chat", "options", "message"),
     [
         (PROMPT, {"n": 2}, "'n' is not supported"),
-        ([{"role": "user"}], {}, "role and a content"),
+        ([{"role": "user"}], {}, "has no content"),
         ("x" * 300, {}, "318 tokens"),
         (random.Random(0).randbytes(1_500_000).hex(), {}, "characters"),
     ],

@@ -44,12 +44,15 @@ def test_the_embedded_verifier_runs_on_torch(open_engine, target_folder, target_
 def test_packed_weights_lose_no_more_than_their_precision(
     open_engine, on_cpu, tmp_path, family, dtype, tolerance
 ):
-    reference, tokens = write_family(tmp_path, family), list(range(40, 60))
+    reference = write_family(tmp_path, family)
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16().float()
-    expected = reference(torch.tensor([tokens])).logits[0, -1].detach().numpy()
-    (output,) = open_engine(on_torch(tmp_path, dtype)).forward([Feed(0, tokens)])
-    assert np.linalg.norm(output.logits[0] - expected) < tolerance * np.linalg.norm(expected)
+    prompts = torch.arange(40, 100).reshape(5, -1)
+    expected = reference(prompts).logits[:, -1].detach().numpy()
+    feeds = [Feed(number, tokens) for number, tokens in enumerate(prompts.tolist())]
+    logits = [one.logits[0] for one in open_engine(on_torch(tmp_path, dtype)).forward(feeds)]
+    errors = np.linalg.norm(logits - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    assert np.median(errors) < tolerance  # rounding may flip a near-tie between experts
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe"])

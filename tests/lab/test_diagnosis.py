@@ -1,3 +1,5 @@
+import sys
+
 import msgspec
 import pytest
 
@@ -46,7 +48,7 @@ def test_the_link_is_measured(link, up):
 def test_the_doctor_reports_each_check_and_a_verdict(url, draft_path, capsys):
     assert main(f"doctor --server {url} --draft {draft_path}".split()) == 0
     out = capsys.readouterr().out
-    assert out.count("ok  ") == 8
+    assert out.count("ok  ") == 8 + (sys.platform != "darwin")
     assert "Expect " in out
     assert "The main limit is" in out
 

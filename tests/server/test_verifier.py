@@ -154,13 +154,13 @@ def test_the_queue_is_bounded(verifier):
 def test_the_next_turn_reuses_the_accepted_drafts_of_the_last_reply(verifier, truth):
     first = converse(verifier, at_random(truth), **OPTIONS).of(Started)[0].prompt_ids
     # A random model's bytes do not survive being text, so the next prompt is given as ids.
-    verifier.engine.tokenizer.encode_chat = lambda _: [*first, *truth, *first]
+    verifier.engine.tokenizer.encode_chat = lambda *_: [*first, *truth, *first]
     cold = plain_reply(verifier.engine, **OPTIONS)
     warm = converse(verifier, **OPTIONS)
     assert (warm.tokens, warm.of(Started)[0].num_cached) == (cold, len(first) + len(truth) - 1)
 
 
 def test_a_token_that_only_the_tokenizer_knows_is_refused(verifier):
-    verifier.engine.tokenizer.encode_chat = lambda _: [5, tiny.VOCAB_SIZE]
+    verifier.engine.tokenizer.encode_chat = lambda *_: [5, tiny.VOCAB_SIZE]
     with pytest.raises(RequestError, match=f"no token {tiny.VOCAB_SIZE}"):
         submit(verifier)

@@ -27,11 +27,11 @@ NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simp
 SUITES = {
     "bf16": (
         "--num-prompts 24 --link 50 200 500 --temperature 0 0.8 --modes edgespec",
-        {"llama": ("bf16", 1, ""), "llama-draft": ("bf16", 1, DRAFT.format(3, 0))},
+        {"llama": ("bf16", 1, ""), "llama-draft": ("bf16", 1, DRAFT.format(6, 0.45))},
     ),
     "q8": (
         "--num-prompts 24 --dtype q8 --modes edgespec",
-        {"llama": ("q8", 1, ""), "llama-draft": ("q8", 1, DRAFT.format(3, 0))},
+        {"llama": ("q8", 1, ""), "llama-draft": ("q8", 1, DRAFT.format(3, 0.45))},
     ),
     "others": (
         "--num-prompts 24 --modes edgespec transformers",

@@ -16,6 +16,8 @@ from edgespec_protocols.options import Options
 Logits = NDArray[np.float32]
 Scores = NDArray[np.floating]
 
+_GROUPS_PER_TOKEN = 32
+
 
 class Sampler:
     """The rule for one request. It keeps no history: callers pass each node's own path."""
@@ -84,8 +86,11 @@ def best_tokens(scores: Scores, count: int) -> NDArray[np.intp]:
     """Return the ids of the `count` highest finite scores, best first, ties by lowest id."""
     if count == 0:
         return np.empty(0, np.intp)
-    count = min(count, len(scores))
-    tokens = np.flatnonzero((scores >= np.partition(scores, -count)[-count]) & (scores > -np.inf))
+    # The best of some groups give a floor at once, where partitioning all scores would be slow.
+    num_groups = min(_GROUPS_PER_TOKEN * count, len(scores))
+    peaks = scores[: len(scores) - len(scores) % num_groups].reshape(-1, num_groups).max(0)
+    floor = np.sort(peaks)[-min(count, num_groups)]
+    tokens = np.flatnonzero(scores >= floor if floor > -np.inf else scores > -np.inf)
     return tokens[np.argsort(-scores[tokens], kind="stable")[:count]]
 
 

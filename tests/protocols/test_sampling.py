@@ -97,3 +97,13 @@ def test_best_tokens_are_ordered_and_finite():
     assert best_tokens(scores, 2).tolist() == [2, 0]
     assert best_tokens(scores, 0).tolist() == []
     assert np.exp(sampling.log_softmax(scores)).sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_best_tokens_are_the_start_of_a_full_sort(seed):
+    rng = np.random.default_rng(seed)
+    size, count = rng.integers(1, 2000), rng.integers(1, 12)
+    scores = rng.integers(0, rng.choice([3, 10**6]), size).astype(float)
+    scores[rng.random(size) < rng.choice([0, 0.5, 0.998])] = -np.inf
+    finite = [token for token in range(size) if scores[token] > -np.inf]
+    assert best_tokens(scores, count).tolist() == sorted(finite, key=lambda t: -scores[t])[:count]

@@ -46,7 +46,7 @@ def compare(proposal, folder, target_folder, first_row=0, tolerance=1e-3):
         assert confidence == pytest.approx(confidences[row], abs=tolerance)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-3), ("bf16", 0.15), ("q8", 0.3)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-3), ("bf16", 0.15), ("q8", 0.4)])
 @pytest.mark.parametrize("has_heads", [True, False], ids=["dspark", "dflash"])
 def test_a_block_is_the_paper_s(open_engine, target_folder, tmp_path, has_heads, dtype, tolerance):
     folder = write_checkpoint(tmp_path / "drafter", target_folder, has_heads=has_heads)

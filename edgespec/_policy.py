@@ -19,6 +19,10 @@ _VALUE_PER_LATE_PASS = 0.7
 # Those that are not due yet can be drafted later, knowing more.
 _VALUE_PER_EARLY_PASS = 0.6
 _MIN_VALUE = 0.002
+# A draft pass costs power, and memory bandwidth that a verifier on the same machine then lacks. So
+# its leaves must be worth this much together, and less on a long link, where all are worth less.
+_MIN_PASS_VALUE = 0.2
+_MIN_PASS_VALUE_PER_DELAY = 0.5  # for each of the verifier's steps that a round trip takes
 # Passes seldom end where they are expected to, so a node is sent if it might come near the price.
 _SENT_SHARE_OF_PRICE = 0.25
 _MIN_SENT_CONFIDENCE = 0.03
@@ -32,7 +36,7 @@ class Policy(Protocol):
         """Start on a reply. The drafter keeps `tree` up to date."""
 
     def to_expand(self, outlook: Outlook, cost: StepCost) -> list[Node]:
-        """Return the leaves for the draft model's next pass, if any are worth one."""
+        """Return the leaves for the draft model's next pass, if they are worth one."""
 
     def to_send(self, outlook: Outlook) -> list[Node]:
         """Return the nodes to send now. Their ancestors go with them."""
@@ -69,7 +73,9 @@ class TreePolicy:
             if value >= _MIN_VALUE and self._can_expand(node):
                 values[node] = value
         leaves = heapq.nlargest(cost.max_size, values, key=values.__getitem__)
-        return leaves[: cost.best_size(map(values.__getitem__, leaves))] if leaves else []
+        leaves = leaves[: cost.best_size(map(values.__getitem__, leaves))] if leaves else []
+        least = _MIN_PASS_VALUE * _MIN_PASS_VALUE_PER_DELAY ** (outlook.delay_s / outlook.step_s)
+        return leaves if sum(map(values.__getitem__, leaves)) >= least else []
 
     def to_send(self, outlook: Outlook) -> list[Node]:
         """What finds no room now is weighed afresh next time, so nothing stale is ever queued."""

@@ -119,6 +119,16 @@ def test_the_width_of_a_pass_follows_its_cost(seconds_for_four, expected):
     assert [node.token for node in policy.to_expand(Outlook(), cost)] == expected
 
 
+def test_leaves_must_be_worth_a_pass_together_and_less_on_a_long_link():
+    tree, policy, cost = DraftTree(), TreePolicy(), StepCost({1: 1.0, 4: 1.0})
+    policy.begin(tree, lambda _: True)
+    first = tree.add(tree.root, 1, 0.2)
+    assert policy.to_expand(Outlook(), cost) == []
+    assert policy.to_expand(Outlook(delay_s=2), cost) == [first]
+    second = tree.add(tree.root, 2, 0.19)
+    assert policy.to_expand(Outlook(), cost) == [first, second]
+
+
 @pytest.mark.parametrize("scatter", [0.2, 1.0, 2.5])
 def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
     rng, confidence, claimed, hits = np.random.default_rng(0), Confidence(), [], []

@@ -115,7 +115,7 @@ def test_the_drafter_learns_nothing_of_a_token_before_its_commit(monkeypatch):
         replay(msgspec.structs.replace(traces, replies=(reply,)), cpu())
     shared = min(map(len, sent))
     assert sent[0][:shared] == sent[1][:shared]
-    assert shared > 30
+    assert shared > 20
 
 
 @pytest.mark.parametrize(

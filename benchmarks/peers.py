@@ -34,7 +34,7 @@ SUITES = {
         {"llama": ("q8", 1, ""), "llama-draft": ("q8", 1, DRAFT.format(3, 0.45))},
     ),
     "others": (
-        "--num-prompts 24 --modes edgespec transformers",
+        "--num-prompts 6 --modes edgespec transformers",
         {
             "llama-ngram": ("bf16", 1, NGRAM),
             "llama-2-cores": ("bf16", 2, ""),

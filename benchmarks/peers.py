@@ -30,7 +30,7 @@ SUITES = {
         {"llama": ("bf16", 1, ""), "llama-draft": ("bf16", 1, DRAFT.format(6, 0.45))},
     ),
     "q8": (
-        "--num-prompts 24 --dtype q8 --modes edgespec",
+        "--num-prompts 12 --dtype q8 --modes edgespec",
         {"llama": ("q8", 1, ""), "llama-draft": ("q8", 1, DRAFT.format(3, 0.45))},
     ),
     "others": (

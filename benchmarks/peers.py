@@ -1,4 +1,4 @@
-"""The figures against llama-server, with each server started at its best settings.
+"""The figures against llama-server, which is started here with the settings below.
 
 python -m benchmarks.peers LLAMA_SERVER question.jsonl FOLDER [SUITE ...]
 

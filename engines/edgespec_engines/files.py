@@ -1,12 +1,9 @@
 """Models as files on this machine."""
 
-import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-
-import platformdirs
 
 from edgespec_engines.catalog import Dtype, EngineName
 
@@ -32,11 +29,6 @@ class Model:
 
 def no_progress(_label: str, _done: int, _total: int) -> None:
     """The `Progress` that shows nothing."""
-
-
-def cache_folder() -> Path:
-    """Return where we keep what can be made again."""
-    return Path(os.environ.get("EDGESPEC_CACHE_DIR") or platformdirs.user_cache_dir("edgespec"))
 
 
 def parts_of(path: Path) -> list[Path]:

@@ -11,12 +11,14 @@ import platform
 import time
 from contextlib import suppress
 from importlib.metadata import version
-from pathlib import Path
+from typing import Annotated
 
 import msgspec
 
-from edgespec_engines.files import Model, cache_folder
+from edgespec_engines.cache import writable_path
+from edgespec_engines.files import Model
 from edgespec_engines.interface import Engine, Feed
+from edgespec_protocols.errors import ModelError
 from edgespec_protocols.options import Options
 from edgespec_protocols.sampling import Sampler
 from edgespec_protocols.tree import DraftTree
@@ -28,23 +30,21 @@ _STEEP_SLOWDOWN = 3  # by then compute dominates, and the curve goes on as a lin
 
 
 class _Timings(msgspec.Struct):
-    num_sweeps: int = 0
-    best_s: dict[int, float] = {}
+    num_sweeps: Annotated[int, msgspec.Meta(ge=0)] = 0
+    best_s: dict[int, Annotated[float, msgspec.Meta(ge=1e-9, le=3600)]] = {}
 
 
 def profile(
     engine: Engine, model: Model, threads: int, *, max_size: int, budget_s: float
 ) -> dict[int, float]:
     """Return the seconds of a pass by its size. The engine must be empty."""
-    path = _record_path(engine, model, threads, max_size)
-    timings = _Timings()
-    with suppress(OSError, ValueError):  # a missing or damaged record is simply made anew
-        timings = msgspec.json.decode(path.read_bytes(), type=_Timings)
+    name = _record_name(engine, model, threads, max_size)
+    timings = _read(name)
     time_pass(engine, 1)  # the first pass also pages the weights in
     deadline = time.perf_counter() + budget_s
     while timings.num_sweeps < _NUM_SWEEPS:
         _sweep(engine, timings, max_size)
-        _save(path, timings)
+        _save(name, timings)
         if time.perf_counter() > deadline:
             break
     # Noise only adds time, and a size that looks too slow would never run to be corrected.
@@ -75,7 +75,7 @@ def time_pass(engine: Engine, size: int, trunk_length: int = 0) -> float:
     return elapsed
 
 
-def _record_path(engine: Engine, model: Model, threads: int, max_size: int) -> Path:
+def _record_name(engine: Engine, model: Model, threads: int, max_size: int) -> str:
     facts = (
         (_FORMAT_VERSION, version("edgespec"), platform.node(), platform.machine(), os.cpu_count()),
         (
@@ -87,10 +87,19 @@ def _record_path(engine: Engine, model: Model, threads: int, max_size: int) -> P
             max_size,
         ),
     )
-    return cache_folder() / "profiles" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
+    return f"profiles/{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
 
 
-def _save(path: Path, timings: _Timings) -> None:
-    with suppress(OSError):  # without a record, the next start only takes longer
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(msgspec.json.encode(timings))
+def _read(name: str) -> _Timings:
+    """A missing or damaged record is made anew."""
+    with suppress(OSError, ValueError, ModelError):
+        timings = msgspec.json.decode(writable_path(name).read_bytes(), type=_Timings)
+        sizes = tuple(sorted(timings.best_s))
+        if sizes and sizes == _SIZES[: len(sizes)]:  # as a sweep leaves them
+            return timings
+    return _Timings()
+
+
+def _save(name: str, timings: _Timings) -> None:
+    with suppress(OSError, ModelError):  # without a record, the next start only takes longer
+        writable_path(name).write_bytes(msgspec.json.encode(timings))

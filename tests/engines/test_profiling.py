@@ -35,8 +35,11 @@ def test_later_starts_refine_the_record_and_then_need_no_sweep(start):
     assert start(lambda _: 7.0, threads=2)[0][8] == 7
 
 
-def test_a_damaged_record_is_made_anew(start, tmp_path):
+@pytest.mark.parametrize(
+    "best_s", ["{", "{}", '{"1": 0}', '{"1": -1}', '{"2": 1}', '{"0": 1, "1": 1}', "[]"]
+)
+def test_a_damaged_record_is_made_anew(start, tmp_path, best_s):
     start(lambda _: 1.0)
     (record,) = (tmp_path / "cache" / "profiles").iterdir()
-    record.write_text("{")
+    record.write_text(f'{{"num_sweeps": 3, "best_s": {best_s}}}')
     assert start(lambda _: 2.0)[0][8] == 2

@@ -1,57 +1,28 @@
-"""Converted models on disk. A file under its final name is always whole."""
+"""Converted models on disk."""
 
 import hashlib
-import os
+from functools import partial
 from pathlib import Path
 
-from filelock import FileLock
-
+from edgespec_engines.cache import cached_file
 from edgespec_engines.catalog import Dtype
-from edgespec_engines.files import Progress, cache_folder
-from edgespec_protocols.errors import ModelError
+from edgespec_engines.files import Progress
+from edgespec_engines.llama.convert import convert
 
-_CONVERTER_VERSION = 1  # raise it when the same source would convert differently
+_CONVERTER_VERSION = 2  # raise it when the same source would convert differently
 
 
 def cached_gguf(folder: Path, name: str, dtype: Dtype, progress: Progress) -> Path:
-    """Return the GGUF form of a model folder, converting it on first use."""
-    cache = cache_folder()
-    try:
-        path = cache / "models" / f"{name}-{dtype}-{_fingerprint(folder)}.gguf"
-        if not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(path.with_suffix(".lock")):
-                if not path.exists():  # another process may have converted it meanwhile
-                    _convert_atomically(folder, path, name, dtype, progress)
-    except OSError as error:
-        raise ModelError(
-            f"Could not convert {name} into {cache}: {error}. "
-            "Make room there, or set EDGESPEC_CACHE_DIR to another folder."
-        ) from None
-    return path
+    """Return the GGUF form of a model folder, converting it on first use. Raises `ModelError`."""
+    make = partial(convert, folder, name=name, dtype=dtype, progress=progress)
+    return cached_file(f"models/{name}-{dtype}-{_source_key(folder)}.gguf", make)
 
 
-def _convert_atomically(
-    folder: Path, path: Path, name: str, dtype: Dtype, progress: Progress
-) -> None:
-    from edgespec_engines.llama.convert import convert
-
-    # The name is fixed, so the next attempt overwrites whatever a killed one left.
-    partial = path.with_suffix(".partial")
-    try:
-        convert(folder, partial, name, dtype, progress)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def _fingerprint(folder: Path) -> str:
+def _source_key(folder: Path) -> str:
     """Change whenever the source does, without reading gigabytes of weights."""
     facts: list[object] = [_CONVERTER_VERSION, str(folder.resolve())]
     for file in sorted(folder.iterdir()):
-        if file.suffix in (".json", ".jinja", ".safetensors"):
+        if file.suffix in (".json", ".jinja", ".safetensors") and file.exists():
             stat = file.stat()
             facts.append((file.name, stat.st_size, stat.st_mtime_ns))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]

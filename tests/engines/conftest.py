@@ -1,13 +1,21 @@
 import platform
+import shutil
 
 import pytest
 
-from edgespec_engines.cpu.kernel import load_kernel
+from edgespec_engines.cpu.kernel import load_kernel, native_compiler
 
-# This CPU's own instructions, those of one without AVX-512, and plain C++.
-_LESSER = ["-march=native -mno-avx512f", "-march=x86-64"] * (platform.machine() == "x86_64")
+COMPILERS = {"native": native_compiler(), "clang": native_compiler("clang++")}
+if platform.machine() == "x86_64":
+    COMPILERS |= {
+        "no AVX-512": f"{native_compiler()} -mno-avx512f",
+        "clang without AVX-512": f"{native_compiler('clang++')} -mno-avx512f",
+        "plain C++": "c++ -march=x86-64",
+    }
 
 
-@pytest.fixture(params=["-march=native", *_LESSER])
+@pytest.fixture(params=COMPILERS)
 def kernel(request):
-    return load_kernel(request.param)
+    if not shutil.which(program := COMPILERS[request.param].split()[0]):
+        pytest.skip(f"needs {program}")
+    return load_kernel(compiler=COMPILERS[request.param])

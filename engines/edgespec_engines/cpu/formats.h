@@ -77,6 +77,15 @@ struct Int8 {
         return (Words)_mm256_dpbusd_epi32((__m256i)sum, (__m256i)weights, (__m256i)splat(input));
 #endif
     }
+#elif defined(__ARM_FEATURE_DOTPROD)
+    static constexpr int PARTS = 1, SHIFT = 0;
+    using Input = int8_t;
+
+    static int place(int index) { return index; }
+    static Words part(Words words, int) { return words; }
+    static Words add(Words sum, Words weights, Word input) {
+        return (Words)vdotq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)splat(input));
+    }
 #else
     static constexpr int PARTS = 2, SHIFT = 0;
     using Input = int16_t;

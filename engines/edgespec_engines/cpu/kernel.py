@@ -4,26 +4,35 @@ import ctypes
 import functools
 import hashlib
 import os
+import platform
 import shlex
 import subprocess
-import tempfile
+import sys
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec_engines.cache import cached_file
 from edgespec_engines.catalog import Dtype
-from edgespec_engines.files import cache_folder
+from edgespec_engines.files import Progress, no_progress
+from edgespec_protocols.errors import ModelError
 
+FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-pthread", "-fPIC", "-fvisibility=hidden")
 _FOLDER = Path(__file__).parent
-_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-fopenmp", "-fPIC", "-fvisibility=hidden")
 _FORMATS: tuple[Dtype, ...] = ("f32", "bf16", "q8")
 
 
 class Kernel:
     def __init__(self, path: Path) -> None:
-        self._library = ctypes.CDLL(str(path))
+        try:
+            self._library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise ModelError(
+                f"Could not load the CPU kernel ({error}). "
+                "Set EDGESPEC_CACHE_DIR to a folder in which programs may run."
+            ) from None
         self.name = path.stem
         self.lanes: int = self._library.edgespec_lanes()
 
@@ -35,21 +44,30 @@ class Kernel:
             raise MemoryError
 
 
-@functools.cache
-def load_kernel(target: str = "-march=native") -> Kernel:
-    """Return the kernel, compiling it on first use. Raises `OSError` if that cannot be done."""
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *target.split()]
+def load_kernel(progress: Progress = no_progress, compiler: str = "") -> Kernel:
+    """Return the kernel, compiling it on first use. Raises `ModelError`.
+
+    `compiler` is a command with the flags that choose a CPU. By default, that is this CPU.
+    """
+    command = (*shlex.split(compiler or native_compiler()), *FLAGS)
     sources = [_FOLDER / "kernel.cpp", *sorted(_FOLDER.glob("*.h"))]
-    # The predefined macros name the compiler and the CPU, since machines may share a cache.
-    macros = _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
-    digest = hashlib.sha256(b"".join([macros, *map(Path.read_bytes, sources)])).hexdigest()[:16]
-    path = cache_folder() / "kernels" / f"kernel-{digest}.so"
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            _run([*command, "-shared", str(sources[0]), "-o", f"{folder}/{path.name}"])
-            os.replace(f"{folder}/{path.name}", path)
-    return Kernel(path)
+    facts = [" ".join(FLAGS).encode(), _predefined_macros(command), *map(Path.read_bytes, sources)]
+
+    def compile_to(path: Path) -> None:
+        progress("Compiling the kernel for this CPU", 0, 1)
+        _run([*command, "-shared", str(sources[0]), "-o", str(path)])
+        progress("Compiling the kernel for this CPU", 1, 1)
+
+    digest = hashlib.sha256(b"".join(facts)).hexdigest()[:16]
+    return Kernel(cached_file(f"kernels/kernel-{digest}.so", compile_to))
+
+
+def native_compiler(program: str = "") -> str:
+    program = program or os.environ.get("CXX") or "c++"
+    if platform.machine().lower() not in ("arm64", "aarch64"):
+        return f"{program} -march=native"
+    # Apple's compiler does not know chips that are newer than it, and the first has all we use.
+    return f"{program} -mcpu={'apple-m1' if sys.platform == 'darwin' else 'native'}"
 
 
 def fields(**kinds: str) -> list[tuple[str, Any]]:
@@ -69,8 +87,23 @@ def _to_c(value: NDArray[Any] | ctypes.Structure | int) -> object:
     return ctypes.c_int64(value) if isinstance(value, int) else ctypes.byref(value)
 
 
+@functools.cache
+def _predefined_macros(command: tuple[str, ...]) -> bytes:
+    """They name the compiler and the CPU, which matters where machines share a cache."""
+    return _run([*command, "-dM", "-E", "-x", "c++", os.devnull])
+
+
 def _run(command: list[str]) -> bytes:
-    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-    if done.returncode:
-        raise OSError(f"{command[0]} failed: {done.stderr.decode(errors='replace')[:300].strip()}")
-    return done.stdout
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=True)
+    except OSError as error:
+        cause = error.strerror
+    except subprocess.CalledProcessError as error:
+        cause = error.stderr.decode(errors="replace")[:300].strip()
+    else:
+        return done.stdout
+    compiler = "xcode-select --install" if sys.platform == "darwin" else "g++ or clang++"
+    raise ModelError(
+        f"Could not build the CPU kernel ({command[0]}: {cause}). "
+        f"Install a C++ compiler ({compiler}), or name yours in CXX."
+    )

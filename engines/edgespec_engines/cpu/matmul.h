@@ -8,6 +8,7 @@
 #pragma once
 
 #include "formats.h"
+#include "threads.h"
 
 // A panel holds the weights of two vectors of outputs.
 constexpr int PANEL_WIDTH = 2 * LANES;
@@ -40,9 +41,9 @@ void with_block(const Number* numbers, int64_t first, int64_t count, Action acti
 }
 
 template <class Format>
-void pack(const Matrix& matrix, const typename Format::Source* source, Threads threads) {
+void pack(const Matrix& matrix, const typename Format::Source* source, const Threads& threads) {
     constexpr int STEPS = BLOCK / Format::DEPTH;
-    threads.for_each(matrix.width() / PANEL_WIDTH, [&](int64_t panel) {
+    threads.for_each(matrix.width() / PANEL_WIDTH, [&](int64_t panel, int) {
         const int64_t first = panel * PANEL_WIDTH, num_inputs = matrix.num_inputs;
         Word* target = reinterpret_cast<Word*>(matrix.panels + panel * matrix.panel_size<Format>());
         for (int64_t input = 0; input < num_inputs; input += BLOCK) {
@@ -74,11 +75,11 @@ public:
     };
     std::vector<Tile> tiles;
 
-    void fill(const float* inputs, int64_t num_rows, int64_t stride, int64_t num_inputs, Threads threads) {
+    void fill(const float* inputs, int64_t num_rows, int64_t stride, int64_t num_inputs, const Threads& threads) {
         const int64_t num_tiles = round_up(num_rows, TILE_ROWS) / TILE_ROWS, num_blocks = round_up(num_inputs, BLOCK) / BLOCK;
         blocks.resize(std::max<size_t>(blocks.size(), num_rows * num_blocks));
         tiles.resize(num_tiles);
-        threads.for_each(num_tiles, [&](int64_t index) {
+        threads.for_each(num_tiles, [&](int64_t index, int) {
             const int64_t first = num_rows * index / num_tiles, count = num_rows * (index + 1) / num_tiles - first;
             tiles[index] = {&blocks[first * num_blocks], first, count};
             auto* block = tiles[index].blocks;
@@ -144,13 +145,13 @@ __attribute__((noinline)) void run_tile(
 
 // `outputs` is [row][matrix.width()].
 template <class Format>
-void multiply(const Matrix& matrix, const Staged<Format>& inputs, float* outputs, Threads threads) {
+void multiply(const Matrix& matrix, const Staged<Format>& inputs, float* outputs, const Threads& threads) {
     const int64_t num_tiles = inputs.tiles.size(), panel_size = matrix.panel_size<Format>();
     if (num_tiles == 0) return;
     // Only a panel's first tile would wait for memory, so each fetches its share of the next panel.
     const int64_t panel_bytes = panel_size * sizeof(Words), vector_bytes = round_up(sizeof(Words), num_tiles) / num_tiles;
     const int64_t distance = num_tiles == 1 ? FETCH_AHEAD_BYTES : std::max(panel_bytes, FETCH_AHEAD_BYTES);
-    threads.for_each(matrix.width() / PANEL_WIDTH, [&](int64_t panel) {
+    threads.for_each(matrix.width() / PANEL_WIDTH, [&](int64_t panel, int) {
         Fetch fetch{reinterpret_cast<const char*>(matrix.panels) + panel * panel_bytes + distance, vector_bytes};
         for (const auto& tile : inputs.tiles) {
             with_constant<TILE_ROWS>(tile.num_rows, [&](auto rows) {

@@ -1,8 +1,6 @@
 // One pass of a Llama-like model, from the embeddings of its rows to their logits.
 #pragma once
 
-#include <omp.h>
-
 #include "attention.h"
 #include "matmul.h"
 
@@ -27,6 +25,30 @@ struct Layout {
     int64_t num_segments, num_rows, max_nodes, num_outputs;
 };
 
+// Queries that attend together, and so read their keys and values once. They are of one sequence and
+// one KV head, among whose queries they are counted row by row.
+struct QueryRun {
+    const Segment* segment;
+    int64_t kv_head, first;
+    int count;
+};
+
+// Runs are as long as still gives every thread one, even if there is one row and one KV head.
+inline std::vector<QueryRun> split_queries(const Network& network, const Layout& layout, int num_threads) {
+    std::vector<QueryRun> runs;
+    for (int length = QUERIES_AT_ONCE; length > 0 && int64_t(runs.size()) < num_threads; length--) {
+        runs.clear();
+        // Heads first, so that each thread has a like share of long and short sequences.
+        for (int64_t kv_head = 0; kv_head < network.num_kv_heads; kv_head++)
+            for (const Segment* segment = layout.segments; segment < layout.segments + layout.num_segments; segment++) {
+                const int64_t total = segment->num_rows * network.num_heads / network.num_kv_heads;
+                for (int64_t first = 0; first < total; first += length)
+                    runs.push_back({segment, kv_head, first, int(std::min<int64_t>(length, total - first))});
+            }
+    }
+    return runs;
+}
+
 // Rows of numbers, each padded to whole blocks.
 struct Rows {
     const int64_t size, width;
@@ -41,7 +63,7 @@ class Pass {
     using CachedHead = Head<std::conditional_t<std::is_same_v<Format, F32>, F32, WidenedBf16>>;
     const Network& network;
     const Layout& layout;
-    const Threads threads;
+    const Threads& threads;
     int64_t num_rows = layout.num_rows;
     const Layer& shape = network.layers[0];
     Rows hidden{num_rows, shape.query.num_inputs}, spare{num_rows, hidden.size};
@@ -51,13 +73,18 @@ class Pass {
     Rows turns{num_rows, network.head_size};  // RoPE's cosines, and then its sines
     Rows weights{threads.count, QUERIES_AT_ONCE * largest_room()};
     Staged<Format> staged;
+    const int64_t group = network.num_heads / network.num_kv_heads;
+    const std::vector<QueryRun> query_runs = split_queries(network, layout, threads.count);
+    std::vector<const Segment*> segment_of;  // [row]
 
 public:
-    Pass(const Network& network, const Layout& layout, Threads threads) : network(network), layout(layout), threads(threads) {}
+    Pass(const Network& network, const Layout& layout, const Threads& threads) : network(network), layout(layout), threads(threads) {
+        for (int64_t i = 0; i < layout.num_segments; i++) segment_of.insert(segment_of.end(), layout.segments[i].num_rows, layout.segments + i);
+    }
 
     void run(const float* embeddings, float* logits) {
         const int64_t half = network.head_size / 2;
-        threads.for_each(num_rows, [&](int64_t row) {
+        threads.for_each(num_rows, [&](int64_t row, int) {
             std::copy_n(embeddings + row * hidden.size, hidden.size, hidden[row]);
             for (int64_t i = 0; i < half; i++) {
                 const float angle = layout.positions[row] * network.frequencies[i];
@@ -87,31 +114,38 @@ private:
         multiply(layer.query, staged, queries[0], threads);
         multiply(layer.key, staged, keys[0], threads);
         multiply(layer.value, staged, values[0], threads);
-        // Heads first, so that each thread has a like share of long and short sequences.
-        threads.for_each(network.num_kv_heads * layout.num_segments, [&](int64_t index) {
-            attend_with_head(layer, number, index / layout.num_segments, layout.segments[index % layout.num_segments]);
+        threads.for_each(network.num_kv_heads * num_rows, [&](int64_t index, int) {
+            write_to_cache(layer, number, index / num_rows, index % num_rows);
+        });
+        threads.for_each(query_runs.size(), [&](int64_t index, int thread) {
+            attend_with(layer, number, query_runs[index], weights[thread]);
         });
     }
 
-    void attend_with_head(const Layer& layer, int64_t number, int64_t head, const Segment& segment) {
-        const int64_t size = network.head_size, group = network.num_heads / network.num_kv_heads;
-        const CachedHead cache(segment, number * network.num_kv_heads + head, size, layer.window);
-        for (int64_t row = segment.first_row; row < segment.first_row + segment.num_rows; row++) {
-            rotate(keys[row] + head * size, layer.key_norm, turns[row], 1);
-            cache.write(segment.slot_of(row), keys[row] + head * size, values[row] + head * size);
+    CachedHead cached_head(const Layer& layer, int64_t number, int64_t kv_head, const Segment& segment) const {
+        return {segment, number * network.num_kv_heads + kv_head, network.head_size, layer.window};
+    }
+
+    void write_to_cache(const Layer& layer, int64_t number, int64_t kv_head, int64_t row) {
+        const Segment& segment = *segment_of[row];
+        const int64_t column = kv_head * network.head_size;
+        rotate(keys[row] + column, layer.key_norm, turns[row], 1);
+        cached_head(layer, number, kv_head, segment).write(segment.slot_of(row), keys[row] + column, values[row] + column);
+    }
+
+    void attend_with(const Layer& layer, int64_t number, const QueryRun& run, float* scratch) {
+        const Segment& segment = *run.segment;
+        const int64_t size = network.head_size;
+        Query some[QUERIES_AT_ONCE];
+        for (int i = 0; i < run.count; i++) {
+            const int64_t row = segment.first_row + (run.first + i) / group;
+            const int64_t column = (run.kv_head * group + (run.first + i) % group) * size;
+            rotate(queries[row] + column, layer.query_norm, turns[row], 1 / std::sqrt(float(size)));
+            some[i] = {queries[row] + column, attended[row] + column, segment.slot_of(row), layout.positions[row],
+                       layout.node_positions + row * layout.max_nodes};
         }
-        float* scratch = weights[omp_get_thread_num()];
-        for (int64_t first = 0; first < segment.num_rows * group; first += QUERIES_AT_ONCE) {
-            const int count = std::min<int64_t>(QUERIES_AT_ONCE, segment.num_rows * group - first);
-            Query some[QUERIES_AT_ONCE];
-            for (int i = 0; i < count; i++) {
-                const int64_t row = segment.first_row + (first + i) / group, column = (head * group + (first + i) % group) * size;
-                rotate(queries[row] + column, layer.query_norm, turns[row], 1 / std::sqrt(float(size)));
-                some[i] = {queries[row] + column, attended[row] + column, segment.slot_of(row), layout.positions[row],
-                           layout.node_positions + row * layout.max_nodes};
-            }
-            with_constant<QUERIES_AT_ONCE>(count, [&](auto known) { cache.template attend<known>(some, scratch); });
-        }
+        const CachedHead cache = cached_head(layer, number, run.kv_head, segment);
+        with_constant<QUERIES_AT_ONCE>(run.count, [&](auto known) { cache.template attend<known>(some, scratch); });
     }
 
     void rotate(float* numbers, const float* norm, const float* turn, float scale) const {
@@ -136,7 +170,7 @@ private:
         stage_normalised(layer.mlp_norm);
         multiply(layer.gate, staged, gates[0], threads);
         multiply(layer.up, staged, ups[0], threads);
-        threads.for_each(num_rows, [&](int64_t row) {
+        threads.for_each(num_rows, [&](int64_t row, int) {
             for (int64_t i = 0; i < gates.size; i += LANES) {
                 const auto gate = load<Floats>(gates[row] + i);
                 store(gates[row] + i, gate / (1 + exponential(-gate)) * load<Floats>(ups[row] + i));
@@ -152,7 +186,7 @@ private:
     }
 
     void stage_normalised(const float* norm) {
-        threads.for_each(num_rows, [&](int64_t row) { normalise(hidden[row], norm, hidden.size, spare[row]); });
+        threads.for_each(num_rows, [&](int64_t row, int) { normalise(hidden[row], norm, hidden.size, spare[row]); });
         staged.fill(spare[0], num_rows, spare.width, spare.size, threads);
     }
 

@@ -1,4 +1,4 @@
-// The widest vectors of the CPU that this is compiled for, and sharing work out among threads.
+// The widest vectors of the CPU that this is compiled for.
 #pragma once
 
 #include <algorithm>
@@ -85,17 +85,3 @@ void with_constant(int count, Action action) {
         if (count < MAX) return with_constant<MAX - 1>(count, action);
     action(std::integral_constant<int, MAX>{});
 }
-
-struct Threads {
-    int count;
-
-    // Each thread takes one run of the indices. `action` must not throw.
-    template <class Action>
-    void for_each(int64_t num_indices, Action action) const {
-        if (count == 1 || num_indices == 1)
-            for (int64_t index = 0; index < num_indices; index++) action(index);
-        else
-#pragma omp parallel for num_threads(count) schedule(static)
-            for (int64_t index = 0; index < num_indices; index++) action(index);
-    }
-};

@@ -1,0 +1,105 @@
+// The kernel's promise, for builds that Python cannot load: those for another CPU.
+//
+// A small random model runs a prompt and a draft tree in one pass on three threads. Each row must
+// equal, to the bit, its own path run a token at a time on one thread. The last row's logits are
+// printed, for comparison between builds.
+
+#include <cstdio>
+#include <deque>
+#include <random>
+
+#include "pass.h"
+
+constexpr int64_t WIDTH = 72, INNER = 200, VOCABULARY = 150, NUM_LAYERS = 2, NUM_HEADS = 6, HEAD_SIZE = 24;
+constexpr int64_t TRUNK = 45, NUM_NODES = 14, ROOM = 96, HIDDEN = 1 << 30;
+
+std::vector<float> random_numbers(int64_t count, float scale, float mean = 0) {
+    static std::mt19937 bits;  // the standard fixes its output, and not that of its distributions
+    std::vector<float> numbers(count);
+    for (float& number : numbers) number = mean + scale * (int(bits() % 2001) - 1000) / 1000;
+    return numbers;
+}
+
+template <class Format>
+class Model {
+    std::deque<std::vector<float>> vectors;
+    std::deque<std::vector<Words>> panels;
+    std::vector<Layer> layers;
+    Network network;
+
+    float* keep(std::vector<float> numbers) { return vectors.emplace_back(std::move(numbers)).data(); }
+    float* norm(int64_t size) { return keep(random_numbers(size, 0.2f, 1)); }
+
+    Matrix matrix(int64_t num_outputs, int64_t num_inputs) {
+        Matrix made{nullptr, keep(random_numbers(round_up(num_outputs, BLOCK), 0.1f)), num_outputs, num_inputs};
+        made.panels = panels.emplace_back(made.width() / PANEL_WIDTH * made.panel_size<Format>()).data();
+        std::vector<typename Format::Source> weights;
+        for (float weight : random_numbers(num_outputs * num_inputs, 2 / std::sqrt(float(num_inputs))))
+            weights.push_back(std::is_same_v<Format, F32> ? weight : to_bf16(weight));
+        pack<Format>(made, weights.data(), Threads(3));
+        return made;
+    }
+
+public:
+    Model() {
+        const int64_t all_heads = NUM_HEADS * HEAD_SIZE;
+        for (int64_t window : {HIDDEN, int64_t{20}})
+            layers.push_back({matrix(all_heads, WIDTH), matrix(HEAD_SIZE, WIDTH), matrix(HEAD_SIZE, WIDTH), matrix(WIDTH, all_heads),
+                              matrix(INNER, WIDTH), matrix(INNER, WIDTH), matrix(WIDTH, INNER), norm(WIDTH), norm(WIDTH),
+                              norm(HEAD_SIZE), norm(HEAD_SIZE), window});
+        network = {layers.data(), matrix(VOCABULARY, WIDTH), norm(WIDTH), keep(random_numbers(HEAD_SIZE / 2, 0.5f, 0.5f)),
+                   NUM_LAYERS, NUM_HEADS, 1, HEAD_SIZE, 1e-5f};
+    }
+
+    Rows run(const Segment& segment, const int64_t* positions, const int64_t* node_positions, const float* embeddings, int num_threads) const {
+        std::vector<int64_t> outputs;
+        for (int64_t row = 0; row < segment.num_rows; row++) outputs.push_back(row);
+        const Layout layout{&segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows};
+        Rows logits(segment.num_rows, VOCABULARY);
+        const Threads threads(num_threads);
+        Pass<Format>(network, layout, threads).run(embeddings, logits[0]);
+        return logits;
+    }
+};
+
+// The rows from the first down to this one. The nodes form a binary tree below the trunk.
+std::vector<int64_t> path_to(int64_t row) {
+    std::vector<int64_t> path;
+    for (; row >= 0; row = row < TRUNK ? row - 1 : TRUNK + (row - TRUNK) / 2 - 1) path.insert(path.begin(), row);
+    return path;
+}
+
+template <class Format>
+bool check() {
+    constexpr int64_t NUM_ROWS = TRUNK + NUM_NODES;
+    const Model<Format> model;
+    const std::vector<float> embeddings = random_numbers(NUM_ROWS * WIDTH, 1);
+    std::vector<int64_t> positions, seen(NUM_ROWS * NUM_NODES, HIDDEN);
+    for (int64_t row = 0; row < NUM_ROWS; row++) {
+        const auto path = path_to(row);
+        positions.push_back(path.size() - 1);
+        for (size_t position = TRUNK; position < path.size(); position++) seen[row * NUM_NODES + path[position] - TRUNK] = position;
+    }
+    std::vector<Word> keys(NUM_LAYERS * ROOM * 2 * HEAD_SIZE), values(keys);
+    Rows together = model.run({keys.data(), values.data(), ROOM, TRUNK, NUM_ROWS, 0, NUM_ROWS}, positions.data(), seen.data(), embeddings.data(), 3);
+
+    bool is_equal = true;
+    for (int64_t row = 0; row < NUM_ROWS; row++) {
+        const auto path = path_to(row);
+        for (int64_t position = std::min(row, TRUNK); position < int64_t(path.size()); position++) {
+            const Segment plain{keys.data(), values.data(), ROOM, position + 1, position + 1, 0, 1};
+            for (int num_threads : {3, 1}) {  // with one KV head, three threads must share its queries
+                Rows alone = model.run(plain, &position, seen.data(), &embeddings[path[position] * WIDTH], num_threads);
+                is_equal &= std::memcmp(alone[0], together[path[position]], VOCABULARY * sizeof(float)) == 0;
+            }
+        }
+    }
+    for (int64_t token = 0; token < VOCABULARY; token++) std::printf("%.9g ", together[NUM_ROWS - 1][token]);
+    std::printf("\n");
+    return is_equal;
+}
+
+int main() {
+    const bool results[] = {check<F32>(), check<Bf16>(), check<Int8>()};
+    return !(results[0] && results[1] && results[2]);
+}

@@ -5,13 +5,12 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-import msgspec
-
 from edgespec._calls import CallSplitter
 from edgespec._drafting import Job
 from edgespec._reply import Chunk, Reply
 from edgespec._thinking import ThinkingSplitter
 from edgespec_protocols.errors import EdgespecError, ProtocolError
+from edgespec_protocols.features import fit_to
 from edgespec_protocols.messages import (
     ChatMessage,
     Commit,
@@ -57,18 +56,16 @@ class Request:
     _splitter: ThinkingSplitter = field(default_factory=lambda: ThinkingSplitter("answering"))
     _calls: CallSplitter | None = None
 
-    def to_message(self, request_id: int) -> Generate:
-        # Every option is spelled out, since the drafter must use the same values as the target.
-        values = msgspec.structs.asdict(self.options)
+    def to_message(self, request_id: int, target: Welcome) -> Generate:
+        """Raises `RequestError` if the verifier is too old for it."""
         if self.prompt_ids:  # rendered again, a template that holds the date might differ
-            reply_ids, text = (
-                tuple(self.reply.token_ids),
-                "" if isinstance(self.prompt, str) else None,
-            )
-            return Generate(request_id, (), values, self.prompt_ids, reply_ids, text)
-        if isinstance(self.prompt, str):
-            return Generate(request_id, (), values, text=self.prompt)
-        return Generate(request_id, tuple(self.prompt), values)
+            text = "" if isinstance(self.prompt, str) else None
+            message = Generate(request_id, (), {}, self.prompt_ids, (*self.reply.token_ids,), text)
+        elif isinstance(self.prompt, str):
+            message = Generate(request_id, (), {}, text=self.prompt)
+        else:
+            message = Generate(request_id, tuple(self.prompt), {})
+        return fit_to(target, message, self.options)
 
     def to_task(self, target: Welcome) -> Task:
         vocabulary = target.vocab_size, target.end_tokens, target.pieces

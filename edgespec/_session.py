@@ -23,7 +23,13 @@ from edgespec._request import Event, Prompt, Request
 from edgespec._stats import count_commit, note_link
 from edgespec_protocols import codec, errors
 from edgespec_protocols.block import Block
-from edgespec_protocols.errors import BusyError, EdgespecError, LinkError, ReplyTimeoutError
+from edgespec_protocols.errors import (
+    BusyError,
+    EdgespecError,
+    LinkError,
+    ReplyTimeoutError,
+    RequestError,
+)
 from edgespec_protocols.messages import (
     Cancel,
     Commit,
@@ -89,7 +95,8 @@ class Session:
         if self._drafting:
             self._drafting.report(reply.stats)
         request = Request(prompt, options, listener, reply, self._loop.time())
-        codec.encode(request.to_message(0))  # what cannot be sent is refused now, link or no link
+        # What cannot be sent is refused now, link or no link.
+        codec.encode(request.to_message(0, self.target))
         if timeout_s is not None:
             error = ReplyTimeoutError(f"The reply took over {timeout_s:g} s. Allow it more time.")
             request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
@@ -133,7 +140,7 @@ class Session:
         while True:
             try:
                 self.channel = self.channel or await self._reconnect()
-                for request in self._requests:
+                for request in list(self._requests):
                     self._ask(request)
                 await self.channel.listen(self._handle, lambda: bool(self._requests))
             except EdgespecError as error:
@@ -191,7 +198,10 @@ class Session:
     def _ask(self, request: Request) -> None:
         if self.channel and request.request_id is None and request in self._requests:
             request.request_id = next(self._request_ids)
-            self._send(request, request.to_message(request.request_id))
+            try:
+                self._send(request, request.to_message(request.request_id, self.target))
+            except RequestError as error:  # the verifier that took over is an older one
+                self._end(request, error)
 
     def _send(self, request: Request, message: Generate | Draft | Cancel) -> int:
         assert self.channel is not None

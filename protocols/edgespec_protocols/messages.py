@@ -6,7 +6,8 @@ that have defaults, since older peers skip what they do not know.
 A byte of msgpack can become a whole Python object, so whatever a peer can repeat has a bound.
 """
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
 
@@ -79,6 +80,25 @@ class Step(Struct, frozen=True, array_like=True):
     num_requests: Count = 1
 
 
+class Placement(Struct, frozen=True, array_like=True):
+    """Where and how a model runs, in words for people."""
+
+    CPU: ClassVar[str] = "CPU"
+    engine: Name
+    device: Name
+    precision: Name
+
+    @classmethod
+    def on(cls, engine: str, devices: Sequence[str], precision: str) -> Self:
+        """With no devices, it is on the CPU."""
+        counts = {name: devices.count(name) for name in devices}
+        names = [name if count == 1 else f"{count} x {name}" for name, count in counts.items()]
+        return cls(engine, " and ".join(names) or cls.CPU, precision)
+
+    def __str__(self) -> str:
+        return f"{self.engine} engine, {self.device}, {self.precision}"
+
+
 class _Message(Struct, frozen=True, array_like=True, tag=str.lower):
     pass
 
@@ -105,6 +125,9 @@ class Welcome(_Message, frozen=True):
     """The target's vocabulary, sent only when the client's digest differs."""
     draft: Name | None = None
     """The hub id of a draft model that suits the target."""
+    features: Annotated[tuple[Name, ...], Meta(max_length=1024)] | None = None
+    """What a client may send; see features.py. Release 0.1 sends neither this nor the next."""
+    placement: Placement | None = None
 
 
 class Generate(_Message, frozen=True):

@@ -14,6 +14,7 @@ from edgespec_protocols import codec
 from edgespec_protocols.block import Block
 from edgespec_protocols.connection import Connection, Role
 from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError
+from edgespec_protocols.features import FEATURES
 from edgespec_protocols.messages import (
     MAX_ERROR_CHARS,
     VERSION,
@@ -162,6 +163,8 @@ class Peer:
             step_seconds=verifier.cost.table(_NUM_TOLD_SIZES),
             pieces=tuple(tokenizer.pieces) if differs else None,
             draft=verifier.draft,
+            features=FEATURES,
+            placement=self._engine.placement,
         )
 
     async def _generate(self, message: Generate) -> None:

@@ -7,7 +7,6 @@ import threading
 from contextlib import ExitStack
 
 import pytest
-import torch
 import uvicorn
 from hypothesis import settings
 
@@ -15,6 +14,7 @@ from edgespec import AsyncClient
 from edgespec._gateway.app import make_app
 from edgespec._loop import BackgroundLoop
 from edgespec_engines.files import Model
+from edgespec_engines.installed import is_installed
 from edgespec_engines.interface import Capacity
 from edgespec_engines.loading import load, prepare
 from edgespec_server.access import Access, Keys
@@ -22,14 +22,20 @@ from edgespec_server.daemon import listen
 from tests import tiny
 from tests.harness import make_verifier
 
+pytest_plugins = ["tests.skipping"]
+
 # Tests run side by side, and on tiny models further threads would only spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
-torch.set_num_threads(1)
 
 # A shell starts background jobs with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-HAS_GPU = torch.cuda.is_available()
+HAS_GPU = False
+if is_installed("torch"):
+    import torch
+
+    torch.set_num_threads(1)
+    HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton then runs its kernels' source on the CPU
     os.environ["TRITON_INTERPRET"] = "1"
 
@@ -48,7 +54,9 @@ def _private_cache(tmp_path_factory):
     """Also keeps the user's own settings out."""
     for name in [name for name in os.environ if name.startswith("EDGESPEC_")]:
         del os.environ[name]
-    cache = tmp_path_factory.mktemp("cache")
+    base = tmp_path_factory.getbasetemp()  # the workers share one, to compile each kernel once
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    cache.mkdir(exist_ok=True)
     (cache / "config.toml").touch()
     os.environ.update(EDGESPEC_CACHE_DIR=str(cache), EDGESPEC_CONFIG=str(cache / "config.toml"))
 

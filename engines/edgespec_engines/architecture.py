@@ -36,6 +36,14 @@ def windows(config: Config) -> list[int | None]:
     return [window if slide else None for slide in slides]
 
 
+def window_period(config: Config) -> int | None:
+    """Return n if just every nth layer sees all of the context."""
+    is_full = [window is None for window in windows(config)]
+    period = is_full.index(True) + 1 if any(is_full) else 0
+    is_regular = period and is_full == [(n + 1) % period == 0 for n in range(len(is_full))]
+    return period if is_regular else None
+
+
 def read_rope(config: Config, layer_type: str = "full_attention") -> Config:
     """Both spellings as one. Where they differ the older wins, as it does in transformers."""
     newer: Config = config.get("rope_parameters") or {}
@@ -44,16 +52,23 @@ def read_rope(config: Config, layer_type: str = "full_attention") -> Config:
         raise ModelError("The model's config.json has RoPE settings that are no object. Check it.")
     rope: Config = {**newer.get(layer_type, newer), **older}
     rope["rope_type"] = older.get("type") or rope.get("rope_type") or rope.get("type", "default")
+    rope.setdefault("rope_theta", _older_theta(config, layer_type))
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
     return rope
 
 
+def _older_theta(config: Config, layer_type: str) -> float:
+    if layer_type == "sliding_attention":
+        return float(config.get("rope_local_base_freq", 1e4))
+    usual = 1e6 if config.get("model_type") in ("mixtral", "gemma3_text") else 1e4
+    return float(config.get("rope_theta", usual))
+
+
 def rope_divisors(rope: Config, size: int) -> NDArray[np.float32] | None:
     """Return what Llama 3's scaling divides the frequencies by, or None if there is no scaling."""
-    if (kind := rope["rope_type"]) == "default":
+    if rope["rope_type"] == "default":
         return None
-    if kind != "llama3":
-        raise NotImplementedError(f"it scales RoPE by the {kind!r} method")
+    assert rope["rope_type"] == "llama3"
     # Slow waves are stretched by the whole factor, fast ones not at all, with a ramp between.
     wavelengths = 2 * math.pi * rope["rope_theta"] ** (np.arange(0, size, 2) / size)
     turns = rope["original_max_position_embeddings"] / wavelengths

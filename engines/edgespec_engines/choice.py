@@ -1,81 +1,74 @@
-"""Which engine runs a model folder, when the user names none."""
+"""Which engine runs a model folder. Its config.json is enough, so this comes before a download."""
 
-import os
 import platform
-import re
-import shutil
 import sys
-from importlib.util import find_spec
-from pathlib import Path
+from collections.abc import Collection
 
+from edgespec_engines import gpu
 from edgespec_engines.architecture import Config
 from edgespec_engines.catalog import Dtype, EngineName
-from edgespec_engines.cpu import settings as cpu_settings
 from edgespec_engines.cpu.kernel import load_kernel
-from edgespec_engines.mlx import settings as mlx_settings
+from edgespec_engines.files import Progress
+from edgespec_engines.installed import is_installed, require
+from edgespec_engines.traits import FAMILIES, why_unfit
+from edgespec_protocols.errors import ModelError
 
-_PACKAGES = {"torch": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
+_WITH_Q4 = ("llama", "mlx")
 
 
-def why_not(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> str | None:
-    """Return what rules an engine out, as far as that is known before a download."""
-    if engine == "llama":
-        return None
-    if not all(map(find_spec, _PACKAGES.get(engine, ()))):
-        return f"The {engine} engine is not installed. Install edgespec's `{engine}` extra."
-    if is_gguf:
-        return f"The {engine} engine runs safetensors, not GGUF. Use the llama engine."
-    if engine != "mlx" and dtype == "q4":
-        return f"The {engine} engine runs f32, bf16 or q8. Use the llama engine."
-    if engine == "cpu":
+def check_named(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> None:
+    """Raise `ModelError` if the user's choice is ruled out for any model of this form."""
+    if is_gguf and engine != "llama":
+        raise ModelError(f"The {engine} engine runs safetensors, not GGUF. Use the llama engine.")
+    if dtype == "q4" and engine not in _WITH_Q4:
+        raise ModelError(f"The {engine} engine runs f32, bf16 or q8. Use the llama engine.")
+
+
+def rank_engines(dtype: Dtype | None, *, is_draft: bool) -> list[EngineName]:
+    """Return the engines that have this precision, the fastest on this machine first."""
+    ranked: list[EngineName]
+    if is_apple_silicon():
+        ranked = ["mlx", "llama", "torch", "cpu"]
+    # A draft model is small, so torch's Python would be most of its step.
+    elif not is_draft and dtype != "q8" and gpu.torch_has_one():
+        ranked = ["torch", "llama", "cpu"]
+    elif gpu.llama_has_one():
+        ranked = ["llama", "torch", "cpu"]
+    else:
+        ranked = ["cpu", "llama", "torch"]
+    return [engine for engine in ranked if dtype != "q4" or engine in _WITH_Q4]
+
+
+def choose_engine(
+    name: str, config: Config, ranked: Collection[EngineName], progress: Progress
+) -> EngineName:
+    """Return the first engine that runs the model here, or raise `ModelError` with the remedy."""
+    problems = []
+    for engine in (one for one in ranked if not why_unfit(one, config)):
         try:
-            load_kernel()
-        except OSError as error:
-            return (
-                f"Could not build the CPU kernel ({error}). "
-                "Install a C++ compiler with OpenMP, or use the llama engine."
-            )
-    return None
+            require(engine, name)
+            if engine == "cpu":
+                load_kernel(progress)
+        except ModelError as error:
+            problems.append(error)
+        else:
+            return engine
+    if problems:
+        raise problems[0]
+    widest = "torch" if "torch" in ranked else next(iter(ranked))
+    subject = f"The {widest} engine cannot run" if len(ranked) == 1 else "No engine runs"
+    others = "another engine or dtype, or " if len(ranked) == 1 else ""
+    raise ModelError(
+        f"{subject} the safetensors of {name}: {why_unfit(widest, config)}. "
+        f"Try {others}a GGUF file of it, which on the hub is OWNER/NAME:QUANT."
+    )
 
 
-def why_unfit(engine: EngineName, config: Config) -> str | None:
-    """Return what rules an engine out for a model. The other two find that out as they load it."""
-    if engine == "cpu":
-        return cpu_settings.why_unfit(config)
-    return mlx_settings.why_unfit(config) if engine == "mlx" else None
+def is_apple_silicon() -> bool:
+    return (sys.platform, platform.machine()) == ("darwin", "arm64")
 
 
-def rank_engines(config: Config, dtype: Dtype | None, *, is_draft: bool) -> list[EngineName]:
-    """Return the installed engines, best first. `llama` may still find that it cannot convert."""
-    from edgespec_engines.llama.native import has_gpu
-
-    if "quantization" in config:  # MLX's own format
-        return ["mlx"]
-    ranked: list[EngineName] = ["llama", "torch"]
-    if sys.platform == "darwin" and platform.machine() == "arm64":
-        ranked.insert(0, "mlx")
-    elif not is_draft and dtype != "q8" and _torch_has_gpu():
-        ranked.reverse()
-    elif not has_gpu() and not why_not("cpu", dtype, is_gguf=False):
-        # A draft model is small, so torch's Python would be most of its step. Elsewhere than on
-        # x86, llama.cpp has int8 instructions that our kernel lacks.
-        if not is_draft:
-            ranked = ["cpu", "torch", "llama"]
-        elif platform.machine() == "x86_64":
-            ranked.insert(0, "cpu")
-    return [
-        engine
-        for engine in ranked
-        if not (why_not(engine, dtype, is_gguf=False) or why_unfit(engine, config))
-    ]
-
-
-def _torch_has_gpu() -> bool:
-    """Decide without importing torch, which the device's process has no other use for."""
-    if not ((spec := find_spec("torch")) and spec.origin):
-        return False
-    facts = Path(spec.origin).with_name("version.py").read_text(encoding="utf-8")
-    is_built_for_one = re.search(r"^(cuda|hip)\b.*= *['\"]", facts, re.MULTILINE)
-    has_driver = shutil.which("nvidia-smi") or any(map(os.path.exists, _GPU_DEVICES))
-    return bool(is_built_for_one and has_driver)
+def can_run(family: str) -> bool:
+    """Return whether an installed engine runs the safetensors of a family's usual models."""
+    ranked = rank_engines(None, is_draft=True)
+    return any(is_installed(engine) and family in FAMILIES[engine] for engine in ranked)

@@ -3,74 +3,101 @@
 Only weights and settings are fetched, never code.
 """
 
+import json
 import re
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from edgespec_engines.catalog import TORCH_FAMILIES
+from edgespec_engines.architecture import Config
+from edgespec_engines.cache import NOT_WRITABLE, cached_file
 from edgespec_engines.files import SPLIT_SUFFIX, Progress, parts_of
 from edgespec_engines.folder import read_json
+from edgespec_engines.names import explain_bare_name
 from edgespec_protocols.errors import ModelError
 
 _WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "*chat_template*.jinja")
 _WEIGHTS = "model*.safetensors*"
 _REQUIRED = ("tokenizer.json", "tokenizer_config.json")
+_CHECK_TIMEOUT_S = 5  # for a model that is here, and can do without the answer
+_TIMEOUT_S = 30
 
 
 def find_cached(model: str) -> Path | None:
-    """Return a finished download, so that a start needs no network."""
-    from huggingface_hub import constants, try_to_load_from_cache
+    """Return a finished download. The hub is asked once what belongs to it, if it can be."""
+    repo, _, quant = model.partition(":")
+    for snapshot in _snapshots(repo, is_any_revision=bool(quant)):
+        with suppress(ModelError):  # it lacks what is asked for
+            sizes = _expected_sizes(repo, snapshot, is_gguf=bool(quant))
+            names = _gguf_files(repo, quant, sizes) if quant else _folder_files(repo, sizes)
+            if all(_has_size(snapshot / name, sizes.get(name)) for name in names):
+                return snapshot / names[0] if quant else snapshot
+    return None
+
+
+def download(model: str, progress: Progress, check_config: Callable[[Config], object]) -> Path:
+    """Return the model's folder or its first GGUF file, or raise `ModelError`.
+
+    `check_config` may refuse a folder before gigabytes are spent on it.
+    """
+    from huggingface_hub import hf_hub_download, model_info
 
     repo, _, quant = model.partition(":")
-    if quant:
-        snapshots = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}", "snapshots")
-        for snapshot in sorted(snapshots.glob("*"), key=lambda path: -path.stat().st_mtime):
-            firsts = _first_parts([path.as_posix() for path in snapshot.rglob("*.gguf")], quant)
-            parts = parts_of(Path(firsts[0])) if len({*map(_stem, firsts)}) == 1 else []
-            if parts and all(part.exists() for part in parts):
-                return parts[0]
-        return None
-    try:
-        config = try_to_load_from_cache(repo, "config.json")
-    except ValueError:  # not a valid id, which the download will report
-        return None
-    is_found = isinstance(config, str) and _is_complete(Path(config).parent)
-    return Path(str(config)).parent if is_found else None
-
-
-def download(model: str, progress: Progress) -> Path:
-    """Return the model's folder or its first GGUF file, or raise `ModelError`."""
-    from huggingface_hub import hf_hub_download, list_repo_files
-
-    repo, _, quant = model.partition(":")
-    try:
-        available = list_repo_files(repo)
-        names = _gguf_files(repo, quant, available) if quant else _folder_files(repo, available)
-        paths: list[str] = []
-        for name in names:
+    with _explaining(repo):
+        sizes = _list_files(repo, str(model_info(repo, timeout=_TIMEOUT_S).sha), _TIMEOUT_S)
+    paths: list[Path] = []
+    for name in _gguf_files(repo, quant, sizes) if quant else _folder_files(repo, sizes):
+        with _explaining(repo):
             bar = _bar(f"Downloading {repo} {name}", progress)
-            paths.append(hf_hub_download(repo, name, tqdm_class=bar))
-            if name == "config.json":  # before gigabytes are spent on it
-                _check_family(repo, Path(paths[-1]))
-    except ModelError:
-        raise
-    except Exception as error:  # the hub client passes on the errors of whichever HTTP library
-        raise ModelError(_explain(repo, error)) from None
-    return Path(paths[0]) if quant else Path(paths[0]).parent
+            paths.append(Path(hf_hub_download(repo, name, tqdm_class=bar)))
+            if not _has_size(paths[-1], sizes.get(name)):  # the hub client trusts its cache
+                hf_hub_download(repo, name, tqdm_class=bar, force_download=True)
+        if name == "config.json":
+            check_config(read_json(paths[-1]))
+    return paths[0] if quant else paths[0].parent
 
 
-def _check_family(repo: str, config: Path) -> None:
-    if (family := read_json(config).get("model_type")) not in TORCH_FAMILIES:
-        raise ModelError(
-            f"No engine runs the safetensors of {repo!r}, whose architecture is {family!r}. "
-            "Use a GGUF repository of it, as OWNER/NAME:QUANT."
-        )
+def _snapshots(repo: str, *, is_any_revision: bool) -> list[Path]:
+    from huggingface_hub import constants
+
+    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
+    with suppress(OSError, ValueError):
+        if is_any_revision:
+            return sorted((folder / "snapshots").iterdir(), key=lambda one: -one.stat().st_mtime)
+        return [*(folder / "snapshots").glob((folder / "refs" / "main").read_text().strip())]
+    return []
 
 
-def _is_complete(folder: Path) -> bool:
+def _list_files(repo: str, commit: str, timeout_s: float) -> dict[str, int]:
+    """Return the size of each file. A commit never changes, so its listing is kept."""
+    from huggingface_hub import RepoFile, list_repo_tree, model_info
+
+    def fetch(path: Path) -> None:
+        with _explaining(repo):
+            model_info(repo, revision=commit, timeout=timeout_s)  # the listing has no timeout
+            entries = list_repo_tree(repo, revision=commit, recursive=True)
+            sizes = {one.path: one.size for one in entries if isinstance(one, RepoFile)}
+        path.write_text(json.dumps(sizes))
+
+    return read_json(cached_file(f"listings/{commit}.json", fetch))
+
+
+def _expected_sizes(repo: str, snapshot: Path, *, is_gguf: bool) -> dict[str, int]:
+    """Without the hub, take a snapshot as it is, unless it plainly lacks something."""
+    with suppress(ModelError):
+        return _list_files(repo, snapshot.name, _CHECK_TIMEOUT_S)
+    files = filter(Path.is_file, snapshot.rglob("*")) if is_gguf or _looks_whole(snapshot) else ()
+    return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
+
+
+def _has_size(path: Path, size: int | None) -> bool:
+    return path.is_file() and path.stat().st_size == size
+
+
+def _looks_whole(folder: Path) -> bool:
     # Our downloads fetch the weights last. Other tools may have left any subset of the files.
     shards = list(folder.glob("model*.safetensors"))
     is_dspark = "num_target_layers" in read_json(folder / "config.json")  # which has no tokenizer
@@ -81,7 +108,7 @@ def _is_complete(folder: Path) -> bool:
     return not sharded or (has_index and total.isdigit() and len(shards) == int(total))
 
 
-def _folder_files(repo: str, available: Sequence[str]) -> list[str]:
+def _folder_files(repo: str, available: Collection[str]) -> list[str]:
     names = [name for pattern in _WANTED for name in available if fnmatch(name, pattern)]
     weights = [name for name in available if fnmatch(name, _WEIGHTS) and "/" not in name]
     if not weights or "config.json" not in names:
@@ -89,7 +116,7 @@ def _folder_files(repo: str, available: Sequence[str]) -> list[str]:
     return names + weights
 
 
-def _gguf_files(repo: str, quant: str, available: Sequence[str]) -> list[str]:
+def _gguf_files(repo: str, quant: str, available: Collection[str]) -> list[str]:
     firsts = _first_parts(available, quant)
     if len({_stem(name) for name in firsts}) != 1:
         count = "several GGUF files" if firsts else "no GGUF file"
@@ -114,11 +141,21 @@ def _stem(name: str) -> str:
     return SPLIT_SUFFIX.sub("", Path(name).name).removesuffix(".gguf")
 
 
-def _offer(repo: str, available: Sequence[str]) -> str:
+def _offer(repo: str, available: Collection[str]) -> str:
     quants = sorted({re.split("[-.]", _stem(name))[-1] for name in _models(available)})
     if not quants:
         return "Choose another repository."
     return f"Name one of its GGUF files, as in {repo}:{quants[-1]}. It has {', '.join(quants)}."
+
+
+@contextmanager
+def _explaining(repo: str) -> Iterator[None]:
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:  # the hub client passes on the errors of whichever HTTP library
+        raise ModelError(_explain(repo, error)) from None
 
 
 def _explain(repo: str, error: Exception) -> str:
@@ -136,12 +173,19 @@ def _explain(repo: str, error: Exception) -> str:
             "Unset it once, or give a local path."
         )
     if isinstance(error, errors.HFValidationError) or status in (401, 403, 404):
+        if "/" not in repo:
+            return explain_bare_name(repo)
         return (
             f"The model {repo!r} is neither a local path nor available on the Hugging Face hub. "
             "Check its spelling (owner/name), or run `hf auth login` if it is private."
         )
     if status:
         return f"The hub answered {status} for {repo!r}. Try again later."
+    if getattr(error, "errno", None) in NOT_WRITABLE:
+        return (
+            f"Cannot download {repo!r}, since {constants.HF_HUB_CACHE} cannot be written. "
+            "Check its permissions, or set HF_HOME to another folder."
+        )
     # The native downloader reports a full disk in words only.
     if re.search("No space left|not enough space|quota exceeded", str(error), re.IGNORECASE):
         return (

@@ -11,7 +11,7 @@ from itertools import accumulate
 from typing import Protocol, Self, runtime_checkable
 
 from edgespec_engines.template import ChatTemplate
-from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.messages import ChatMessage, Placement
 from edgespec_protocols.sampling import Logits, Sampler
 from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.tree import Node
@@ -152,8 +152,9 @@ class Engine(Protocol):
     name: str
     tokenizer: Tokenizer
     capacity: Capacity
+    placement: Placement
     backend: str
-    """What the model runs on, as far as that bears on its speed."""
+    """The build of what runs the model, as far as that bears on its speed."""
 
     def forward(self, feeds: Sequence[Feed]) -> list[Output]:
         """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.

@@ -1,33 +1,33 @@
 """The way in: a MODEL becomes a running engine. Heavy libraries load only here."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 from edgespec_engines import hub
+from edgespec_engines.architecture import Config
 from edgespec_engines.catalog import Dtype, EngineName
-from edgespec_engines.choice import rank_engines, why_not, why_unfit
+from edgespec_engines.choice import check_named, choose_engine, rank_engines
 from edgespec_engines.files import Model, Progress, no_progress, parts_of
 from edgespec_engines.fingerprint import fingerprint
 from edgespec_engines.folder import check_folder, read_json
+from edgespec_engines.installed import require
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.llama import UnconvertibleError
+from edgespec_engines.names import find_local
 from edgespec_protocols.errors import ModelError
 
 
-def locate(model: str, progress: Progress) -> Path:
+def locate(
+    model: str, progress: Progress, check_config: Callable[[Config], object] = lambda _: None
+) -> Path:
     """Return the model's file or folder, downloading it if need be. May raise `ModelError`."""
-    path = Path(os.path.expanduser(model))
-    if model and os.path.exists(path):
-        return parts_of(path)[0]
-    repo = model.partition(":")[0]
-    is_path = repo.endswith(".gguf") or repo.startswith((".", "~", "/")) or "\\" in model
-    if is_path or model.count("/") > 1:
-        raise ModelError(f"There is no file or folder {model!r}. Check the path.")
-    return hub.find_cached(model) or hub.download(model, progress)
+    return (
+        find_local(model) or hub.find_cached(model) or hub.download(model, progress, check_config)
+    )
 
 
 def prepare(
@@ -42,42 +42,36 @@ def prepare(
     for kind, value, choices in (("dtype", dtype, Dtype), ("engine", engine, EngineName)):
         if value not in (None, *get_args(choices)):
             raise ModelError(f"There is no {kind} {value!r}. Use {' or '.join(get_args(choices))}.")
-    path = os.path.expanduser(model)
-    is_gguf = not os.path.isdir(path) and (os.path.isfile(path) or ":" in model)
-    if engine and (obstacle := why_not(engine, dtype, is_gguf=is_gguf)):  # before any download
-        raise ModelError(obstacle)
-    source, name = locate(model, progress), Path(model).resolve().name
-    if not source.is_dir():
-        _check_gguf(source, dtype)
-        return Model("llama", source, name, fingerprint=fingerprint(source, ""))
+    local, name = find_local(model), Path(model).resolve().name
+    is_gguf = not local.is_dir() if local else ":" in model
+    if engine:
+        check_named(engine, dtype, is_gguf=is_gguf)
+    if engine or is_gguf:
+        require(engine or "llama", name)
+    if is_gguf:
+        _check_gguf(path := locate(model, progress), dtype)
+        return Model("llama", path, name, fingerprint=fingerprint(path, ""))
 
-    check_folder(source)
-    config = read_json(source / "config.json")
+    ranked = [engine] if engine else rank_engines(dtype, is_draft=is_draft)
 
-    def run_on(engine: EngineName) -> Model:
-        path, chosen = source, dtype or ("q8" if is_draft and engine != "torch" else "bf16")
-        if reason := why_unfit(engine, config):
-            raise ModelError(
-                f"The {engine} engine cannot run {name}: {reason}. "
-                "Leave the engine out, or try a GGUF file of it."
-            )
-        if engine == "llama":
-            from edgespec_engines.llama.cache import cached_gguf
+    def choose(config: Config) -> EngineName:
+        is_for_mlx = "quantization" in config and not engine  # even where MLX is slow
+        return choose_engine(name, config, ["mlx"] if is_for_mlx else ranked, progress)
 
-            path = cached_gguf(source, name, chosen, progress)
-        elif engine == "mlx":
-            _check_for_mlx(name, config, dtype)
-            if "quantization" in config:
-                return Model(engine, source, name, fingerprint=fingerprint(source, ""))
-        # The engines agree on float weights, but each quantises in its own way.
-        precision = chosen if chosen in ("f32", "bf16") else f"{chosen} on {engine}"
-        return Model(engine, path, name, chosen, fingerprint(source, precision))
-
-    *better, last = [engine] if engine else rank_engines(config, dtype, is_draft=is_draft)
-    for candidate in better:
-        with suppress(UnconvertibleError):
-            return run_on(candidate)
-    return run_on(last)
+    check_folder(folder := locate(model, progress, choose))
+    config = read_json(folder / "config.json")
+    while True:
+        chosen = choose(config)
+        if "quantization" in config:
+            _check_bits(name, config, dtype)
+            return Model(chosen, folder, name, fingerprint=fingerprint(folder, ""))
+        usual: Dtype = "q8" if is_draft and chosen != "torch" else "bf16"
+        try:
+            return _run_on(chosen, folder, name, dtype or usual, progress)
+        except UnconvertibleError:  # for its tokenizer or its tensors, of which a config is silent
+            ranked.remove(chosen)
+            if not ranked:
+                raise
 
 
 def prepare_target(
@@ -92,12 +86,25 @@ def prepare_target(
         return prepare(model, dtype, progress, engine=engine)
     if engine not in (None, "torch"):
         raise ModelError("A DSpark drafter runs on the torch engine only. Leave --engine out.")
+    require("torch", "A DSpark drafter")
     check_folder(folder := locate(dspark, progress))
     return replace(prepare(model, dtype, progress, engine="torch"), dspark=str(folder))
 
 
 def load(model: Model, capacity: Capacity, threads: int) -> Engine:
     """Load a prepared model, or raise `ModelError`."""
+    try:
+        return _load(model, capacity, threads)
+    except ModelError:
+        raise
+    except Exception as error:  # a broken or mismatched library can raise anything
+        raise ModelError(
+            f"The {model.engine} engine did not start: {error!r}. "
+            "Install edgespec again, in a new environment."
+        ) from error
+
+
+def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
     if model.engine == "cpu":
         from edgespec_engines.cpu.engine import CpuEngine
 
@@ -121,10 +128,19 @@ def load(model: Model, capacity: Capacity, threads: int) -> Engine:
         return loader.submit(LlamaEngine, model.path, capacity, threads).result()
 
 
-def _check_for_mlx(name: str, config: dict[str, Any], dtype: Dtype | None) -> None:
-    if obstacle := why_not("mlx", dtype, is_gguf=False):
-        raise ModelError(f"{name} is in MLX's own format. {obstacle}")
-    if dtype and "quantization" in config and dtype != f"q{config['quantization'].get('bits')}":
+def _run_on(engine: EngineName, folder: Path, name: str, dtype: Dtype, progress: Progress) -> Model:
+    path = folder
+    if engine == "llama":
+        from edgespec_engines.llama.cache import cached_gguf
+
+        path = cached_gguf(folder, name, dtype, progress)
+    # The engines agree on float weights, but each quantises in its own way.
+    precision = dtype if dtype in ("f32", "bf16") else f"{dtype} on {engine}"
+    return Model(engine, path, name, dtype, fingerprint(folder, precision))
+
+
+def _check_bits(name: str, config: Config, dtype: Dtype | None) -> None:
+    if dtype and dtype != f"q{config['quantization'].get('bits')}":
         raise ModelError(f"{name} is quantised already, and not to {dtype}. Leave the dtype out.")
 
 

@@ -112,12 +112,12 @@ def test_every_end_token_of_the_generation_config_counts(open_engine, folder):
     ("config", "reason"),
     [
         ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' method"),
-        ({"quantization_config": {}}, "already quantised"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "under dynamic RoPE"),
+        ({"quantization_config": {"bits": 4}}, "already quantised"),
     ],
 )
 def test_a_model_that_we_cannot_convert_points_to_gguf(tmp_path, config, reason):
-    with pytest.raises(ModelError, match=f"{reason}.*Use a GGUF file"):
+    with pytest.raises(ModelError, match=f"{reason}.*a GGUF file of it"):
         prepare(str(tiny.write_model(tmp_path / "tiny", **config)))
 
 

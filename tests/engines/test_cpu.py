@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from edgespec_engines import sequence
-from edgespec_engines.cpu.settings import FAMILIES
 from edgespec_engines.interface import Capacity, Feed
 from edgespec_engines.loading import load, prepare
+from edgespec_engines.traits import FAMILIES
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
@@ -48,7 +48,7 @@ def test_a_token_s_logits_are_the_same_to_the_bit_in_any_pass(
     np.testing.assert_array_equal(output.logits[0], expected)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES["cpu"])
 def test_each_precision_loses_no_more_than_it_must(
     kernel, open_engine, monkeypatch, tmp_path, family
 ):

@@ -7,10 +7,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from edgespec_engines.catalog import FAMILIES
-from edgespec_engines.cpu.settings import FAMILIES as CPU_FAMILIES
 from edgespec_engines.interface import Feed
 from edgespec_engines.loading import prepare
+from edgespec_engines.traits import FAMILIES
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import Started
 from tests import tiny
@@ -29,8 +28,8 @@ ENGINES = ["cpu", "llama", "torch", "mlx"]
 # As these families are released: with no window, which llama.cpp does not apply to them.
 UNWINDOWED = {"use_sliding_window": False, "layer_types": ["full_attention"] * 2}
 CASES = [
-    *((family, engine, {}) for family in FAMILIES for engine in ("torch", "mlx")),
-    *((family, "cpu", {}) for family in CPU_FAMILIES),
+    *((family, engine, {}) for family in FAMILIES["mlx"] for engine in ("torch", "mlx")),
+    *((family, "cpu", {}) for family in FAMILIES["cpu"]),
     ("llama", "cpu", {"attention_bias": True, "mlp_bias": True, "hidden_size": 72}),
     ("qwen2", "cpu", {"tie_word_embeddings": True}),
     ("gpt2", "torch", {}),

@@ -1,4 +1,5 @@
 import shutil
+from types import SimpleNamespace
 
 import httpx2
 import huggingface_hub
@@ -9,36 +10,60 @@ from edgespec_engines.files import no_progress
 from edgespec_engines.loading import locate, prepare
 from edgespec_protocols.errors import ModelError
 from tests import tiny
+from tests.pretend import pretend_missing
+
+COMMIT = "0" * 40
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    """Stands in for the hub. Returns the folder that its one model downloads to."""
-    source, snapshot = tiny.write_model(tmp_path / "source"), tmp_path / "snapshot"
-    (source / "training_args.bin").touch()
-    snapshot.mkdir()
+def source(tmp_path):
+    """What the hub has, under any name."""
+    folder = tiny.write_model(tmp_path / "source")
+    (folder / "training_args.bin").touch()
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    return folder
 
-    def download(repo, name, tqdm_class):
-        with tqdm_class(total=10, initial=4, desc=name) as bar:
-            bar.update(6)
-        return shutil.copy(source / name, snapshot)
 
-    def cached(repo, name):
-        return str(snapshot / name) if (snapshot / name).exists() else None
+@pytest.fixture
+def fetched():
+    return []
 
-    monkeypatch.setattr(
-        huggingface_hub, "list_repo_files", lambda _: [f.name for f in source.iterdir()]
-    )
+
+@pytest.fixture
+def hub(source, fetched, tmp_path, monkeypatch):
+    """Stands in for the hub and its client. Returns the folder that owner/tiny downloads to."""
+
+    def download(repo, name, tqdm_class, force_download=False):
+        folder = tmp_path / f"models--{repo.replace('/', '--')}"
+        path = folder / "snapshots" / COMMIT / name
+        for parent in (path.parent, folder / "refs"):
+            parent.mkdir(parents=True, exist_ok=True)
+        (folder / "refs" / "main").write_text(COMMIT)
+        if force_download or not path.exists():
+            with tqdm_class(total=10, initial=4, desc=name) as bar:
+                bar.update(6)
+            fetched.append(name)
+            shutil.copy(source / name, path)
+        return str(path)
+
+    def list_tree(*_, **__):
+        for path in filter(lambda one: one.is_file(), source.rglob("*")):
+            name = path.relative_to(source).as_posix()
+            yield huggingface_hub.RepoFile(path=name, size=path.stat().st_size, oid="")
+
+    monkeypatch.setenv("EDGESPEC_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: SimpleNamespace(sha=COMMIT))
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", list_tree)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
-    return snapshot
+    return tmp_path / "models--owner--tiny" / "snapshots" / COMMIT
 
 
 def fail_with(monkeypatch, error):
-    def fail(_):
+    def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
+    monkeypatch.setattr(huggingface_hub, "model_info", fail)
 
 
 def http_error(kind, status):
@@ -56,10 +81,65 @@ def test_a_download_shows_progress_and_is_then_used_offline(hub, monkeypatch, ca
     assert locate("owner/tiny", no_progress) == hub
 
 
-def test_an_unfinished_download_is_completed(hub):
+@pytest.mark.parametrize("keep_bytes", [None, 0, 100])
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "tokenizer.json", "chat_template.jinja"]
+)
+def test_whatever_was_half_fetched_is_fetched(hub, source, fetched, tmp_path, name, keep_bytes):
     locate("owner/tiny", no_progress)
+    shutil.rmtree(tmp_path / "cache")  # as if another program had downloaded it
+    (hub / name).unlink()
+    if keep_bytes is not None:
+        (hub / name).write_bytes((source / name).read_bytes()[:keep_bytes])
+    fetched.clear()
+    assert (locate("owner/tiny", no_progress), fetched) == (hub, [name])
+    assert (hub / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_offline_another_program_s_download_is_used_if_it_looks_whole(hub, tmp_path, monkeypatch):
+    locate("owner/tiny", no_progress)
+    shutil.rmtree(tmp_path / "cache")
+    fail_with(monkeypatch, ConnectionError())
+    assert locate("owner/tiny", no_progress) == hub
     (hub / "model.safetensors").rename(hub / "model-00001-of-00002.safetensors")
-    assert (locate("owner/tiny", no_progress) / "model.safetensors").exists()
+    with pytest.raises(ModelError, match="Check the network"):
+        locate("owner/tiny", no_progress)
+
+
+@pytest.mark.parametrize(
+    ("model", "family", "message", "files"),
+    [
+        ("owner/tiny:Q8_0", "llama", "needs the llama engine.*Install it with", []),
+        ("owner/tiny", "gemma2", "needs the (torch|mlx) engine.*Install it", ["config.json"]),
+        ("owner/tiny", "mamba", "No engine runs.*'mamba'", ["config.json"]),
+    ],
+)
+def test_no_weights_are_fetched_for_a_model_that_cannot_run(
+    hub, source, fetched, monkeypatch, model, family, message, files
+):
+    pretend_missing(monkeypatch, "llama", "torch", "mlx")
+    config = source / "config.json"
+    config.write_text(config.read_text().replace('"llama"', f'"{family}"'))
+    with pytest.raises(ModelError, match=message):
+        prepare(model)
+    assert fetched == files
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("qwen3:8b", "Ollama's names do not work here"),
+        ("llama3.2", "Ollama's names do not work here"),
+        ("https://ollama.com/library/qwen3", "Ollama's names do not work here"),
+        ("hf.co/owner/m-GGUF:Q4_K_M", "address: owner/m-GGUF:Q4_K_M$"),
+        ("https://huggingface.co/owner/m/tree/main", "address: owner/m$"),
+        ("huggingface.co/owner/m/blob/main/m-Q8_0.gguf", "address: owner/m:m-Q8_0$"),
+    ],
+)
+def test_a_name_in_another_program_s_style_is_explained(hub, monkeypatch, model, message):
+    fail_with(monkeypatch, http_error(errors.RepositoryNotFoundError, 404))
+    with pytest.raises(ModelError, match=message):
+        prepare(model)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +152,7 @@ def test_an_unfinished_download_is_completed(hub):
         (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE is set"),
         (RuntimeError("I/O error: No space left on device (os error 28)"), "set HF_HOME"),
         (OSError(28, "No space left on device"), "Free some disk space"),
+        (OSError(30, "Read-only file system"), "cannot be written.*HF_HOME"),
     ],
 )
 def test_hub_failures_name_the_remedy(hub, monkeypatch, error, message):
@@ -105,21 +186,13 @@ GGUFS = [
 
 
 @pytest.fixture
-def gguf_hub(tmp_path, monkeypatch):
+def gguf_hub(hub, source, fetched):
     """Returns the names of the files that get downloaded."""
-    names = []
-
-    def download(repo, name, tqdm_class):
-        path = tmp_path / "models--owner--m/snapshots/0" / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.touch()
-        names.append(name)
-        return str(path)
-
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda _: GGUFS)
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    return names
+    shutil.rmtree(source)
+    for name in GGUFS:
+        (source / name).parent.mkdir(parents=True, exist_ok=True)
+        (source / name).touch()
+    return fetched
 
 
 @pytest.mark.parametrize(
@@ -131,7 +204,7 @@ def test_a_gguf_model_is_fetched_by_its_quant_with_all_its_parts(gguf_hub, quant
     assert (locate(f"owner/m:{quant}", no_progress), gguf_hub) == (first, files)
     assert first.as_posix().endswith(files[0])
     max(first.parent.glob("*.gguf")).unlink()
-    assert (locate(f"owner/m:{quant}", no_progress), gguf_hub) == (first, files * 2)
+    assert (locate(f"owner/m:{quant}", no_progress), gguf_hub) == (first, [*files, files[-1]])
 
 
 @pytest.mark.parametrize(

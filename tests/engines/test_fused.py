@@ -10,12 +10,12 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from edgespec_engines.catalog import FAMILIES
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.interface import Capacity, Feed
 from edgespec_engines.torch import weights
 from edgespec_engines.torch.engine import TorchEngine
 from edgespec_engines.torch.weights import load_network
+from edgespec_engines.traits import FAMILIES
 from edgespec_protocols.tree import DraftTree
 from tests import tiny
 from tests.engines.test_engine import grow
@@ -88,7 +88,7 @@ class Launches(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES["mlx"])
 def test_a_model_that_is_replayed_never_exchanges_values_with_the_host(tmp_path, family):
     """A graph could not record that. Experts are chosen on the host, so they are not replayed."""
     write_family(tmp_path, family)
@@ -116,7 +116,7 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES["mlx"])
 def test_on_a_card_bf16_is_fused_by_default_and_close_to_plain(open_engine, tmp_path, family):
     write_family(tmp_path, family)
     assert open_engine(on_torch(tmp_path, "bf16"))._is_fused

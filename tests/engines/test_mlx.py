@@ -1,5 +1,6 @@
 import shutil
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
@@ -49,6 +50,28 @@ def test_the_cache_takes_back_what_is_dropped(open_engine, target_folder):
         engine.rewind(sequence, 0)
         engine.rewind(99, 0)
     assert engine._cells._num_users.tolist() == [0] * len(TOKENS)
+
+
+def test_dead_buffers_do_not_pile_up_and_closing_frees_the_model(open_engine, target_folder):
+    before = mx.get_active_memory()
+    engine, sizes = open_engine(prepare(str(target_folder), "f32", engine="mlx")), []
+    for length in range(20, 60):
+        engine.forward([Feed(0, range(length))])
+        engine.rewind(0, 0)
+        sizes.append(mx.get_cache_memory())
+    assert min(sizes[20:]) < sizes[0]
+    engine.close()
+    assert (mx.get_active_memory() <= before, mx.get_cache_memory()) == (True, 0)
+
+
+def test_the_weights_are_wired_where_the_device_says_how_much(
+    open_engine, target_folder, monkeypatch
+):
+    limits = []
+    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 5})
+    monkeypatch.setattr(mx, "set_wired_limit", limits.append)
+    open_engine(prepare(str(target_folder), engine="mlx"))
+    assert limits == [5]
 
 
 @pytest.mark.parametrize(

@@ -7,11 +7,10 @@ from tokenizers import Tokenizer, decoders, models
 
 from edgespec import Client
 from edgespec_engines import sequence
-from edgespec_engines.catalog import FAMILIES
-from edgespec_engines.cpu.kernel import load_kernel
 from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.interface import Feed
 from edgespec_engines.torch import network, weights
+from edgespec_engines.traits import FAMILIES
 from edgespec_protocols.errors import ModelError
 from tests import tiny
 from tests.families import on_torch, write_family
@@ -39,7 +38,7 @@ def test_the_embedded_verifier_runs_on_torch(open_engine, target_folder, target_
     assert reply.stats.draft_problem is None
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", FAMILIES["mlx"])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bf16", 0.03), ("q8", 0.15)])
 def test_packed_weights_lose_no_more_than_their_precision(
     open_engine, on_cpu, tmp_path, family, dtype, tolerance
@@ -68,7 +67,6 @@ def test_without_a_compiler_bf16_runs_plainly_and_q8_says_why_not(
     open_engine, on_cpu, target_folder, monkeypatch, caplog
 ):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    monkeypatch.setattr(weights, "load_kernel", load_kernel.__wrapped__)
     engines = [open_engine(on_torch(target_folder, dtype)) for dtype in ("f32", "bf16")]
     exact, rounded = (one.forward([Feed(0, range(40, 90))])[0].logits[0] for one in engines)
     assert 0.99 < np.corrcoef(exact, rounded)[0, 1] < 1

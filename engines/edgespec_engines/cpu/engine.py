@@ -17,6 +17,7 @@ from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_
 from edgespec_engines.kv_cache import KVCache
 from edgespec_engines.layout import Layout
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import Placement
 from edgespec_protocols.sampling import Logits
 
 _SLOTS_AT_ONCE = 32  # the most that attention.h reads
@@ -53,6 +54,7 @@ class CpuEngine(KVCache):
         self.name, self._dtype, self._threads = model.name, model.dtype or "bf16", threads
         self._kernel, config = load_kernel(), read_json(model.path / "config.json")
         self.backend = self._kernel.name
+        self.placement = Placement("cpu", Placement.CPU, self._dtype)
         try:
             self._network = Network(self._kernel, model.path, config, self._dtype)
             self.capacity = capacity.within(config["max_position_embeddings"])

@@ -98,7 +98,7 @@ class Network:
 
 
 def _frequencies(config: Config, size: int) -> NDArray[np.float32]:
-    rope = {"rope_theta": config.get("rope_theta", 10_000)} | architecture.read_rope(config)
+    rope = architecture.read_rope(config)
     frequencies = float(rope["rope_theta"]) ** -(np.arange(0, size, 2) / size)
     divisors = architecture.rope_divisors(rope, size)
     return np.asarray(frequencies if divisors is None else frequencies / divisors, np.float32)

@@ -81,14 +81,7 @@ def dtype_of(path: Path) -> Dtype | None:
 
 def _add_architecture(writer: gguf.GGUFWriter, config: Config) -> NDArray[np.float32] | None:
     """Write the model's shape. Returns the divisors of its RoPE frequencies, if it has any."""
-    family = config.get("model_type")
-    # Without its window, which llama.cpp would not apply, Mistral is Llama.
-    if family != "llama" and (family != "mistral" or config.get("sliding_window", 4096)):
-        raise NotImplementedError(f"its architecture is {family!r}, not 'llama'")
-    if config.get("hidden_act", "silu") != "silu" or "quantization_config" in config:
-        raise NotImplementedError("it is already quantised, or its activation is not SiLU")
-    head_dim = head_size(config)
-    rope = {"rope_theta": config.get("rope_theta", 10_000)} | read_rope(config)
+    head_dim, rope = head_size(config), read_rope(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -110,14 +103,16 @@ def _plan(folder: Path, config: Config, dtype: Dtype) -> list[_Tensor]:
     tensors = []
     for file in sorted(folder.glob("model*.safetensors")):
         for source_name, source in SafetensorsLocal(file).tensors.items():
-            is_tied = source_name == "lm_head.weight" and config.get("tie_word_embeddings")
-            if is_tied or source_name.endswith("inv_freq"):
+            if source_name.endswith("inv_freq"):
                 continue
             name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
             if name is None or source.dtype not in _SOURCE_QUANTS:
                 raise NotImplementedError(f"it has a tensor {source_name} in {source.dtype}")
             heads = rotary_heads.get(source_name.split(".")[-2], 0)
             tensors.append(_Tensor(name, source, _choose_quant(name, source.shape, dtype), heads))
+    has_output_layer = any(tensor.name == "output.weight" for tensor in tensors)
+    if not (has_output_layer or config.get("tie_word_embeddings")):
+        raise KeyError("lm_head.weight")  # llama.cpp would use the embeddings in its place
     return tensors
 
 

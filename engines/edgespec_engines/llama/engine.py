@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
+import gguf
 import llama_cpp
 import numpy as np
 
@@ -14,6 +15,7 @@ from edgespec_engines.llama import native
 from edgespec_engines.llama.lanes import Lanes, Row
 from edgespec_engines.llama.tokenizer import LlamaTokenizer
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import Placement
 from edgespec_protocols.sampling import Logits
 from edgespec_protocols.tree import Node
 
@@ -27,6 +29,7 @@ class LlamaEngine:
             self.tokenizer: Tokenizer = LlamaTokenizer(model)
             self.capacity = capacity.within(llama_cpp.llama_model_n_ctx_train(model))
             self.backend = llama_cpp.llama_print_system_info().decode()
+            self.placement = Placement.on("llama", native.gpu_names(), _precision(model))
             self._context = _create_context(model, self.capacity, threads, resources)
             memory = llama_cpp.llama_get_memory(self._context)
             if memory is None or llama_cpp.llama_model_has_encoder(model):  # also diffusion
@@ -107,6 +110,12 @@ def _load_model(path: Path, resources: ExitStack) -> llama_cpp.llama_model_p:
             "draft. Use a model with attention layers only."
         )
     return model
+
+
+def _precision(model: llama_cpp.llama_model_p) -> str:
+    """Return it as GGUF files are named, such as Q4_K_M."""
+    names = {kind.value: kind.name.partition("_")[2] for kind in gguf.LlamaFileType}
+    return names.get(llama_cpp.llama_model_ftype(model), "its file's precision")
 
 
 def _create_context(

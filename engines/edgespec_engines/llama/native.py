@@ -6,10 +6,12 @@ import logging
 from collections import deque
 
 import llama_cpp
+from llama_cpp._ggml import libggml
 
 logger = logging.getLogger(__name__)
 
 _ERROR_LEVEL = 4  # GGML_LOG_LEVEL_ERROR
+_GPU_TYPES = (1, 2)  # GGML_BACKEND_DEVICE_TYPE_GPU and _IGPU
 _errors: deque[str] = deque(maxlen=8)
 
 
@@ -28,10 +30,20 @@ def initialize() -> None:
     llama_cpp.llama_backend_init()
 
 
-def has_gpu() -> bool:
-    """Return whether llama.cpp was built for a GPU that this machine has."""
+def gpu_names() -> list[str]:
+    """Return the GPUs of this machine that llama.cpp was built for. It puts all layers on them."""
     initialize()
-    return bool(llama_cpp.llama_supports_gpu_offload())
+    # The binding does not cover ggml's list of devices.
+    get, kind, describe = (
+        ctypes.CFUNCTYPE(result, argument)((f"ggml_backend_dev_{name}", libggml))
+        for name, result, argument in (
+            ("get", ctypes.c_void_p, ctypes.c_size_t),
+            ("type", ctypes.c_int, ctypes.c_void_p),
+            ("description", ctypes.c_char_p, ctypes.c_void_p),
+        )
+    )
+    devices = map(get, range(libggml.ggml_backend_dev_count()))
+    return [describe(one).decode(errors="replace") for one in devices if kind(one) in _GPU_TYPES]
 
 
 def take_error() -> str:

@@ -1,5 +1,6 @@
 """The `Engine` on MLX."""
 
+import gc
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from mlx.nn.layers.quantized import quantize
 from mlx_lm.utils import load_model
 
 from edgespec_engines.architecture import Config, windows
+from edgespec_engines.cpu.weights import Weights
 from edgespec_engines.files import Model
 from edgespec_engines.folder import read_json
 from edgespec_engines.folder_tokenizer import FolderTokenizer
@@ -16,7 +18,9 @@ from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_
 from edgespec_engines.mlx import settings
 from edgespec_engines.mlx.cells import Cells
 from edgespec_engines.mlx.network import Network
+from edgespec_engines.mlx.runtime import Memory, guard_thread
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import Placement
 from edgespec_protocols.tree import Node
 
 _BITS = {"q8": 8, "q4": 4}
@@ -26,7 +30,8 @@ _GROUP_SIZE = 64
 class MlxEngine:
     def __init__(self, model: Model, capacity: Capacity) -> None:
         """Raises `ModelError`."""
-        config = read_json(model.path / "config.json")
+        guard_thread()
+        config, self._memory = read_json(model.path / "config.json"), Memory()
         try:
             module = _read(model, config)
             self._network: Network | None = Network(
@@ -39,16 +44,23 @@ class MlxEngine:
         self.name = model.name
         self.tokenizer: Tokenizer = FolderTokenizer(model.path)
         self.backend = f"mlx {mx.default_device()}"
+        self.placement = Placement(
+            "mlx", _device_name(), model.dtype or f"q{config['quantization'].get('bits')}"
+        )
         self._cells = Cells()
+        self._memory.sweep()  # of the weights as they were stored
 
     def forward(self, feeds: Sequence[Feed]) -> list[Output]:
         assert self._network is not None, "the engine is closed"
+        guard_thread()
         try:
             logits = self._network.run(self._cells.extend(feeds))
         except RuntimeError as error:  # which is what running out of memory raises
             self._network.clear()
             self._cells = Cells()
+            self._memory.sweep()
             raise ModelError(f"A pass of {self.name} failed: {error}") from None
+        self._memory.count_pass(sum(feed.size for feed in feeds))
         nothing = np.empty((0, len(self.tokenizer.pieces)), np.float32)
         return split_logits(feeds, nothing if logits is None else np.array(logits))
 
@@ -67,17 +79,25 @@ class MlxEngine:
 
     def close(self) -> None:
         self._network = None
+        gc.collect()  # the network and its modules refer to each other
+        self._memory.sweep()
 
 
 def _read(model: Model, config: Config) -> Any:
     module: Any
-    module, _ = load_model(model.path, lazy=True, model_config=settings.overrides(config))
+    overrides = settings.overrides(config, has_output_layer="lm_head.weight" in Weights(model.path))
+    module, _ = load_model(model.path, lazy=True, model_config=overrides)
     if model.dtype:  # else it is quantised already
         module.set_dtype(mx.float32 if model.dtype == "f32" else mx.bfloat16)
     if model.dtype in _BITS:
         quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
     mx.eval(module.parameters())
     return module
+
+
+def _device_name() -> str:
+    is_on_gpu = mx.default_device().type == mx.gpu
+    return str(mx.device_info().get("device_name", "GPU")) if is_on_gpu else Placement.CPU
 
 
 def _embedding_scale(model: Model, config: Config) -> float:

@@ -21,6 +21,7 @@ from edgespec_engines.torch.picking import pick_on_device
 from edgespec_engines.torch.plain import PlainRunner
 from edgespec_engines.torch.weights import load_dspark, load_network
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.messages import Placement
 from edgespec_protocols.tree import Node
 
 logger = logging.getLogger(__name__)
@@ -42,12 +43,8 @@ class TorchEngine:
         self.name = name
         self.tokenizer = tokenizer
         self.capacity = capacity.within(network.context_limit)
-        cards = [
-            torch.cuda.get_device_name(one.device)
-            for one in network.stages
-            if one.device.type == "cuda"
-        ]
-        self.backend = f"torch {torch.__version__} {network.device} {cards} {dspark is not None}"
+        self.placement = _place(network)
+        self.backend = f"torch {torch.__version__} {self.placement} {dspark is not None}"
         self._threads = threads
         self.proposes = dspark is not None
         self._drafter = Drafter(dspark, network, capacity.max_batch) if dspark else None
@@ -125,6 +122,14 @@ class TorchEngine:
         self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
         self.forward([Feed(0, [0])])  # the kernels are compiled on first use
         self.rewind(0, 0)
+
+
+def _place(network: Network) -> Placement:
+    """accelerate leaves on the CPU the layers that the cards have no room for."""
+    names = {"cpu": Placement.CPU, "mps": "Apple GPU"}
+    devices = dict.fromkeys(stage.device for stage in network.stages)
+    used = [names.get(one.type) or torch.cuda.get_device_name(one) for one in devices]
+    return Placement.on("torch", used, network.precision)
 
 
 def _can_fuse(network: Network) -> bool:

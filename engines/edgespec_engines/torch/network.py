@@ -42,9 +42,10 @@ outputs `[rows, heads, dim]`."""
 
 
 class Network:
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, precision: str) -> None:
         """Take a transformers model whose `attn_implementation` is `register_attention()`."""
         self._module, self.config = module, module.config
+        self.precision = precision
         self.context_limit: int = module.config.max_position_embeddings
         self.stages = self._find_stages()
         self.device = self.stages[0].device

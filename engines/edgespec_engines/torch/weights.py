@@ -1,4 +1,4 @@
-"""Loading a model onto the best device there is, if our attention is exact for it."""
+"""Loading a model onto the best device there is."""
 
 import logging
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from edgespec_engines.catalog import TORCH_FAMILIES, Dtype
+from edgespec_engines.catalog import Dtype
 from edgespec_engines.cpu.kernel import load_kernel
 from edgespec_engines.files import Model
 from edgespec_engines.torch.dspark.checkpoint import read_checkpoint
@@ -28,19 +28,13 @@ def load_network(model: Model) -> Network:
         module = _read(model, device_map, register_attention())
         if device_map is None and model.dtype != "f32":
             _tune_for_cpu(module, model.dtype or "bf16")
-        return Network(module)
+        return Network(module, model.dtype or "bf16")
 
 
 def load_config(model: Model) -> Any:
-    """Raises `ModelError`, also if our attention is not exact for the model."""
+    """Raises `ModelError`."""
     with _explaining(model):
-        config = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
-        if reason := _why_inexact(config):
-            raise ModelError(
-                f"The torch engine cannot run {model.name}: {reason}. "
-                "Try a GGUF file of it on the llama engine."
-            )
-        return config
+        return transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
 
 
 def load_module(model: Model) -> Any:
@@ -94,28 +88,12 @@ def _read(model: Model, device_map: Any, attention: str | None) -> Any:
     return module
 
 
-def _why_inexact(config: Any) -> str | None:
-    if config.model_type not in TORCH_FAMILIES:
-        return f"its architecture is {config.model_type!r}, not one of {', '.join(TORCH_FAMILIES)}"
-    if getattr(config, "quantization_config", None):
-        return "it is already quantised, which may let the requests in a pass change each other"
-    if getattr(config, "use_bidirectional_attention", False):
-        return "it does not write left to right"
-    rope = getattr(config, "rope_parameters", {})
-    for layer_rope in [rope] if "rope_type" in rope else rope.values():
-        if (kind := layer_rope["rope_type"]) in ("dynamic", "longrope"):
-            return f"under {kind} RoPE, the longest request in a pass would change the others"
-    return None
-
-
 def _tune_for_cpu(module: Any, dtype: Dtype) -> None:
     try:
         kernel = load_kernel()
-    except OSError as error:
-        problem = f"Could not build the CPU kernel ({error})."
-        remedy = "Install a C++ compiler with OpenMP, or use the llama engine."
+    except ModelError as error:
         if dtype == "q8":
-            raise ModelError(f"{problem} {remedy}") from None
-        logger.warning("%s Passes will be slow. %s", problem, remedy)
+            raise
+        logger.warning("Passes will be slow. %s", error)
     else:
         pack_weights(module, kernel, dtype)

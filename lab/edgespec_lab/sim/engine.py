@@ -14,7 +14,7 @@ from edgespec_engines.cost import StepCost
 from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
 from edgespec_engines.template import ChatTemplate
 from edgespec_lab.sim.traces import MISS, Trace
-from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.messages import ChatMessage, Placement
 from edgespec_protocols.sampling import Logits
 from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.tree import Node
@@ -60,6 +60,7 @@ class _Place(NamedTuple):
 class TraceEngine:
     name = "trace"
     backend = "simulated"
+    placement = Placement("simulated", "no device", "no precision")
 
     def __init__(
         self,

@@ -4,6 +4,7 @@ The names here are the whole public Python interface of edgespec.
 """
 
 import logging
+from importlib.metadata import version as _version
 
 from edgespec._client import AsyncClient, Client
 from edgespec._reply import Chunk, ParseError, Reply, Usage
@@ -24,6 +25,8 @@ from edgespec_protocols.errors import (
     VerifierError,
 )
 from edgespec_protocols.messages import Candidate, Logprobs, ToolCall
+
+__version__ = _version("edgespec")
 
 logging.getLogger("edgespec").addHandler(logging.NullHandler())  # else Python would print warnings
 

@@ -98,6 +98,12 @@ class _BaseClient:
         return self._device.target.model
 
     @property
+    def runs_on(self) -> str | None:
+        """Its engine, device and precision, in words. None if the verifier is too old to say."""
+        placement = self._device.target.placement
+        return str(placement) if placement else None
+
+    @property
     def context_length(self) -> int:
         """The tokens that a prompt and its reply may have together."""
         return self._device.target.context_length

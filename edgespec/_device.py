@@ -7,7 +7,7 @@ caller's own loop is, and any thread or loop may use it.
 import logging
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -18,12 +18,13 @@ from edgespec._drafting import Drafting
 from edgespec._embedded import EmbeddedVerifier, check_not_embedded
 from edgespec._loop import BackgroundLoop
 from edgespec._model import DraftModel
-from edgespec._pairing import Confirm, ask_for_draft, check_recommendation, describe_pair
+from edgespec._pairing import Confirm, describe_pair, follow_advice, greet
 from edgespec._request import Event, Prompt, Request
 from edgespec._session import Session
 from edgespec_engines.catalog import AUTO, DEFAULT_DRAFT, RETRIEVAL, Dtype, EngineName
 from edgespec_engines.cores import default_draft_threads
 from edgespec_engines.files import Progress
+from edgespec_engines.gpu import explain_idle_card
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError, RequestError
 from edgespec_protocols.messages import Welcome
@@ -75,13 +76,17 @@ class Device:
             resources.callback(self._loop.close)
             drafting = None
             if settings.draft is not None:
-                model = self._load_model(settings.draft, find_address)
+                thread = resources.enter_context(ThreadPoolExecutor(1, "drafter"))
+                model = self._load_model(settings.draft, find_address, thread)
                 if model:
                     resources.callback(model.engine.close)
-                thread = resources.enter_context(ThreadPoolExecutor(1, "drafter"))
+                    resources.callback(thread.shutdown)  # a running pass must end first
                 drafting = Drafting(Drafter(model, Retrieval()), thread, settings.draft_duty)
             self._session = self._loop.run(Session.open(find_address(), drafting))
             if drafting and (note := describe_pair(drafting.drafter.model, self.target)):
+                logger.warning("%s", note)
+            placement = self.target.placement if settings.server is None else None
+            if placement and (note := explain_idle_card(placement)):
                 logger.warning("%s", note)
             resources.callback(lambda: self._loop.run(self._session.close()))
             self._resources = resources.pop_all()
@@ -127,18 +132,23 @@ class Device:
         resources.callback(embedded.close)
         return embedded.wait
 
-    def _load_model(self, name: str, find_address: Callable[[], Address]) -> DraftModel | None:
-        given, is_recommended = self._settings, name == AUTO
-        if is_recommended:
-            is_default = given.server is None and given.model is None
-            name = DEFAULT_DRAFT if is_default else self._loop.run(ask_for_draft(find_address()))
+    def _load_model(
+        self, name: str, find_address: Callable[[], Address], thread: Executor
+    ) -> DraftModel | None:
+        given, is_advice = self._settings, name == AUTO
+        if is_advice and given.server is None and given.model is None:
+            name, is_advice = DEFAULT_DRAFT, False  # known without waiting for the verifier
+        elif is_advice:
+            name = self._loop.run(greet(find_address())).draft or RETRIEVAL
         if name == RETRIEVAL:
             return None
         try:
-            if is_recommended and given.server is not None:
-                check_recommendation(name, given.confirm)
+            if is_advice:
+                name = follow_advice(name, given.confirm, is_embedded=given.server is None)
             model = prepare(name, None, given.progress, engine=given.draft_engine, is_draft=True)
-            return DraftModel.load(model, self._draft_threads)
+            # Python waits for that thread as it exits. It would not wait for an asyncio client's
+            # loader, and ending a thread inside a native library aborts the process.
+            return thread.submit(DraftModel.load, model, self._draft_threads).result()
         except Exception as error:  # a broken native library can raise anything
             is_expected = isinstance(error, ModelError)
             self.draft_problem = str(error) if is_expected else f"It did not load: {error!r}."

@@ -9,13 +9,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from websockets.asyncio.client import ClientConnection, connect
-from websockets.exceptions import InvalidStatus, InvalidURI, WebSocketException
+from websockets.exceptions import InvalidMessage, InvalidStatus, InvalidURI, WebSocketException
 from websockets.uri import parse_uri
 
 from edgespec_protocols.codec import MAX_FRAME_BYTES
 from edgespec_protocols.errors import LinkError
 
 OPEN_TIMEOUT_S = 15
+_OPENAI_ERROR = re.compile(rb'\{"error": ?\{"message":')
+_NOT_A_GATEWAY = (
+    "A gateway is for editors and agents; edgespec itself connects to the address that "
+    "`edgespec serve` prints."
+)
 
 
 class UnreachableError(LinkError):
@@ -38,7 +43,8 @@ async def dial(address: Address) -> ClientConnection:
     try:
         uri = parse_uri(url)
     except (InvalidURI, ValueError):
-        raise LinkError(f"{url!r} is not a verifier's address. Use ws://HOST:PORT.") from None
+        hint = f" {_NOT_A_GATEWAY}" if url.startswith("http") else ""
+        raise LinkError(f"{url!r} is not a verifier's address. Use ws://HOST:PORT.{hint}") from None
     if api_key and not re.fullmatch(r"[!-~]+", api_key):
         raise LinkError("The API key has spaces or characters beyond ASCII. Copy it again.")
     address.check()
@@ -61,10 +67,13 @@ async def dial(address: Address) -> ClientConnection:
         )
     except InvalidStatus as error:
         status = error.response.status_code
-        if status == 401:
-            raise LinkError(f"The verifier at {url} wants a valid API key. Pass its key.") from None
+        is_gateway = status < 500 and _OPENAI_ERROR.match(error.response.body or b"")
+        if status == 401 and not is_gateway:
+            raise LinkError(_explain_refused_key(url, api_key)) from None
         cause = f"it answered HTTP {status}"
-        if status == 429:
+        if is_gateway:
+            cause, remedy = "what answers there is a gateway, with OpenAI's API", _NOT_A_GATEWAY
+        elif status == 429:
             remedy = "This key has too many connections. Close some."
     except ssl.SSLCertVerificationError as error:
         cause = f"its certificate is not trusted ({error.verify_message})"
@@ -73,11 +82,25 @@ async def dial(address: Address) -> ClientConnection:
         )
     except TimeoutError:
         cause = f"no answer in {OPEN_TIMEOUT_S} s"
+    except (ssl.SSLError, ConnectionResetError, InvalidMessage) as error:
+        # This is also how each end of a connection looks to the other, if only one speaks TLS.
+        if not uri.secure:
+            cause = "it closed the connection without an answer"
+            remedy = f"If it serves TLS, use wss://. {remedy}"
+        else:
+            cause = f"TLS failed ({getattr(error, 'reason', None) or 'the connection was dropped'})"
+            remedy = "If it was started without --tls-cert, use ws://."
     except ConnectionError as error:
         cause = os.strerror(error.errno) if error.errno else "the connection was dropped"
     except (OSError, ValueError, ImportError, WebSocketException) as error:
         cause = str(error)
     raise UnreachableError(f"Cannot reach a verifier at {url}: {cause}. {remedy}")
+
+
+def _explain_refused_key(url: str, api_key: str | None) -> str:
+    if api_key:
+        return f"The verifier at {url} does not accept this API key. Check it against its keys."
+    return f"The verifier at {url} wants an API key, and none was given. Pass its key."
 
 
 def _trust(ca_file: str | os.PathLike[str], is_secure: bool) -> ssl.SSLContext:

@@ -2,8 +2,8 @@
 
 import json
 import logging
-import platform
 import secrets
+import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +18,8 @@ from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import ModelError, RequestError, VerifierError
 
 logger = logging.getLogger("edgespec")
+
+_KILLED = -9  # by SIGKILL, which is how a system without memory ends a process
 
 
 def check_not_embedded(*settings: object) -> None:
@@ -40,7 +42,7 @@ class EmbeddedVerifier:
     ) -> None:
         """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
         target = prepare(DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine)
-        if (model, dtype, target.engine, platform.machine()) == (None, None, "cpu", "x86_64"):
+        if (model, dtype, target.engine) == (None, None, "cpu"):
             # Nearly twice as fast, for next to no loss: see docs/performance.md.
             target = prepare(DEFAULT_TARGET, "q8", progress, engine="cpu")
         threads = threads or spare_cores(draft_threads)
@@ -52,6 +54,7 @@ class EmbeddedVerifier:
             stderr=subprocess.PIPE,
             start_new_session=True,  # Ctrl-C stops a reply, and must not stop the verifier
         )
+        self._last_line = ""
         self._logging = threading.Thread(target=self._relay_log, name="verifier log", daemon=True)
         self._logging.start()
         settings = {"model": asdict(target), "threads": threads, "api_key": self._api_key}
@@ -65,10 +68,7 @@ class EmbeddedVerifier:
         assert self._process.stdout is not None
         line = self._process.stdout.readline()
         if not line:
-            raise VerifierError(
-                f"The embedded verifier exited with status {self._process.wait()} while loading. "
-                "If memory is short, choose a smaller model or dtype."
-            )
+            raise VerifierError(f"While loading, the embedded verifier {self._describe_end()}")
         answer = json.loads(line)
         if "error" in answer:
             raise ModelError(answer["error"])
@@ -85,11 +85,20 @@ class EmbeddedVerifier:
         assert self._process.stderr is not None
         with self._process.stderr as lines:
             for line in lines:
-                logger.warning("verifier: %s", line.decode(errors="replace").rstrip())
+                self._last_line = line.decode(errors="replace").rstrip()
+                logger.warning("verifier: %s", self._last_line)
 
     def _check(self) -> None:
-        if (status := self._process.poll()) is not None:
-            raise VerifierError(
-                f"The embedded verifier has exited with status {status}. Start it again; "
-                "if memory is short, with a smaller model or dtype."
-            )
+        if self._process.poll() is not None:
+            raise VerifierError(f"The embedded verifier {self._describe_end()}")
+
+    def _describe_end(self) -> str:
+        status = self._process.wait()
+        self._logging.join(timeout=1)
+        if status == _KILLED:
+            remedy = "Start it again; if memory is short, with a smaller model or dtype."
+        else:
+            remedy = "Start it again, and if that recurs, please report it."
+        last_words = f" It last said: {self._last_line}." if self._last_line else ""
+        cause = f" ({signal.strsignal(-status)})" if status < 0 else ""
+        return f"exited with status {status}{cause}.{last_words} {remedy}"

@@ -1,5 +1,6 @@
 """Pairing a draft model with the target: the verifier's advice, and how well the two fit."""
 
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -7,11 +8,15 @@ from collections.abc import Callable
 from edgespec._dial import Address
 from edgespec._model import DraftModel
 from edgespec._session import Session
-from edgespec_engines.catalog import RETRIEVAL
+from edgespec_engines.catalog import PAIRS
+from edgespec_engines.choice import can_run
 from edgespec_engines.hub import find_cached
+from edgespec_engines.installed import MissingEngineError, how_to_install, is_installed
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import Welcome
 from edgespec_protocols.vocabulary import first_difference
+
+logger = logging.getLogger("edgespec")
 
 Confirm = Callable[[str], bool]
 """Asked whether a model that a server names may be downloaded."""
@@ -19,10 +24,11 @@ Confirm = Callable[[str], bool]
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w[\w.-]{0,63})?", re.ASCII)
 
 
-async def ask_for_draft(address: Address) -> str:
+async def greet(address: Address) -> Welcome:
+    """Connect just to hear what the verifier serves."""
     session = await Session.open(address, None)
     await session.close()
-    return session.target.draft or RETRIEVAL
+    return session.target
 
 
 def describe_pair(model: DraftModel | None, target: Welcome) -> str | None:
@@ -37,15 +43,34 @@ def describe_pair(model: DraftModel | None, target: Welcome) -> str | None:
     return None
 
 
-def check_recommendation(name: str, confirm: Confirm | None) -> None:
-    """Raise `ModelError` unless the model may be used. A server gets no say over local files."""
-    if not _HUB_ID.fullmatch(name) or os.path.exists(name):
+def follow_advice(name: str, confirm: Confirm | None, *, is_embedded: bool) -> str:
+    """Return the draft model to load for the one that a verifier names, or raise `ModelError`.
+
+    A server gets no say over local files, and none over downloads without consent.
+    """
+    if not is_embedded and (not _HUB_ID.fullmatch(name) or os.path.exists(name)):
         raise ModelError(
             f"The verifier recommends {name[:200]!r}, which is not a model on the hub. "
             "Name a draft model yourself."
         )
-    if not find_cached(name) and not (confirm and confirm(name)):
+    if (form := runnable_form(name)) is None:
+        raise MissingEngineError(f"The recommended {name}", "llama")
+    if form != name:
+        logger.info(
+            "%s stands in for %s, which needs the llama engine. %s",
+            *(form, name, how_to_install("llama")),
+        )
+    if not (is_embedded or find_cached(form) or (confirm and confirm(form))):
         raise ModelError(
-            f"The verifier recommends {name}, which is not downloaded. "
+            f"The verifier recommends {form}, which is not downloaded. "
             "Name it as the draft model to download it."
         )
+    return form
+
+
+def runnable_form(name: str) -> str | None:
+    """Return a hub model, or if it is GGUF and this install runs none, its safetensors."""
+    if ":" not in name or is_installed("llama"):
+        return name
+    twins = (one for one in PAIRS if one.draft == name and can_run(one.draft_family))
+    return next((pair.draft_safetensors for pair in twins), None)

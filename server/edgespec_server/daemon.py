@@ -20,7 +20,7 @@ from edgespec_server import limits
 from edgespec_server.access import Access
 from edgespec_server.metrics import CONTENT_TYPE, Metrics
 from edgespec_server.peer import Peer, Sessions
-from edgespec_server.transport import Socket
+from edgespec_server.transport import NOT_AN_API, Socket
 from edgespec_server.verifier import Verifier
 from edgespec_server.worker import ThreadWorker, Worker
 
@@ -93,6 +93,8 @@ class Daemon:
 
         if path in ("/health", "/health/live"):
             return self._why_not_ready(socket, path == "/health") or socket.respond(200, "ok\n")
+        if path.startswith("/v1") and "Upgrade" not in headers:
+            return refuse(HTTPStatus.NOT_FOUND, "misdirected", NOT_AN_API.rstrip())
         if any(origin not in access.origins for origin in headers.get_all("Origin")):
             return refuse(HTTPStatus.FORBIDDEN, "origin", "Web pages may not use this verifier.")
         if (account := access.keys.find(",".join(headers.get_all("Authorization")))) is None:
@@ -163,6 +165,15 @@ async def listen(
                     socket.transport.abort()
     finally:
         await worker.stop()
+
+
+async def check_port(host: str, port: int) -> None:
+    """Raise what `listen` would, before minutes go into loading a model."""
+    try:
+        loop = asyncio.get_running_loop()
+        (await loop.create_server(asyncio.Protocol, host, port, start_serving=False)).close()
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, error) from None
 
 
 def cannot_listen(host: str, port: int, error: Exception) -> VerifierError:

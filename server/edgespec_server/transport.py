@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import re
+from http import HTTPStatus
 from typing import Any
 
 from websockets.asyncio.server import ServerConnection
@@ -16,6 +18,12 @@ from edgespec_server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
+NOT_AN_API = (
+    "This is an edgespec verifier, which speaks its own protocol over a WebSocket. For OpenAI's "
+    "API, run `edgespec gateway --server ws://HOST:PORT`, and use the address that it prints.\n"
+)
+# A request with a body, or TLS to a plain port. websockets would drop both without an answer.
+_MISDIRECTED = re.compile(rb"(POST|PUT|PATCH) (?!/health|/metrics)|\x16\x03")
 _SLICE_BYTES = 2**13
 _CONTROL_HEADER_BYTES = 6
 
@@ -33,6 +41,8 @@ class Socket(ServerConnection):
         self._reported_rtt_s = 0.0
         self._unfinished_bytes, self._uploaded_at = 0, self.loop.time()
         """Of the request or the message that is still arriving."""
+        self._is_misdirected: bool | None = None
+        """Known from its first bytes."""
         self._control_allowance = limits.Allowance(self.loop.time())
 
     @property
@@ -96,6 +106,12 @@ class Socket(ServerConnection):
 
     def data_received(self, data: bytes) -> None:
         self._metrics.received_bytes.inc(len(data))
+        if self._is_misdirected is None:
+            self._is_misdirected = bool(_MISDIRECTED.match(data))
+            if self._is_misdirected:
+                self._turn_away()
+        if self._is_misdirected:
+            return None
         # In slices, since websockets answers all pings in what it gets before we can object.
         for start in range(0, len(data), _SLICE_BYTES):
             piece = data[start : start + _SLICE_BYTES]
@@ -122,6 +138,11 @@ class Socket(ServerConnection):
                 except ProtocolError:
                     self.drop("rate")
         super().process_event(event)
+
+    def _turn_away(self) -> None:
+        """The client closes once it has read this. If we did, it might lose the answer."""
+        self.note_refusal("misdirected")
+        self.transport.write(self.respond(HTTPStatus.BAD_REQUEST, NOT_AN_API).serialize())
 
     def _count_unfinished(self, num_bytes: int) -> None:
         self._unfinished_bytes += num_bytes

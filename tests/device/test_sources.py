@@ -8,6 +8,7 @@ from edgespec_engines.catalog import recommend_draft
 from edgespec_engines.loading import prepare
 from edgespec_protocols.retrieval import Retrieval
 from tests.harness import converse, make_drafter, plain_reply, script, spy_on
+from tests.pretend import pretend_missing
 
 TEXT = "A quick brown fox jumps over my lazy dog, 0123456789 ABCDEFGHIJKLMNOPQRSTUVWXYZ!"
 LOOPING = {"temperature": 0.05, "max_tokens": 200, "presence_penalty": -2}
@@ -76,6 +77,27 @@ def test_a_recommended_model_is_downloaded_only_with_consent(
     ) as client:
         assert fetched == ([] if problem else [name])
         assert problem in client.draft_problem if problem else client.draft_problem is None
+        assert client.chat("Hi", max_tokens=2).finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in"),
+    [
+        ("Qwen/Qwen3-0.6B-GGUF:Q8_0", "Qwen/Qwen3-0.6B"),
+        ("ggml-org/gemma-3-270m-it-GGUF:Q8_0", None),  # whose safetensors need torch or MLX
+        ("owner/unknown:Q8_0", None),
+    ],
+)
+def test_without_llama_a_recommended_gguf_file_gives_way(
+    url, verifier, fetched, monkeypatch, caplog, name, stand_in
+):
+    verifier.draft, asked = name, []
+    monkeypatch.setattr(_pairing, "is_installed", lambda _: False)
+    pretend_missing(monkeypatch, "torch", "mlx")
+    caplog.set_level("INFO", "edgespec")
+    with Client(url, confirm=lambda model: not asked.append(model)) as client:
+        assert asked == fetched == ([stand_in] if stand_in else [])
+        assert "Install it with: " in (caplog.text if stand_in else client.draft_problem)
         assert client.chat("Hi", max_tokens=2).finish_reason == "length"
 
 

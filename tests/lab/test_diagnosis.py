@@ -1,8 +1,9 @@
-import sys
+import re
 
 import msgspec
 import pytest
 
+from edgespec_engines.choice import is_apple_silicon
 from edgespec_lab.diagnosis import diagnose, measure_link
 from edgespec_lab.shape import parse_shape
 from edgespec_lab.sim.speed import assumed_drafter, assumed_verifier
@@ -48,7 +49,8 @@ def test_the_link_is_measured(link, up):
 def test_the_doctor_reports_each_check_and_a_verdict(url, draft_path, capsys):
     assert main(f"doctor --server {url} --draft {draft_path}".split()) == 0
     out = capsys.readouterr().out
-    assert out.count("ok  ") == 8 + (sys.platform != "darwin")
+    assert out.count("ok  ") == 8 + (not is_apple_silicon())
+    assert len(re.findall(r"tiny \(llama engine, .+, F32\)", out)) == 2
     assert "Expect " in out
     assert "The main limit is" in out
 
@@ -58,3 +60,12 @@ def test_the_doctor_stops_at_a_failed_check(url, capsys):
     out, err = capsys.readouterr()
     assert ("Install" in out, "Expect" in out) == (True, False)
     assert "Name one with --draft" in err
+
+
+@pytest.mark.parametrize("draft", ["none", "retrieval"])
+def test_the_doctor_checks_the_key_without_a_draft_model(start_daemon, verifier, capsys, draft):
+    command = f"doctor --server {start_daemon(verifier, 'right')} --draft {draft} --api-key"
+    assert main([*command.split(), "wrong"]) == 1
+    assert "does not accept this API key" in capsys.readouterr().err
+    assert main([*command.split(), "right"]) == 0
+    assert "ok  Verifier" in capsys.readouterr().out

@@ -57,7 +57,7 @@ def test_a_changed_key_file_admits_and_revokes(start_daemon, verifier, tmp_path,
     ):
         streams = [old.stream("Hi", seed=0), kept.stream("Hi", seed=0, max_tokens=30)]
         path.write_text("kept\nnew\n")
-        with pytest.raises(LinkError, match="valid API key"):
+        with pytest.raises(LinkError, match="does not accept this API key"):
             list(streams[0])
         list(streams[1])
         assert (streams[1].reply.finish_reason, streams[1].reply.stats.reconnects) == ("length", 0)

@@ -2,17 +2,22 @@ import io
 import json
 import os
 import re
+import shlex
 import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
+import httpx2
 import pytest
 
-from edgespec_engines.llama import native
+import edgespec
+from edgespec_tui.arguments import build_parser
 from edgespec_tui.cli import main
 from edgespec_tui.terminal import write_reply
 from tests.harness import CHAT, plain_reply, script, spy_on, wait_until
+from tests.pretend import pretend_missing, pretend_nvidia_smi
 
 EDGESPEC = Path(sys.executable).with_name("edgespec")
 PROMPT = CHAT[0].content
@@ -75,7 +80,10 @@ def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, cap
         ("bench --link 5g", "does not describe a link"),
         ("simulate --traces missing.json", "Cannot read the traces"),
         ("run hi --logprobs 1", "Add --json"),
-        ("serve {model} --port {port}", "Address already in use"),
+        ("serve missing.gguf --port {port}", "Address already in use"),  # before the model
+        ("run hi --server wss://127.0.0.1:{port} --draft none", "without --tls-cert, use ws://"),
+        ("run hi --server http://127.0.0.1:{port}/v1 --draft none", "A gateway is for editors"),
+        ("run hi --json-schema {{,}}", "The schema is not JSON at line 1, column 2"),
         ("serve {model} --host 127.0..1", "Cannot listen on 127.0..1"),
         ("bench --prompts missing.jsonl", "Cannot read the prompts"),
     ],
@@ -133,6 +141,8 @@ def test_ctrl_c_keeps_the_verified_part_of_a_reply(url, verifier):
 
 
 def test_ctrl_c_while_a_model_loads_is_not_lost(target_path, monkeypatch):
+    from edgespec_engines.llama import native
+
     signals = [signal.SIGINT]
     monkeypatch.setattr(
         native.logger, "debug", lambda *_: signals and os.kill(os.getpid(), signals.pop())
@@ -153,3 +163,89 @@ def test_run_keeps_to_a_schema_a_pattern_or_a_grammar(url, tmp_path, capsys):
         assert (main([*run, flag, str(value)]), capsys.readouterr().out) == (0, f"{reply}\n")
     assert main([*run, "--regex", "x{9}", "--max-tokens", "2"]) == 1
     assert "cut off" in capsys.readouterr().err
+
+
+def test_a_schema_s_syntax_error_names_its_file_and_line(tmp_path, capsys):
+    (path := tmp_path / "schema.json").write_text('{\r\n  "type": "object",\r\n  oops\r\n}')
+    assert main(["run", "hi", "--json-schema", str(path)]) == 1
+    assert f"{path} is not JSON at line 3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"),
+    [
+        (["run", "owner/model", "Why not?"], "edgespec run --model owner/model 'Why not?'"),
+        (["chat", "owner/model"], "--model owner/model"),
+        (["run", "hi", "--bogus"], "unrecognized arguments: --bogus"),
+    ],
+)
+def test_a_model_in_place_of_a_prompt_gets_the_right_command(capsys, words, advice):
+    with pytest.raises(SystemExit, match="2"):
+        main(words)
+    assert advice in capsys.readouterr().err
+
+
+def test_a_wrong_key_is_told_from_none(start_daemon, verifier, capsys):
+    run = f"run hi --draft none --server {start_daemon(verifier, 'right')}".split()
+    assert (main(run), main([*run, "--api-key", "wrong"])) == (1, 1)
+    none, wrong = capsys.readouterr().err.splitlines()
+    assert ("none was given" in none, "does not accept this API key" in wrong) == (True, True)
+
+
+@pytest.mark.parametrize("key", [None, "secret"])
+def test_a_gateway_is_not_taken_for_a_verifier(url, start_gateway, capsys, key):
+    assert main(f"run hi --draft none --server ws://127.0.0.1:{start_gateway(url, key)}".split())
+    assert "what answers there is a gateway" in capsys.readouterr().err
+
+
+def test_an_editor_that_calls_the_verifier_is_sent_to_the_gateway(start_daemon, verifier):
+    base = start_daemon(verifier, "key").replace("ws:", "http:")
+    with httpx2.Client(base_url=base, trust_env=False) as editor:
+        answers = editor.post("/v1/chat/completions", json=["x" * 10**6]), editor.get("/v1/models")
+    assert [one.status_code for one in answers] == [400, 404]
+    assert all("edgespec gateway --server" in one.text for one in answers)
+
+
+def test_an_idle_card_is_reported_wherever_a_verifier_starts(
+    target_folder, tmp_path, monkeypatch, capsys
+):
+    pretend_nvidia_smi(monkeypatch, tmp_path, "NVIDIA L4, 580.65.06")
+    flags, idle = (
+        f"--model {target_folder} --engine cpu --draft none".split(),
+        "machine's NVIDIA L4",
+    )
+    assert main(["run", "hi", "--max-tokens", "1", *flags]) == 0
+    assert idle in capsys.readouterr().err
+    assert main(["doctor", *flags]) == 0
+    assert idle in capsys.readouterr().out
+    command = [EDGESPEC, "serve", target_folder, "--port", "0", "--engine", "cpu", "--dtype", "q8"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as daemon:
+        serving, warning = daemon.stderr.readline(), daemon.stderr.readline()
+        daemon.terminate()
+    assert ("(cpu engine, CPU, q8; " in serving, idle in warning) == (True, True)
+
+
+def test_the_version_is_the_package_s(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out == f"edgespec {edgespec.__version__}\n"
+
+
+def test_each_command_s_help_ends_in_an_example_that_parses():
+    parser, parsers = build_parser()
+    for name, command in parsers.items():
+        program, *words = shlex.split(command.format_help().splitlines()[-1])
+        assert (program, parser.parse_args(words).command) == ("edgespec", name)
+
+
+def test_models_says_what_fits_and_what_is_downloaded(monkeypatch, capsys):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8e9))
+    monkeypatch.setattr("edgespec_tui.models.find_cached", lambda name: "135M" in name)
+    pretend_missing(monkeypatch, "llama")
+    assert main(["models"]) == 0
+    default, _, qwen3, *_, remedy = capsys.readouterr().out.split("\n\n")
+    assert "both fit" in default
+    assert ["downloaded" in line for line in default.splitlines()] == [False, False, True]
+    assert "only the draft model fits" in qwen3
+    assert qwen3.endswith("Q4_K_M (needs llama)\n  draft   1.2 GB  Qwen/Qwen3-0.6B")
+    assert "Install it with: " in remedy

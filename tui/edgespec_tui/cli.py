@@ -7,14 +7,16 @@ import sys
 from collections.abc import Sequence
 
 from edgespec_protocols.errors import EdgespecError
-from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
+from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser, explain_extra
 from edgespec_tui.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser, parsers = build_parser()
-    args = parser.parse_args(argv)
+    args, extra = parser.parse_known_args(argv)
+    if extra:
+        parsers[args.command].error(explain_extra(args, extra))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a reply may hold what the locale cannot
     try:

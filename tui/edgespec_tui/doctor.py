@@ -1,27 +1,29 @@
 """`edgespec doctor`: is all in order, what speed-up is to be expected, and what limits it."""
 
 import asyncio
-import platform
 import shutil
-import sys
-import tempfile
 import textwrap
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
-from importlib.metadata import PackageNotFoundError, version
-from importlib.util import find_spec
+from importlib.metadata import version
+from platform import python_version
 
-from edgespec import Stats
+from edgespec import Stats, __version__
 from edgespec._dial import Address
 from edgespec._drafter import Drafter
 from edgespec._drafting import Drafting
 from edgespec._model import DraftModel
-from edgespec._pairing import describe_pair
+from edgespec._pairing import describe_pair, greet
 from edgespec._request import Request
 from edgespec._session import Session
-from edgespec_engines.choice import why_not
+from edgespec_engines.cache import cache_folder, describe_spare, writable_path
+from edgespec_engines.catalog import RETRIEVAL, EngineName
+from edgespec_engines.choice import is_apple_silicon
 from edgespec_engines.cores import num_cores
-from edgespec_engines.files import Progress, cache_folder
+from edgespec_engines.cpu.kernel import load_kernel
+from edgespec_engines.files import Progress
+from edgespec_engines.gpu import explain_idle_card
+from edgespec_engines.installed import how_to_install, is_installed
 from edgespec_lab.diagnosis import Diagnosis, diagnose, measure_link
 from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_lab.shape import Shape
@@ -30,7 +32,7 @@ from edgespec_protocols.errors import ModelError
 from edgespec_protocols.messages import ChatMessage, Welcome
 from edgespec_protocols.options import Options
 from edgespec_protocols.retrieval import Retrieval
-from edgespec_tui.pair import open_pair
+from edgespec_tui.pair import open_draft_model, open_verifier
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import write_reply
 
@@ -42,10 +44,13 @@ _WORTH_DRAFTING = 1.05
 
 def main(args: Namespace) -> None:
     _check_install()
-    with show_progress("Checking") as progress:
-        with open_pair(args, progress) as (address, model):
-            step_ms = 1000 * model.cost.seconds(1)
-            _report("Draft model", f"{model.engine.name}, {step_ms:.0f} ms a step")
+    with show_progress("Checking") as progress, open_verifier(args, progress) as address:
+        _check_verifier(address, is_embedded=not args.server)
+        if args.draft in ("none", RETRIEVAL):
+            write_reply("\nWith no draft model, there is no speed-up to predict.\n")
+            return
+        with open_draft_model(args, address, progress) as model:
+            _check_draft_model(model, is_alone=bool(args.server))
             target, requests, link = asyncio.run(_try_out(address, model, progress))
             traces = to_traces(target, model, requests, progress)
         progress("Simulating", 0, 1)
@@ -56,33 +61,39 @@ def main(args: Namespace) -> None:
 
 
 def _check_install() -> None:
-    _report(
-        "Install",
-        f"edgespec {version('edgespec')}, Python {platform.python_version()}, {num_cores()} cores",
-    )
-    try:
-        from edgespec_engines.llama.native import has_gpu
-    except (ImportError, OSError, RuntimeError) as error:
-        raise ModelError(
-            f"llama.cpp does not load: {error}. Install llama-cpp-python again."
-        ) from None
-    try:
-        torch = f"torch {version('torch')}"
-    except PackageNotFoundError:
-        torch = "no torch"
-    mlx = f"; MLX {version('mlx')}" if find_spec("mlx") and find_spec("mlx_lm") else ""
-    _report("Engines", f"llama.cpp on the {'GPU' if has_gpu() else 'CPU'}; {torch}{mlx}")
-    folder = cache_folder()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise ModelError(
-            f"Cannot write to {folder}: {error.strerror}. Set EDGESPEC_CACHE_DIR to another folder."
-        ) from None
+    _report("Install", f"edgespec {__version__}, Python {python_version()}, {num_cores()} cores")
+    libraries: dict[EngineName, str] = {"llama": "llama-cpp-python", "torch": "torch", "mlx": "mlx"}
+    found = [f"{one} {version(name)}" for one, name in libraries.items() if is_installed(one)]
+    _report("Engines", ", ".join(["cpu", *found]))
+    for engine in ("llama", "torch"):
+        if not is_installed(engine):
+            _note("Engines", f"{engine} is not installed. {how_to_install(engine)}")
+    if (folder := writable_path("file").parent) != cache_folder():
+        _note("Cache", describe_spare())
     _report("Cache", f"{folder}, {shutil.disk_usage(folder).free / 1e9:.0f} GB free")
-    if sys.platform != "darwin":  # where MLX does its job
-        _report("CPU kernel", why_not("cpu", None, is_gguf=False) or "built for this CPU")
+    if not is_apple_silicon():  # where MLX does its job
+        try:
+            load_kernel()
+            _report("CPU kernel", "built for this CPU")
+        except ModelError as error:
+            _note("CPU kernel", str(error))
+
+
+def _check_verifier(address: Address, *, is_embedded: bool) -> None:
+    target = asyncio.run(greet(address))
+    placement = target.placement or "too old a release to say on what"
+    step_ms = 1000 * target.step_seconds[0]
+    _report("Verifier", f"{target.model} ({placement}), {step_ms:.0f} ms a plain step")
+    if is_embedded and target.placement and (note := explain_idle_card(target.placement)):
+        _note("GPU", note)
+
+
+def _check_draft_model(model: DraftModel, *, is_alone: bool) -> None:
+    """`is_alone` says that no verifier on this machine has the first claim on a GPU."""
+    engine, step_ms = model.engine, 1000 * model.cost.seconds(1)
+    _report("Draft model", f"{engine.name} ({engine.placement}), {step_ms:.0f} ms a step")
+    if is_alone and (note := explain_idle_card(engine.placement, "--draft-engine")):
+        _note("GPU", note)
 
 
 async def _try_out(
@@ -92,8 +103,6 @@ async def _try_out(
         session = await Session.open(address, Drafting(Drafter(model, Retrieval()), thread))
         try:
             target, requests = session.target, list[Request]()
-            step_ms = 1000 * target.step_seconds[0]
-            _report("Verifier", f"{target.model}, {step_ms:.0f} ms a plain step")
             _report("Pair", describe_pair(model, target) or "the vocabularies match")
             count, room = counter(model.engine.tokenizer), target.context_length - _MAX_TOKENS
             everything = read_prompts(BUILT_IN)
@@ -140,3 +149,8 @@ def _conclude(diagnosis: Diagnosis) -> None:
 
 def _report(subject: str, finding: str) -> None:
     write_reply(f"ok  {subject:12} {finding}\n")
+
+
+def _note(subject: str, finding: str) -> None:
+    """For what is amiss, but stops nothing."""
+    write_reply(f"!   {subject:12} {finding}\n")

@@ -3,12 +3,12 @@
 import asyncio
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 
 from edgespec._dial import Address
 from edgespec._embedded import EmbeddedVerifier, check_not_embedded
 from edgespec._model import DraftModel
-from edgespec._pairing import ask_for_draft, check_recommendation
+from edgespec._pairing import follow_advice, greet
 from edgespec_engines.catalog import AUTO, RETRIEVAL
 from edgespec_engines.cores import default_draft_threads
 from edgespec_engines.loading import prepare
@@ -17,27 +17,30 @@ from edgespec_tui.progress import Display
 
 
 @contextmanager
-def open_pair(args: Namespace, progress: Display) -> Iterator[tuple[Address, DraftModel]]:
+def open_verifier(args: Namespace, progress: Display) -> Iterator[Address]:
     settings = (args.model, args.engine, args.dtype, args.threads)
-    name, threads = (
-        _check_named(args.draft, args.command),
-        args.draft_threads or default_draft_threads(),
-    )
-    with ExitStack() as resources:
-        if args.server:
-            check_not_embedded(*settings)
-            address = Address(args.server, args.api_key, ca_file=args.ca_file)
-        else:
-            embedded = EmbeddedVerifier(*settings, threads, progress)
-            address = resources.enter_context(closing(embedded)).wait()
-        if name == AUTO:
-            name = _check_named(asyncio.run(ask_for_draft(address)), args.command)
-            if args.server:
-                check_recommendation(name, progress.confirm)
-        prepared = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
-        model = DraftModel.load(prepared, threads)
-        resources.callback(model.engine.close)
-        yield address, model
+    if args.server:
+        check_not_embedded(*settings)
+        yield Address(args.server, args.api_key, ca_file=args.ca_file)
+    else:
+        with closing(EmbeddedVerifier(*settings, _draft_threads(args), progress)) as embedded:
+            yield embedded.wait()
+
+
+@contextmanager
+def open_draft_model(args: Namespace, address: Address, progress: Display) -> Iterator[DraftModel]:
+    name = _check_named(args.draft, args.command)
+    if name == AUTO:
+        advice = _check_named(asyncio.run(greet(address)).draft or RETRIEVAL, args.command)
+        name = follow_advice(advice, progress.confirm, is_embedded=not args.server)
+    prepared = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
+    model = DraftModel.load(prepared, _draft_threads(args))
+    with closing(model.engine):
+        yield model
+
+
+def _draft_threads(args: Namespace) -> int:
+    return int(args.draft_threads or default_draft_threads())
 
 
 def _check_named(name: str, command: str) -> str:

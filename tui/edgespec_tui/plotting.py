@@ -1,17 +1,17 @@
 """Putting a benchmark's plot beside its results."""
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from pathlib import Path
 
+from edgespec_engines.installed import how_to_install, is_installed
 from edgespec_protocols.errors import RequestError
 from edgespec_tui.terminal import say
 
 
 def save_plot(output: Path, draw: Callable[[Path], None]) -> None:
     """`draw` is called only if matplotlib is there."""
-    if not find_spec("matplotlib"):
-        say("For a plot, install edgespec's `plot` extra and run this again.")
+    if not is_installed("plot"):
+        say(f"With matplotlib, this command would also draw a plot. {how_to_install('plot')}")
         return
     path = output.with_name(output.stem + "-plot.svg")
     try:

@@ -43,11 +43,26 @@ def main(args: Namespace) -> None:
 
 
 def _read_constraint(args: Namespace) -> dict[str, Any]:
-    if (schema := args.json_schema) is not None and not schema.lstrip().startswith("{"):
-        schema = read_text(user_path(schema))
+    schema = None if args.json_schema is None else _read_schema(args.json_schema)
     grammar = args.grammar and read_text(args.grammar)
     values = {"json_schema": schema, "regex": args.regex, "grammar": grammar}
     return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_schema(given: str) -> str:
+    """Its syntax is checked here, where the file's name is known and no model has loaded yet."""
+    is_inline = given.lstrip().startswith("{")
+    schema = given if is_inline else read_text(user_path(given))
+    try:
+        json.loads(schema)
+    except json.JSONDecodeError as error:
+        raise RequestError(
+            f"{'The schema' if is_inline else given} is not JSON at line {error.lineno}, "
+            f"column {error.colno}: {error.msg}. Correct it."
+        ) from None
+    except (ValueError, RecursionError):
+        pass  # too large a number or too deep, which the verifier's limits put into words
+    return schema
 
 
 def _follow(stream: Stream, *, is_shown: bool) -> None:

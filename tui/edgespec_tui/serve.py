@@ -8,15 +8,16 @@ import signal
 import socket
 import sys
 from argparse import Namespace
-from contextlib import nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from functools import cache
 
 from edgespec_engines.catalog import DEFAULT_TARGET
 from edgespec_engines.cores import num_cores
+from edgespec_engines.gpu import explain_idle_card
 from edgespec_engines.loading import prepare_target
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_server.access import Access, Keys
-from edgespec_server.daemon import Daemon, cannot_listen, listen
+from edgespec_server.daemon import Daemon, cannot_listen, check_port, listen
 from edgespec_server.logs import start_logging
 from edgespec_server.tls import Tls
 from edgespec_server.verifier import Verifier
@@ -42,11 +43,17 @@ def main(args: Namespace) -> None:
             f"On {args.host!r}, anyone who reaches this machine could use the model. "
             "Add --api-key or --api-key-file, or else --allow-anonymous."
         )
+    asyncio.run(check_port(args.host, args.port))
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload must not end a daemon that loads
     start_logging()
     _raise_file_limit()
-    asyncio.run(_serve(_load(args), args, access, tls, is_exposed=is_public and not tls))
+    verifier = _load(args)
+    with closing(verifier.engine):
+        warnings = [explain_idle_card(verifier.engine.placement)]
+        if is_public and not tls:
+            warnings.append("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
+        asyncio.run(_serve(verifier, args, access, tls, warnings))
 
 
 def _load(args: Namespace) -> Verifier:
@@ -71,7 +78,7 @@ def _load(args: Namespace) -> Verifier:
 
 
 async def _serve(
-    verifier: Verifier, args: Namespace, access: Access, tls: Tls | None, *, is_exposed: bool
+    verifier: Verifier, args: Namespace, access: Access, tls: Tls | None, warnings: list[str | None]
 ) -> None:
     terminated, loop = asyncio.Event(), asyncio.get_running_loop()
     with suppress(NotImplementedError):  # on Windows
@@ -80,13 +87,15 @@ async def _serve(
     context = tls.context if tls else None
     async with listen(verifier, args.host, args.port, access, context) as daemon:
         host = f"[{args.host}]" if ":" in args.host else args.host
-        url, step_ms = (
+        logger.info(
+            "Serving %s on %s (%s; %.0f ms a plain step)",
+            verifier.engine.name,
             f"{'wss' if tls else 'ws'}://{host}:{daemon.port}",
+            verifier.engine.placement,
             1000 * verifier.cost.seconds(1),
         )
-        logger.info("Serving %s on %s (%.0f ms a plain step)", verifier.engine.name, url, step_ms)
-        if is_exposed:
-            logger.warning("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
+        for warning in filter(None, warnings):
+            logger.warning("%s", warning)
         watchdog = asyncio.create_task(_exit_if_it_stays_down(daemon))
         await terminated.wait()
         watchdog.cancel()

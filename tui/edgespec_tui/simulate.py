@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import json
 from argparse import Namespace
-from importlib.util import find_spec
 from pathlib import Path
 
 from rich import box
@@ -18,6 +17,7 @@ from edgespec._model import DraftModel
 from edgespec._request import Request
 from edgespec._session import Session
 from edgespec_engines.files import Progress
+from edgespec_engines.installed import how_to_install, is_installed
 from edgespec_lab import prompts as prompt_files
 from edgespec_lab.prompts import Prompt
 from edgespec_lab.records import save
@@ -29,7 +29,7 @@ from edgespec_lab.sim.world import Setup
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.messages import Welcome
 from edgespec_protocols.options import Options
-from edgespec_tui.pair import open_pair
+from edgespec_tui.pair import open_draft_model, open_verifier
 from edgespec_tui.progress import show_progress
 from edgespec_tui.terminal import say
 
@@ -39,8 +39,8 @@ _DEFAULT_STEPS_MS = (40, 20)
 def main(args: Namespace) -> None:
     if args.record:
         return _record(args)
-    if args.plot and not find_spec("matplotlib"):
-        raise RequestError("A plot needs matplotlib. Install edgespec's `plot` extra.")
+    if args.plot and not is_installed("plot"):
+        raise RequestError(f"A plot needs matplotlib. {how_to_install('plot')}")
     if args.plot and args.plot.suffix not in (".svg", ".png"):
         raise RequestError(f"{args.plot} must end in .svg or .png.")
     traces = read_traces(args.traces or BUILT_IN)
@@ -119,7 +119,11 @@ def _record(args: Namespace) -> None:
         )
     Options(seed=0, temperature=args.temperature)
     prompts = prompt_files.read_prompts(args.prompts or prompt_files.BUILT_IN)
-    with show_progress("Recording") as progress, open_pair(args, progress) as (address, model):
+    with (
+        show_progress("Recording") as progress,
+        open_verifier(args, progress) as address,
+        open_draft_model(args, address, progress) as model,
+    ):
         count = prompt_files.counter(model.engine.tokenizer)
         prompts = prompt_files.draw(prompts, args.num_prompts, count)
         target, requests = asyncio.run(_fetch(args, address, model, prompts, progress))

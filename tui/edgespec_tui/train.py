@@ -2,12 +2,12 @@
 
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 
+from edgespec_engines.installed import how_to_install, is_installed
 from edgespec_protocols.errors import RequestError
 
-if not all(map(find_spec, ("accelerate", "torch", "transformers"))):
-    raise RequestError('Training needs torch. Install it with: pip install ".[torch]"')
+if not is_installed("torch"):
+    raise RequestError(f"Training needs torch. {how_to_install('torch')}")
 
 import torch
 from safetensors import SafetensorError

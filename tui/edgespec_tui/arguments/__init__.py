@@ -1,14 +1,18 @@
 """The commands and their flags."""
 
 import argparse
+import shlex
+from importlib.metadata import version
 
 from edgespec_engines.catalog import (
     DEFAULT_CONTEXT_LENGTH,
     DEFAULT_MAX_CONNECTIONS,
     DEFAULT_MAX_REQUESTS,
+    DEFAULT_TARGET,
 )
 from edgespec_tui.arguments.lab import add_bench, add_simulate
 from edgespec_tui.arguments.shared import (
+    add_command,
     add_connection,
     add_engine,
     between,
@@ -21,6 +25,19 @@ DEFAULT_PORT = 8765
 GATEWAY_PORT = 8766
 # Not the benchmark, the simulator and training, whose results must follow from their flags alone.
 CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
+
+_SERVER = "--server ws://HOST:8765 --api-key KEY"
+_EXAMPLES = {
+    "chat": f"chat {_SERVER}",
+    "run": 'run --temperature 0 "Why is the sky blue?"',
+    "gateway": f"gateway {_SERVER}",
+    "serve": f"serve {DEFAULT_TARGET} --host 0.0.0.0 --api-key KEY",
+    "models": "models",
+    "bench": "bench --link 50 200 --num-prompts 6",
+    "simulate": "simulate --link wifi lte --step 25",
+    "train": "train distill prompts.jsonl --output my-draft",
+    "doctor": f"doctor {_SERVER}",
+}
 
 SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "temperature": (float, "0 is greedy (default: 0.7)"),
@@ -42,29 +59,41 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
         description="Faster replies from a self-hosted model: you draft, and it verifies.",
         epilog="A MODEL is a hub id, ID:QUANT for a GGUF file there, a folder or a GGUF file.",
     )
+    parser.add_argument("--version", action="version", version=f"edgespec {version('edgespec')}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_flags in (
         ("chat", "chat in the terminal", _add_chat),
         ("run", "answer one prompt", _add_run),
         ("gateway", "offer OpenAI's API to the tools on this machine", _add_gateway),
         ("serve", "serve a model to devices", _add_serve),
+        ("models", "list the pairs of models that we recommend", lambda _: None),
         ("bench", "measure the speed-up over plain streaming", add_bench),
         ("simulate", "predict the speed-up on other hardware and links", add_simulate),
         ("train", "train a drafter for your own pair", add_train),
         ("doctor", "check this set-up, and say what speed-up to expect", add_connection),
     ):
-        # An abbreviation that works today would break with the next flag.
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        command = add_command(commands, name, summary, _EXAMPLES[name])
         add_flags(command)
         if name in CONFIGURED_COMMANDS:
             _add_config(command, has_profiles=name != "serve")
     return parser, commands.choices
 
 
+def explain_extra(args: argparse.Namespace, extra: list[str]) -> str:
+    """Other programs take a model before the prompt, so people try that here too."""
+    problem = f"unrecognized arguments: {' '.join(extra)}"
+    if args.command not in ("chat", "run", "gateway", "doctor") or extra[0].startswith("-"):
+        return problem
+    if args.command != "run":
+        return f"{problem}. To name a model, use: --model {shlex.quote(extra[0])}"
+    meant = shlex.join(["edgespec", "run", "--model", args.prompt or "MODEL", " ".join(extra)])
+    return f"there is room for one prompt, in quotes. To name a model too, use: {meant}"
+
+
 def _add_config(parser: argparse.ArgumentParser, *, has_profiles: bool) -> None:
     group = parser.add_argument_group(
         "configuration",
-        "--top-k is also the variable EDGESPEC_TOP_K and the key top_k, and so on. "
+        "--top-k is also the variable EDGESPEC_TOP_K and the key top_k, and so on.\n"
         "Flags override variables, which override the file.",
     )
     group.add_argument(

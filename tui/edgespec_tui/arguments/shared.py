@@ -4,9 +4,21 @@ import argparse
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from edgespec_engines.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
+
+
+def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(
+        name,
+        help=summary,
+        description=summary,
+        epilog=f"example:\n  edgespec {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,  # keeps the example on one line
+        allow_abbrev=False,  # an abbreviation that works today would break with the next flag
+    )
+    return parser
 
 
 def add_connection(parser: argparse.ArgumentParser) -> None:

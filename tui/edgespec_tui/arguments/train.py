@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
-from edgespec_tui.arguments.shared import between, user_path
+from edgespec_tui.arguments.shared import add_command, between, user_path
 
 _DEFAULT = "(default: %(default)s)"
 
@@ -23,7 +23,8 @@ def add_train(parser: argparse.ArgumentParser) -> None:
 
 
 def _add_kind(kinds: Any, name: str, summary: str, epochs: int, learning_rate: float) -> Any:
-    add = kinds.add_parser(name, help=summary, description=summary, allow_abbrev=False).add_argument
+    example = f"train {name} prompts.jsonl --output my-drafter"
+    add = add_command(kinds, name, summary, example).add_argument
     add("prompts", type=user_path, metavar="PROMPTS", help='a {"prompt": "..."} on each line')
     add(
         "--output",

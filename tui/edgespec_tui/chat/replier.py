@@ -36,6 +36,7 @@ class Recommended(Event):
 @dataclass
 class Connected(Event):
     model: str
+    runs_on: str | None
     context_length: int
 
 
@@ -109,7 +110,7 @@ class Replier:
     async def _connect(self) -> Toolbox | None:
         self._post(Loading(self._activity))
         client, toolbox = await self._client.connect(), await self._tools.open()
-        self._post(Connected(client.model, client.context_length))
+        self._post(Connected(client.model, client.runs_on, client.context_length))
         self._tell_of(client.draft_problem)
         return toolbox
 

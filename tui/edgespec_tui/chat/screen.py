@@ -95,7 +95,8 @@ class ChatScreen(Screen[None]):
 
     def on_connected(self, event: replier.Connected) -> None:
         self._context_length = event.context_length
-        self.query_one("#model", Static).update(literal(event.model))
+        label = f"{event.model} ({event.runs_on})" if event.runs_on else event.model
+        self.query_one("#model", Static).update(literal(label))
         self.status.show_idle("ready")
         self._show_context()
 

@@ -1,14 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --constraint constraints.txt --find-links .venv/wheels
 
-.PHONY: chat test gpu lint install
+.PHONY: chat test gpu lint wheel install
 
-chat: install
+chat: .venv/light-installed
 	@$(BIN)/edgespec chat $(ARGS)
 
 test: lint .venv/nginx
 	$(BIN)/pytest tests/protocols --cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
 	$(BIN)/pytest --ignore=tests/protocols --numprocesses=2 --dist=worksteal
+	$(MAKE) wheel
 
 gpu: .venv/dev-installed
 	$(BIN)/pytest tests/engines/test_fused.py tests/engines/test_picking.py tests/engines/test_torch.py
@@ -20,6 +22,9 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+wheel: .venv/installed
+	PYTHON=$(PYTHON) .ci/try-wheel .venv/wheels
+
 install: .venv/installed
 
 # For the test of replicas behind a proxy, which is skipped where no nginx is to be had.
@@ -27,13 +32,28 @@ install: .venv/installed
 .venv/nginx: | .venv/installed
 	-command -v nginx || (cd .venv && apt-get download -qq nginx && dpkg -x nginx_*.deb nginx)
 
-.venv/installed: pyproject.toml constraints.txt
+# All that the default chat needs: every dependency but llama.cpp, which would have to be compiled.
+.venv/light-installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "edgespec needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	@echo "Installing what the chat needs. For every engine, run: make install"
 	$(PYTHON) -m venv .venv
-	@echo "Installing. The first time, this fetches torch and compiles llama.cpp, which takes some minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[plot,torch]'
+	@mkdir -p .venv/wheels
+	@$(PYTHON) -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+		| grep -v '^llama-cpp-python' > .venv/light.txt
+	$(INSTALL) --no-compile --requirement .venv/light.txt
+	$(INSTALL) --quiet --no-deps --editable .
+	@touch $@
+
+# pip's cache would hand back a build for another CPU, or with other CMAKE_ARGS.
+.venv/installed: .venv/light-installed
+	@echo "Installing every engine. Compiling llama.cpp takes some minutes, and torch is gigabytes."
+	CMAKE_ARGS="$(CMAKE_ARGS) -DCMAKE_PROJECT_INCLUDE='$(CURDIR)/engines/llama.cmake'" \
+		$(BIN)/pip wheel --no-cache-dir --no-deps --constraint constraints.txt \
+		--find-links .venv/wheels --wheel-dir .venv/wheels llama-cpp-python
+	$(INSTALL) --editable '.[plot,torch]'
+	$(INSTALL) --quiet --editable '.[mlx]' || echo "MLX has no build for this machine, and is left out."
 	@touch $@
 
 .venv/dev-installed: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --quiet --editable '.[dev]'
 	@touch $@

@@ -9,8 +9,8 @@ namespace {
 
 // Returns false if memory ran out. kernel.py numbers the formats.
 template <class Action>
-bool call(int format, int num_threads, Action action) try {
-    const Threads threads(num_threads);
+bool call(int format, int num_threads, Action action, Team team = nullptr) try {
+    const Threads threads(num_threads, team);
     format == 0 ? action(F32{}, threads) : format == 1 ? action(Bf16{}, threads) : action(Int8{}, threads);
     return true;
 } catch (const std::bad_alloc&) {
@@ -30,12 +30,12 @@ bool edgespec_pack(int format, int num_threads, const Matrix* matrix, const void
     });
 }
 
-bool edgespec_multiply(int format, int num_threads, const Matrix* matrix, const float* inputs, int64_t num_rows, float* outputs) {
+bool edgespec_multiply(int format, int num_threads, const Matrix* matrix, const float* inputs, int64_t num_rows, float* outputs, Team team) {
     return call(format, num_threads, [&](auto kind, const Threads& threads) {
         Staged<decltype(kind)> staged;
         staged.fill(inputs, num_rows, matrix->num_inputs, matrix->num_inputs, threads);
         multiply(*matrix, staged, outputs, threads);
-    });
+    }, team);
 }
 
 bool edgespec_run(int format, int num_threads, const Network* network, const Layout* layout, const float* embeddings, float* logits) {

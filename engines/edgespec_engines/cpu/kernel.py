@@ -81,7 +81,9 @@ def address(array: NDArray[Any]) -> int:
     return array.ctypes.data
 
 
-def _to_c(value: NDArray[Any] | ctypes.Structure | int) -> object:
+def _to_c(value: NDArray[Any] | ctypes.Structure | ctypes.c_void_p | int) -> object:
+    if isinstance(value, ctypes.c_void_p):
+        return value
     if isinstance(value, np.ndarray):
         return ctypes.c_void_p(address(value))
     return ctypes.c_int64(value) if isinstance(value, int) else ctypes.byref(value)

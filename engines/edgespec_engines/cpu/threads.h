@@ -23,6 +23,10 @@ void spin_until(Condition is_met) {
             std::this_thread::yield();
 }
 
+// Runs `member(data)` on so many threads that someone else keeps. torch lends us its own this way,
+// since they spin between its operations, and would take the cores from ours.
+using Team = void (*)(void (*member)(void*), void* data, unsigned count, unsigned flags);
+
 class Pool {
 public:
     ~Pool() {
@@ -30,13 +34,14 @@ public:
         for (auto& worker : workers) worker.join();
     }
 
-    // The caller is thread 0 of `count`.
-    void wake(int count) {
+    // The caller is thread 0 of `count`. With a team, our own workers sleep on.
+    void wake(int count, Team lent) {
+        if (int(shares.size()) != count) shares = std::vector<Share>(count);
+        if ((team = lent)) return;
         try {
             while (int(workers.size()) + 1 < count) workers.emplace_back(&Pool::serve, this, int(workers.size()) + 1);
         } catch (const std::system_error&) {  // the threads that there are take over the others' shares
         }
-        if (int(shares.size()) != count) shares = std::vector<Share>(count);
         announce([&] { num_awake = count; });
     }
 
@@ -50,6 +55,7 @@ public:
             shares[thread].end = num_indices * (thread + 1) / count;
         }
         job = {&action, [](const void* action, int64_t index, int thread) { (*static_cast<const Action*>(action))(index, thread); }};
+        if (team) return work_in_team();
         open_job = ++num_jobs;
         work(0);
         // Only those who have joined are waited for, and not a worker that the system has put aside.
@@ -74,6 +80,7 @@ private:
     std::condition_variable has_news;
     bool is_stopping = false;
     std::atomic<int> num_awake{0};
+    Team team = nullptr;
 
     // The caller changes these only while no job is open and no worker is at work.
     std::vector<Share> shares;
@@ -112,6 +119,12 @@ private:
         return !is_stopping;
     }
 
+    void work_in_team() {
+        std::atomic<int> num_members{0};
+        auto member = [&] { work(num_members++); };
+        team([](void* data) { (*static_cast<decltype(member)*>(data))(); }, &member, shares.size(), 0);
+    }
+
     // Its own share first, and then what is left of the others': cores differ in speed.
     void work(int thread) {
         for (size_t turn = 0; turn < shares.size(); turn++) {
@@ -127,8 +140,8 @@ class Threads {
 public:
     const int count;
 
-    explicit Threads(int count) : count(count), pool(count > 1 ? &own_pool() : nullptr) {
-        if (pool) pool->wake(count);
+    explicit Threads(int count, Team team = nullptr) : count(count), pool(count > 1 ? &own_pool() : nullptr) {
+        if (pool) pool->wake(count, team);
     }
     ~Threads() {
         if (pool) pool->sleep();

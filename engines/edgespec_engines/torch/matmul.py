@@ -4,6 +4,9 @@ torch's own products do not do the job. Without bf16 instructions, which most de
 each further row costs a whole pass; and a row's rounding depends on how many rows there are.
 """
 
+import ctypes
+import functools
+
 import torch
 from torch import Tensor
 
@@ -31,6 +34,20 @@ class PackedLinear(torch.nn.Module):
         outputs = inputs.new_empty(*inputs.shape[:-1], matrix.width)
         rows = inputs.detach().contiguous().numpy().reshape(-1, matrix.num_inputs)
         self._kernel.call(
-            "multiply", self._dtype, threads, matrix, rows, len(rows), outputs.numpy()
+            "multiply",
+            self._dtype,
+            threads,
+            matrix,
+            rows,
+            len(rows),
+            outputs.numpy(),
+            _torch_team(),
         )
         return outputs[..., : matrix.num_outputs]
+
+
+@functools.cache
+def _torch_team() -> ctypes.c_void_p:
+    """Return the entry to torch's threads, as threads.h takes it, or null if torch has none."""
+    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    return ctypes.cast(entry or 0, ctypes.c_void_p)

@@ -19,11 +19,11 @@ sys.exit(main(sys.argv[2:]))
 
 
 @contextmanager
-def run_daemon(model, *flags, port=0, delay_s=0.01, keep=lambda line: True):
+def run_daemon(model, *flags, port=0, delay_s=0.01, keep=lambda line: True, env=None):
     """Yields the process, with its `port`, and as `log` the lines that `keep` wants."""
     command = [sys.executable, "-c", _SLOW, str(delay_s), "serve", model, "--threads", "1"]
     with subprocess.Popen(
-        [*command, "--port", str(port), *flags], stderr=subprocess.PIPE, text=True
+        [*command, "--port", str(port), *flags], stderr=subprocess.PIPE, text=True, env=env
     ) as daemon:
         try:
             daemon.port = int(next(filter(None, map(_port_in, daemon.stderr))))

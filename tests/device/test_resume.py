@@ -6,9 +6,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from edgespec import Client, LinkError, VerifierError
+from edgespec import Client, LinkError, ModelError, RequestError, VerifierError
+from edgespec_protocols.features import FEATURES
 from tests.daemons import run_daemon
-from tests.harness import CHAT, plain_reply
+from tests.harness import CHAT, plain_reply, spy_on
 
 OPTIONS = {"temperature": 0.8, "seed": 3, "max_tokens": 200, "frequency_penalty": 0.3}
 
@@ -64,3 +65,35 @@ def test_a_dead_embedded_verifier_is_not_waited_for(target_path):
         child.kill()
         with pytest.raises(VerifierError, match="exited with status -9"):
             client.chat("hi")
+
+
+def test_a_reply_that_moves_to_an_older_verifier_ends_if_it_needs_more(url, verifier, monkeypatch):
+    spy_on(verifier.engine, delay_s=0.01)
+    with Client(url, draft=None) as client:
+        needy, modest = (client.stream("Hi", max_tokens=60, min_p=one) for one in (0.1, 0))
+        older = tuple(name for name in FEATURES if name != "options.min_p")
+        monkeypatch.setattr("edgespec_server.peer.FEATURES", older)
+        client._device._loop.call(client._device._session.channel.abort)
+        with pytest.raises(RequestError, match="too old for min_p"):
+            list(needy)
+        assert sum(len(chunk.token_ids) for chunk in modest) == 60
+        with pytest.raises(RequestError, match="too old for min_p"):
+            client.stream("Hi", min_p=0.1)
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "message"),
+    [
+        ("raise AttributeError('no_truncation')", ModelError, "did not start.*no_truncation"),
+        ("import os; os.abort()", VerifierError, "status -6 .Abort.*report it"),
+    ],
+)
+def test_a_broken_library_is_not_taken_for_a_lack_of_memory(
+    target_folder, tmp_path, monkeypatch, code, kind, message
+):
+    (tmp_path / "tokenizers.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.chdir(tmp_path)  # for any core file
+    with pytest.raises(kind, match=message) as caught:
+        Client(model=str(target_folder), engine="cpu", draft=None)
+    assert "memory" not in str(caught.value)

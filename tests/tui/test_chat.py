@@ -85,6 +85,11 @@ def saved(store):
     return store.load(store.search()[0].id)
 
 
+async def test_the_header_says_where_the_model_runs(chat, verifier):
+    async with chat() as user:
+        await user.sees(f"tiny (llama engine, {verifier.engine.placement.device}, F32)")
+
+
 async def test_a_chat_is_saved_and_resumed_with_its_settings(chat, verifier, store):
     prompts = script(verifier, "<think>Pondering</think>**First**", "Second")
     async with chat("--system", "Old", "--top-k", "3") as user:

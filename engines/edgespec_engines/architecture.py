@@ -19,16 +19,26 @@ def head_size(config: Config) -> int:
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
+def has_bias(config: Config, layer: str) -> bool:
+    """`layer` is a name such as `model.layers.0.mlp.up_proj`. transformers ignores other biases."""
+    family = config["model_type"]
+    if ".self_attn." not in layer:
+        return family == "llama" and ".mlp." in layer and bool(config.get("mlp_bias"))
+    if family == "qwen2":
+        return not layer.endswith("o_proj")
+    return family != "mistral" and bool(config.get("attention_bias"))
+
+
 def windows(config: Config) -> list[int | None]:
     """Return how far back each layer sees."""
     family, layers = config["model_type"], range(config["num_hidden_layers"])
     window = config.get("sliding_window", None if family == "mixtral" else 4096)
     if family == "llama" or (family.startswith("qwen") and not config.get("use_sliding_window")):
         window = None
-    if kinds := config.get("layer_types"):
+    if family not in ("mixtral", "qwen3_moe") and (kinds := config.get("layer_types")):
         slides = [kind == "sliding_attention" for kind in kinds]
     elif family.startswith("gemma"):
-        period = config.get("sliding_window_pattern", 2 if family == "gemma2" else 6)
+        period = 2 if family == "gemma2" else config.get("sliding_window_pattern", 6)
         slides = [(layer + 1) % period != 0 for layer in layers]
     else:
         first = config.get("max_window_layers", 28) if family in ("qwen2", "qwen3") else 0
@@ -45,13 +55,19 @@ def window_period(config: Config) -> int | None:
 
 
 def read_rope(config: Config, layer_type: str = "full_attention") -> Config:
-    """Both spellings as one. Where they differ the older wins, as it does in transformers."""
+    """Both spellings as one. Where a config has both, they combine as they do in transformers."""
     newer: Config = config.get("rope_parameters") or {}
     older = (config.get("rope_scaling") or {}) if layer_type == "full_attention" else {}
     if not (isinstance(newer, dict) and isinstance(older, dict)):
         raise ModelError("The model's config.json has RoPE settings that are no object. Check it.")
-    rope: Config = {**newer.get(layer_type, newer), **older}
-    rope["rope_type"] = older.get("type") or rope.get("rope_type") or rope.get("type", "default")
+    if config.get("model_type") == "gemma3_text":
+        rope: Config = {**newer.get(layer_type, {"rope_type": "default"}), **older}
+    else:
+        rope = dict(older or newer)
+        if length := config.get("original_max_position_embeddings"):
+            rope["original_max_position_embeddings"] = length
+    rope["rope_type"] = rope.get("rope_type") or rope.get("type", "default")
+    rope.pop("type", None)  # mlx-lm would prefer it
     rope.setdefault("rope_theta", _older_theta(config, layer_type))
     rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
     return rope

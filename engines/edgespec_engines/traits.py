@@ -17,6 +17,7 @@ from edgespec_protocols.errors import ModelError
 # Either would be silently wrong, so a family is listed only once it is tested.
 _DENSE = ("llama", "mistral", "qwen2", "qwen3")
 _ALL_BUT_GPT2 = (*_DENSE, "mixtral", "qwen3_moe", "gemma2", "gemma3_text")
+_SILU = ("silu", "swish")
 FAMILIES: dict[EngineName, tuple[str, ...]] = {
     "cpu": _DENSE,
     "llama": ("llama", "mistral"),  # those that we convert; a GGUF file may be of any family
@@ -60,7 +61,7 @@ def _layers(config: Config) -> Iterator[_Trait]:
     family = config["model_type"]
     if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         yield _Trait("it does not write left to right")
-    if not family.startswith("gemma") and (name := config.get("hidden_act", "silu")) != "silu":
+    if not family.startswith("gemma") and (name := config.get("hidden_act", "silu")) not in _SILU:
         yield _Trait(f"its activation is {name!r}, not SiLU", ["torch"])
     if any(architecture.windows(config)):
         yield _Trait("it has a sliding window", ["cpu", "mlx", "torch"])

@@ -20,7 +20,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
 PLAIN = {"rope_type": "default", "rope_theta": 500.0}
 UNUSUAL = {
-    "hidden_act": ["gelu"],
+    "hidden_act": ["gelu", "swish"],
     "hidden_activation": ["silu"],
     "attention_bias": [True],
     "mlp_bias": [True],
@@ -67,13 +67,22 @@ CASES = [
 ]
 
 
+def reference_logits(folder):
+    reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
+    return reference(torch.tensor([TOKENS])).logits[0, -1].detach()
+
+
+def edit_config(folder, edit):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | edit))
+
+
 @pytest.fixture
 def engines_that_run(open_engine):
     """Returns those that do not refuse a folder, having checked their logits."""
 
     def check(folder):
-        reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-        expected, found = reference(torch.tensor([TOKENS])).logits[0, -1].detach(), set()
+        expected, found = reference_logits(folder), set()
         for name in filter(is_installed, FAMILIES):
             try:
                 model = prepare(str(folder), "f32", engine=name)
@@ -108,6 +117,38 @@ def test_a_setting_that_is_left_out_has_transformers_default(engines_that_run, t
         config.pop(name, None)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
+
+
+@pytest.mark.parametrize(
+    ("family", "edit"),
+    [
+        ("llama", {"original_max_position_embeddings": 8}),
+        ("qwen2", {"rope_parameters": YARN, "original_max_position_embeddings": 8}),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}),
+        ("qwen3_moe", {"layer_types": ["full_attention"] * 2}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("gemma2", {"layer_types": None, "sliding_window_pattern": 1}),
+        ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 4.0}}),
+        ("gemma3_text", {"rope_scaling": {"rope_type": "linear", "factor": 4.0}}),
+    ],
+    ids=str,
+)
+def test_a_config_that_was_edited_by_hand_is_read_as_transformers_reads_it(
+    engines_that_run, tmp_path, family, edit
+):
+    write_family(tmp_path, family)
+    edit_config(tmp_path, edit)
+    assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
+
+
+@pytest.mark.parametrize("engine", ["cpu", "llama"])
+def test_biases_that_the_config_does_not_ask_for_are_left_out(open_engine, tmp_path, engine):
+    write_family(tmp_path, "llama", attention_bias=True, mlp_bias=True)
+    edit_config(tmp_path, {"attention_bias": False, "mlp_bias": False})
+    model = prepare(str(tmp_path), "f32", engine=engine)
+    (output,) = open_engine(model).forward([Feed(0, TOKENS)])
+    np.testing.assert_allclose(output.logits[0], reference_logits(tmp_path), atol=1e-3)
 
 
 @pytest.mark.parametrize("family", [one for one in SETTINGS if one not in ("gpt2", "gemma2")])

@@ -39,7 +39,7 @@ class _Network(ctypes.Structure):
 
 class Network:
     def __init__(self, kernel: Kernel, folder: Path, config: Config, dtype: Dtype) -> None:
-        self._weights, self._dtype = Weights(folder), dtype
+        self._weights, self._config, self._dtype = Weights(folder), config, dtype
         width, inner = config["hidden_size"], config["intermediate_size"]
         num_heads, num_kv_heads = config["num_attention_heads"], architecture.num_kv_heads(config)
         size, windows = architecture.head_size(config), architecture.windows(config)
@@ -87,10 +87,11 @@ class Network:
         return as_floats(self._embeddings[tokens])
 
     def _pack(self, name: str, shape: tuple[int, int]) -> Matrix:
-        weights, bias = self._weights.read(f"{name}.weight", *shape), f"{name}.bias"
+        weights = self._weights.read(f"{name}.weight", *shape)
+        has_bias = architecture.has_bias(self._config, name)
         return self._arena.pack(
             as_floats(weights) if self._dtype == "f32" else as_bf16(weights),
-            as_floats(self._weights.read(bias, shape[0])) if bias in self._weights else None,
+            as_floats(self._weights.read(f"{name}.bias", shape[0])) if has_bias else None,
         )
 
     def _norm(self, name: str, size: int) -> int:

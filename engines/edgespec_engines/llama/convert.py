@@ -11,7 +11,14 @@ from gguf import GGMLQuantizationType as Quant
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from edgespec_engines.architecture import Config, head_size, num_kv_heads, read_rope, rope_divisors
+from edgespec_engines.architecture import (
+    Config,
+    has_bias,
+    head_size,
+    num_kv_heads,
+    read_rope,
+    rope_divisors,
+)
 from edgespec_engines.catalog import Dtype
 from edgespec_engines.files import Progress
 from edgespec_engines.folder import read_json
@@ -103,7 +110,8 @@ def _plan(folder: Path, config: Config, dtype: Dtype) -> list[_Tensor]:
     tensors = []
     for file in sorted(folder.glob("model*.safetensors")):
         for source_name, source in SafetensorsLocal(file).tensors.items():
-            if source_name.endswith("inv_freq"):
+            layer, _, kind = source_name.rpartition(".")
+            if kind == "inv_freq" or (kind == "bias" and not has_bias(config, layer)):
                 continue
             name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
             if name is None or source.dtype not in _SOURCE_QUANTS:

@@ -1,6 +1,7 @@
 """Files that we derive and can make again: kernels, converted models, profiles and listings."""
 
 import errno
+import functools
 import getpass
 import logging
 import os
@@ -35,7 +36,7 @@ def cached_file(name: str, make: Callable[[Path], object]) -> Path:
         return path
     path = writable_path(name)
     try:
-        with FileLock(f"{path}.lock"):
+        with FileLock(_lock_of(path)):
             if not _is_whole(path):  # another process may have made it meanwhile
                 _make_and_seal(path, make)
     except OSError as error:
@@ -50,14 +51,14 @@ def writable_path(name: str) -> Path:
     """
     path = cache_folder() / name
     try:
-        _check_writable(path.parent)
+        _check_writable(path)
     except OSError as error:
         problem = _cannot_write(path.parent, error)
         if error.errno not in NOT_WRITABLE:
             raise problem from None
         try:
             path = _spare_folder() / name
-            _check_writable(path.parent)
+            _check_writable(path)
         except OSError:
             raise problem from None
     return path
@@ -71,9 +72,12 @@ def describe_spare() -> str:
     )
 
 
-def _check_writable(folder: Path) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=folder).close()
+def _check_writable(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()
+    for own in (_lock_of(path), _seal_of(path)):  # a run under sudo leaves these to root
+        if own.exists() and not os.access(own, os.W_OK):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
 
 
 def _spare_folder() -> Path:
@@ -93,9 +97,14 @@ def _is_whole(path: Path) -> bool:
     return False
 
 
+@functools.cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
 def _make_and_seal(path: Path, make: Callable[[Path], object]) -> None:
     if not path.is_relative_to(cache_folder()):
-        logger.warning("%s", describe_spare())
+        _warn_once(describe_spare())
     # The name is fixed, so the next attempt overwrites whatever a killed one left.
     partial = path.with_name(f"{path.name}.partial")
     try:
@@ -106,6 +115,10 @@ def _make_and_seal(path: Path, make: Callable[[Path], object]) -> None:
         _seal_of(path).write_text(fingerprint(path, ""))
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _lock_of(path: Path) -> Path:
+    return path.with_name(f"{path.name}.lock")
 
 
 def _seal_of(path: Path) -> Path:

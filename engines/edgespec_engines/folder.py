@@ -20,7 +20,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes())) if path.exists() else {}
     except (OSError, ValueError, TypeError) as error:
-        raise ModelError(f"{path} is damaged or incomplete ({error}). Download it again.") from None
+        raise ModelError(
+            f"{path} is damaged or incomplete ({error}). Correct it, or download the model again."
+        ) from None
 
 
 def end_tokens(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) -> set[int]:

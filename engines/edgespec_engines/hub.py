@@ -4,6 +4,7 @@ Only weights and settings are fetched, never code.
 """
 
 import json
+import logging
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -17,23 +18,27 @@ from edgespec_engines.cache import NOT_WRITABLE, cached_file
 from edgespec_engines.files import SPLIT_SUFFIX, Progress, parts_of
 from edgespec_engines.folder import read_json
 from edgespec_engines.names import explain_bare_name
+from edgespec_engines.snapshots import find_snapshots, is_usable, is_whole, lacks_nothing
 from edgespec_protocols.errors import ModelError
+
+logger = logging.getLogger("edgespec")
 
 _WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "*chat_template*.jinja")
 _WEIGHTS = "model*.safetensors*"
-_REQUIRED = ("tokenizer.json", "tokenizer_config.json")
 _CHECK_TIMEOUT_S = 5  # for a model that is here, and can do without the answer
 _TIMEOUT_S = 30
 
 
 def find_cached(model: str) -> Path | None:
-    """Return a finished download. The hub is asked once what belongs to it, if it can be."""
+    """Return a finished download. If in doubt, the hub is asked once what belongs to it."""
     repo, _, quant = model.partition(":")
-    for snapshot in _snapshots(repo, is_any_revision=bool(quant)):
-        with suppress(ModelError):  # it lacks what is asked for
+    for snapshot in find_snapshots(repo, is_any_revision=bool(quant)):
+        if not quant and lacks_nothing(snapshot):
+            return snapshot
+        with suppress(ModelError, OSError):  # it lacks what is asked for
             sizes = _expected_sizes(repo, snapshot, is_gguf=bool(quant))
             names = _gguf_files(repo, quant, sizes) if quant else _folder_files(repo, sizes)
-            if all(_has_size(snapshot / name, sizes.get(name)) for name in names):
+            if all(is_whole(snapshot / name, sizes.get(name)) for name in names):
                 return snapshot / names[0] if quant else snapshot
     return None
 
@@ -43,32 +48,38 @@ def download(model: str, progress: Progress, check_config: Callable[[Config], ob
 
     `check_config` may refuse a folder before gigabytes are spent on it.
     """
+    snapshots = [] if ":" in model else find_snapshots(model, is_any_revision=False)
+    begun = next((one for one in snapshots if any(one.glob(_WEIGHTS))), None)
+    if begun is None or not is_usable(begun):
+        # A newer commit would mean all of the weights again.
+        return _fetch(model, begun.name if begun else None, progress, check_config)
+    try:
+        return _fetch(model, begun.name, progress, lambda _: None)
+    except ModelError as error:
+        logger.warning("Going on with what is here of %s, which lacks a file. %s", model, error)
+        return begun
+
+
+def _fetch(
+    model: str, commit: str | None, progress: Progress, check_config: Callable[[Config], object]
+) -> Path:
     from huggingface_hub import hf_hub_download, model_info
 
     repo, _, quant = model.partition(":")
     with _explaining(repo):
-        sizes = _list_files(repo, str(model_info(repo, timeout=_TIMEOUT_S).sha), _TIMEOUT_S)
+        listed = commit or str(model_info(repo, timeout=_TIMEOUT_S).sha)
+        sizes = _list_files(repo, listed, _TIMEOUT_S)
     paths: list[Path] = []
     for name in _gguf_files(repo, quant, sizes) if quant else _folder_files(repo, sizes):
         with _explaining(repo):
             bar = _bar(f"Downloading {repo} {name}", progress)
-            paths.append(Path(hf_hub_download(repo, name, tqdm_class=bar)))
-            if not _has_size(paths[-1], sizes.get(name)):  # the hub client trusts its cache
-                hf_hub_download(repo, name, tqdm_class=bar, force_download=True)
+            paths.append(Path(hf_hub_download(repo, name, revision=commit, tqdm_class=bar)))
+            if not is_whole(paths[-1], sizes.get(name)):  # the hub client trusts its cache
+                logger.warning("%s is cut short, and is fetched again.", paths[-1])
+                hf_hub_download(repo, name, revision=commit, tqdm_class=bar, force_download=True)
         if name == "config.json":
             check_config(read_json(paths[-1]))
     return paths[0] if quant else paths[0].parent
-
-
-def _snapshots(repo: str, *, is_any_revision: bool) -> list[Path]:
-    from huggingface_hub import constants
-
-    folder = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    with suppress(OSError, ValueError):
-        if is_any_revision:
-            return sorted((folder / "snapshots").iterdir(), key=lambda one: -one.stat().st_mtime)
-        return [*(folder / "snapshots").glob((folder / "refs" / "main").read_text().strip())]
-    return []
 
 
 def _list_files(repo: str, commit: str, timeout_s: float) -> dict[str, int]:
@@ -89,23 +100,8 @@ def _expected_sizes(repo: str, snapshot: Path, *, is_gguf: bool) -> dict[str, in
     """Without the hub, take a snapshot as it is, unless it plainly lacks something."""
     with suppress(ModelError):
         return _list_files(repo, snapshot.name, _CHECK_TIMEOUT_S)
-    files = filter(Path.is_file, snapshot.rglob("*")) if is_gguf or _looks_whole(snapshot) else ()
+    files = filter(Path.is_file, snapshot.rglob("*")) if is_gguf or is_usable(snapshot) else ()
     return {path.relative_to(snapshot).as_posix(): path.stat().st_size for path in files}
-
-
-def _has_size(path: Path, size: int | None) -> bool:
-    return path.is_file() and path.stat().st_size == size
-
-
-def _looks_whole(folder: Path) -> bool:
-    # Our downloads fetch the weights last. Other tools may have left any subset of the files.
-    shards = list(folder.glob("model*.safetensors"))
-    is_dspark = "num_target_layers" in read_json(folder / "config.json")  # which has no tokenizer
-    if not shards or not (is_dspark or all((folder / name).exists() for name in _REQUIRED)):
-        return False
-    _, sharded, total = shards[0].stem.rpartition("-of-")
-    has_index = (folder / "model.safetensors.index.json").exists()
-    return not sharded or (has_index and total.isdigit() and len(shards) == int(total))
 
 
 def _folder_files(repo: str, available: Collection[str]) -> list[str]:
@@ -183,7 +179,7 @@ def _explain(repo: str, error: Exception) -> str:
         return f"The hub answered {status} for {repo!r}. Try again later."
     if getattr(error, "errno", None) in NOT_WRITABLE:
         return (
-            f"Cannot download {repo!r}, since {constants.HF_HUB_CACHE} cannot be written. "
+            f"Cannot download {repo!r}, since {constants.HF_HUB_CACHE} cannot be read or written. "
             "Check its permissions, or set HF_HOME to another folder."
         )
     # The native downloader reports a full disk in words only.

@@ -65,8 +65,17 @@ def test_a_cache_that_cannot_be_written_has_a_private_stand_in(folder, caplog):
     folder.touch()  # root could write to a folder whatever its mode
     path = cached_file("kind/file", write)
     assert (path.read_bytes(), path.parents[1].stat().st_mode & 0o077) == (b"whole", 0)
-    assert f"{folder} cannot be written" in caplog.text
     assert cached_file("kind/file", lambda _: 1 / 0) == path
+    cached_file("kind/another", write)
+    assert caplog.text.count(f"{folder} cannot be written") == 1
+
+
+def test_a_lock_that_another_user_left_stops_nothing(folder, monkeypatch):
+    cached_file("kind/file", write).write_bytes(b"")
+    (folder / "kind" / "file.lock").touch()
+    monkeypatch.setattr(os, "access", lambda path, _: path.suffix != ".lock")
+    path = cached_file("kind/file", write)
+    assert (path.read_bytes(), path.is_relative_to(folder)) == (b"whole", False)
 
 
 def test_a_read_only_cache_still_gives_what_it_has(folder, monkeypatch):

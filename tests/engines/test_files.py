@@ -1,10 +1,11 @@
+import json
 import shutil
 from types import SimpleNamespace
 
 import httpx2
 import huggingface_hub
 import pytest
-from huggingface_hub import errors
+from huggingface_hub import constants, errors
 
 from edgespec_engines.files import no_progress
 from edgespec_engines.loading import locate, prepare
@@ -20,7 +21,10 @@ def source(tmp_path):
     """What the hub has, under any name."""
     folder = tiny.write_model(tmp_path / "source")
     (folder / "training_args.bin").touch()
-    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE)
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "chat_template.jinja").write_text(settings.pop("chat_template"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text("{}")
     return folder
 
 
@@ -33,12 +37,13 @@ def fetched():
 def hub(source, fetched, tmp_path, monkeypatch):
     """Stands in for the hub and its client. Returns the folder that owner/tiny downloads to."""
 
-    def download(repo, name, tqdm_class, force_download=False):
+    def download(repo, name, revision, tqdm_class, force_download=False):
         folder = tmp_path / f"models--{repo.replace('/', '--')}"
-        path = folder / "snapshots" / COMMIT / name
+        commit = revision or huggingface_hub.model_info(repo).sha
+        path = folder / "snapshots" / commit / name
         for parent in (path.parent, folder / "refs"):
             parent.mkdir(parents=True, exist_ok=True)
-        (folder / "refs" / "main").write_text(COMMIT)
+        (folder / "refs" / "main").write_text(commit)
         if force_download or not path.exists():
             with tqdm_class(total=10, initial=4, desc=name) as bar:
                 bar.update(6)
@@ -52,18 +57,18 @@ def hub(source, fetched, tmp_path, monkeypatch):
             yield huggingface_hub.RepoFile(path=name, size=path.stat().st_size, oid="")
 
     monkeypatch.setenv("EDGESPEC_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: SimpleNamespace(sha=COMMIT))
     monkeypatch.setattr(huggingface_hub, "list_repo_tree", list_tree)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     return tmp_path / "models--owner--tiny" / "snapshots" / COMMIT
 
 
-def fail_with(monkeypatch, error):
+def fail_with(monkeypatch, error, function="model_info"):
     def fail(*_, **__):
         raise error
 
-    monkeypatch.setattr(huggingface_hub, "model_info", fail)
+    monkeypatch.setattr(huggingface_hub, function, fail)
 
 
 def http_error(kind, status):
@@ -99,11 +104,37 @@ def test_whatever_was_half_fetched_is_fetched(hub, source, fetched, tmp_path, na
 def test_offline_another_program_s_download_is_used_if_it_looks_whole(hub, tmp_path, monkeypatch):
     locate("owner/tiny", no_progress)
     shutil.rmtree(tmp_path / "cache")
+    (hub / "generation_config.json").unlink()
     fail_with(monkeypatch, ConnectionError())
     assert locate("owner/tiny", no_progress) == hub
     (hub / "model.safetensors").rename(hub / "model-00001-of-00002.safetensors")
     with pytest.raises(ModelError, match="Check the network"):
         locate("owner/tiny", no_progress)
+
+
+def test_a_whole_model_starts_without_the_hub_and_keeps_its_edits(hub, tmp_path, monkeypatch):
+    locate("owner/tiny", no_progress)
+    shutil.rmtree(tmp_path / "cache")
+    (hub / "chat_template.jinja").write_text("{{ messages }}\n")
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: pytest.fail("asked"))
+    assert locate("owner/tiny", no_progress) == hub
+    assert (hub / "chat_template.jinja").read_text() == "{{ messages }}\n"
+
+
+def test_a_model_runs_without_an_extra_file_that_cannot_be_fetched(hub, monkeypatch, caplog):
+    locate("owner/tiny", no_progress)
+    (hub / "generation_config.json").unlink()
+    fail_with(monkeypatch, OSError(30, "Read-only file system"), "hf_hub_download")
+    assert locate("owner/tiny", no_progress) == hub
+    assert "lacks a file. Cannot download" in caplog.text
+
+
+def test_a_download_is_finished_at_the_commit_that_it_began_with(hub, fetched, monkeypatch):
+    locate("owner/tiny", no_progress)
+    (hub / "tokenizer.json").unlink()
+    monkeypatch.setattr(huggingface_hub, "model_info", lambda *_, **__: SimpleNamespace(sha="1"))
+    fetched.clear()
+    assert (locate("owner/tiny", no_progress), fetched) == (hub, ["tokenizer.json"])
 
 
 @pytest.mark.parametrize(
@@ -152,7 +183,7 @@ def test_a_name_in_another_program_s_style_is_explained(hub, monkeypatch, model,
         (errors.OfflineModeIsEnabled(), "HF_HUB_OFFLINE is set"),
         (RuntimeError("I/O error: No space left on device (os error 28)"), "set HF_HOME"),
         (OSError(28, "No space left on device"), "Free some disk space"),
-        (OSError(30, "Read-only file system"), "cannot be written.*HF_HOME"),
+        (OSError(30, "Read-only file system"), "cannot be read or written.*HF_HOME"),
     ],
 )
 def test_hub_failures_name_the_remedy(hub, monkeypatch, error, message):

@@ -68,7 +68,7 @@ def _check_install() -> None:
     for engine in ("llama", "torch"):
         if not is_installed(engine):
             _note("Engines", f"{engine} is not installed. {how_to_install(engine)}")
-    if (folder := writable_path("file").parent) != cache_folder():
+    if (folder := writable_path("kernels/file").parents[1]) != cache_folder():
         _note("Cache", describe_spare())
     _report("Cache", f"{folder}, {shutil.disk_usage(folder).free / 1e9:.0f} GB free")
     if not is_apple_silicon():  # where MLX does its job

@@ -9,7 +9,7 @@ from edgespec_engines.catalog import Dtype
 from edgespec_engines.files import Progress
 from edgespec_engines.llama.convert import convert
 
-_CONVERTER_VERSION = 2  # raise it when the same source would convert differently
+_CONVERTER_VERSION = 1  # raise it when the same source would convert differently
 
 
 def cached_gguf(folder: Path, name: str, dtype: Dtype, progress: Progress) -> Path:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import get_args
+from unittest.mock import patch
 
 from edgespec_engines import hub
 from edgespec_engines.architecture import Config
@@ -100,7 +101,7 @@ def load(model: Model, capacity: Capacity, threads: int) -> Engine:
     except Exception as error:  # a broken or mismatched library can raise anything
         raise ModelError(
             f"The {model.engine} engine did not start: {error!r}. "
-            "Install edgespec again, in a new environment."
+            "If that points to a library, install edgespec again in a new environment."
         ) from error
 
 
@@ -117,7 +118,9 @@ def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
 
     if model.engine == "mlx":
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or float32 would round like 16 bits
-        from edgespec_engines.mlx.engine import MlxEngine
+        # Importing mlx-lm would lower this process's hard limit on open files, for good.
+        with patch("resource.setrlimit"):
+            from edgespec_engines.mlx.engine import MlxEngine
 
         return MlxEngine(model, capacity)
 

@@ -1,4 +1,6 @@
 import shutil
+import subprocess
+import sys
 
 import mlx.core as mx
 import numpy as np
@@ -94,3 +96,15 @@ def test_what_would_not_be_exact_or_runs_code_is_refused(tmp_path):
     }.items():
         with pytest.raises(ModelError, match=name):
             prepare(str(tiny.write_model(tmp_path / name, **changes)), engine="mlx")
+
+
+def test_the_limit_on_open_files_stays_as_it_is(target_folder):
+    code = """
+import resource, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
+from edgespec_engines.interface import Capacity
+from edgespec_engines.loading import load, prepare
+load(prepare(sys.argv[1], engine="mlx"), Capacity(64, 64, 1, 8, 64), 1)
+print(*resource.getrlimit(resource.RLIMIT_NOFILE))
+"""
+    assert subprocess.check_output([sys.executable, "-c", code, target_folder]) == b"1024 1024\n"

@@ -49,3 +49,18 @@ def test_each_thread_that_ran_mlx_clears_its_streams_as_it_ends(
     thread.start()
     thread.join()
     assert cleared == [thread.ident]
+
+
+def test_a_forked_child_runs_the_kernel_and_ends(target_folder):
+    code = """
+import os, sys
+from edgespec_engines.interface import Capacity, Feed
+from edgespec_engines.loading import load, prepare
+engine = load(prepare(sys.argv[1], engine="cpu"), Capacity(64, 64, 1, 8, 64), 2)
+engine.forward([Feed(0, [5, 6])])
+if child := os.fork():
+    sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+import signal; signal.alarm(20)
+engine.forward([Feed(0, [7, 8])])
+"""
+    assert subprocess.run([sys.executable, "-c", code, target_folder]).returncode == 0

@@ -97,7 +97,11 @@ async def _serve(
         for warning in filter(None, warnings):
             logger.warning("%s", warning)
         watchdog = asyncio.create_task(_exit_if_it_stays_down(daemon))
-        await terminated.wait()
+        try:
+            await terminated.wait()
+        finally:
+            # From here Ctrl-C ends the process. Unwinding would free the engine under its pass.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
         watchdog.cancel()
         await daemon.drain(args.drain_timeout)
 

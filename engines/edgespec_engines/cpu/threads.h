@@ -5,6 +5,8 @@
 // spin between the jobs of one call, and sleep as soon as the call returns.
 #pragma once
 
+#include <unistd.h>
+
 #include <atomic>
 #include <condition_variable>
 #include <cstdint>
@@ -158,8 +160,21 @@ public:
 private:
     Pool* const pool;
 
+    // A forked child has a pool's state without its workers, so it must not use it or wait for them.
+    struct Owner {
+        Pool* pool = nullptr;
+        pid_t process = 0;
+        ~Owner() {
+            if (process == getpid()) delete pool;
+        }
+    };
+
     static Pool& own_pool() {
-        thread_local Pool pool;
-        return pool;
+        thread_local Owner owner;
+        if (owner.process != getpid()) {
+            owner.pool = new Pool;
+            owner.process = getpid();
+        }
+        return *owner.pool;
     }
 };

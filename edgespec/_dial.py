@@ -43,8 +43,7 @@ async def dial(address: Address) -> ClientConnection:
     try:
         uri = parse_uri(url)
     except (InvalidURI, ValueError):
-        hint = f" {_NOT_A_GATEWAY}" if url.startswith("http") else ""
-        raise LinkError(f"{url!r} is not a verifier's address. Use ws://HOST:PORT.{hint}") from None
+        raise LinkError(f"{url!r} is not a verifier's address. {_correct(url)}") from None
     if api_key and not re.fullmatch(r"[!-~]+", api_key):
         raise LinkError("The API key has spaces or characters beyond ASCII. Copy it again.")
     address.check()
@@ -95,6 +94,14 @@ async def dial(address: Address) -> ClientConnection:
     except (OSError, ValueError, ImportError, WebSocketException) as error:
         cause = str(error)
     raise UnreachableError(f"Cannot reach a verifier at {url}: {cause}. {remedy}")
+
+
+def _correct(url: str) -> str:
+    if url.startswith("http") and "/v1" in url:
+        return f"Use ws://HOST:PORT. {_NOT_A_GATEWAY}"
+    if url.startswith(("http://", "https://")):
+        return f"Use ws{url.removeprefix('http')}."
+    return "Use ws://HOST:PORT."
 
 
 def _explain_refused_key(url: str, api_key: str | None) -> str:

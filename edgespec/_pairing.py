@@ -55,8 +55,8 @@ def follow_advice(name: str, confirm: Confirm | None, *, is_embedded: bool) -> s
         )
     if (form := runnable_form(name)) is None:
         raise MissingEngineError(f"The recommended {name}", "llama")
-    if form != name:
-        logger.info(
+    if form != name and not is_installed("llama"):
+        logger.warning(
             "%s stands in for %s, which needs the llama engine. %s",
             *(form, name, how_to_install("llama")),
         )
@@ -69,8 +69,10 @@ def follow_advice(name: str, confirm: Confirm | None, *, is_embedded: bool) -> s
 
 
 def runnable_form(name: str) -> str | None:
-    """Return a hub model, or if it is GGUF and this install runs none, its safetensors."""
-    if ":" not in name or is_installed("llama"):
-        return name
+    """Return a hub model, or if it is GGUF and cannot run here as it is, its safetensors."""
     twins = (one for one in PAIRS if one.draft == name and can_run(one.draft_family))
-    return next((pair.draft_safetensors for pair in twins), None)
+    twin = next((pair.draft_safetensors for pair in twins), None) if ":" in name else None
+    if ":" in name and not is_installed("llama"):
+        return twin
+    # Installing llama.cpp must not take away a drafter that worked without it.
+    return twin if twin and find_cached(twin) and not find_cached(name) else name

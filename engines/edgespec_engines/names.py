@@ -35,7 +35,7 @@ def find_local(model: str) -> Path | None:
 
 def explain_bare_name(model: str) -> str:
     return (
-        f"{model!r} is neither a local path nor a model on the Hugging Face hub, and Ollama's "
-        "names do not work here. Use OWNER/NAME or OWNER/NAME:QUANT, as `edgespec models` lists "
-        "them, or the path of a GGUF file."
+        f"{model!r} is neither a local path nor a model on the Hugging Face hub. Check the path, "
+        "or use OWNER/NAME or OWNER/NAME:QUANT, as `edgespec models` lists them. "
+        "Ollama's names do not work here."
     )

@@ -23,7 +23,10 @@ NOT_AN_API = (
     "API, run `edgespec gateway --server ws://HOST:PORT`, and use the address that it prints.\n"
 )
 # A request with a body, or TLS to a plain port. websockets would drop both without an answer.
-_MISDIRECTED = re.compile(rb"(POST|PUT|PATCH) (?!/health|/metrics)|\x16\x03")
+_MISDIRECTED = re.compile(
+    rb"(POST|PUT|PATCH) ((?!/health|/metrics)|.*\r\n(?i:content-length): *[1-9])|\x16\x03",
+    re.DOTALL,
+)
 _SLICE_BYTES = 2**13
 _CONTROL_HEADER_BYTES = 6
 

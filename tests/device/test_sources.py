@@ -94,11 +94,18 @@ def test_without_llama_a_recommended_gguf_file_gives_way(
     verifier.draft, asked = name, []
     monkeypatch.setattr(_pairing, "is_installed", lambda _: False)
     pretend_missing(monkeypatch, "torch", "mlx")
-    caplog.set_level("INFO", "edgespec")
     with Client(url, confirm=lambda model: not asked.append(model)) as client:
         assert asked == fetched == ([stand_in] if stand_in else [])
         assert "Install it with: " in (caplog.text if stand_in else client.draft_problem)
         assert client.chat("Hi", max_tokens=2).finish_reason == "length"
+
+
+def test_a_stand_in_that_is_here_is_kept_once_llama_is_installed(monkeypatch):
+    gguf, stand_in = "Qwen/Qwen3-0.6B-GGUF:Q8_0", "Qwen/Qwen3-0.6B"
+    monkeypatch.setattr(_pairing, "is_installed", lambda _: True)
+    for downloaded, chosen in ([], gguf), ([stand_in], stand_in), ([stand_in, gguf], gguf):
+        monkeypatch.setattr(_pairing, "find_cached", downloaded.__contains__)
+        assert _pairing.runnable_form(gguf) == chosen
 
 
 def test_a_vocabulary_is_recognised_whatever_the_model_is_called():

@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -83,6 +84,7 @@ def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, cap
         ("serve missing.gguf --port {port}", "Address already in use"),  # before the model
         ("run hi --server wss://127.0.0.1:{port} --draft none", "without --tls-cert, use ws://"),
         ("run hi --server http://127.0.0.1:{port}/v1 --draft none", "A gateway is for editors"),
+        ("run hi --server http://127.0.0.1:{port} --draft none", "Use ws://127.0.0.1:"),
         ("run hi --json-schema {{,}}", "The schema is not JSON at line 1, column 2"),
         ("serve {model} --host 127.0..1", "Cannot listen on 127.0..1"),
         ("bench --prompts missing.jsonl", "Cannot read the prompts"),
@@ -150,6 +152,25 @@ def test_ctrl_c_while_a_model_loads_is_not_lost(target_path, monkeypatch):
     assert main(["serve", str(target_path), "--port", "0"]) == 130
 
 
+def test_ctrl_c_again_and_again_never_frees_the_engine_under_its_pass(target_folder):
+    code = (
+        "import sys, time\n"
+        "from edgespec_engines.cpu.engine import CpuEngine\n"
+        "from edgespec_server.verifier import Verifier\n"
+        "from edgespec_tui.cli import main\n"
+        "CpuEngine.close = lambda _: print('freed', flush=True)\n"
+        "Verifier.step = lambda _: time.sleep(60)\n"
+        "main(sys.argv[1:])"
+    )
+    command = [sys.executable, "-c", code, "serve", target_folder, "--port", "0", "--engine", "cpu"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as daemon:
+        assert any(b"Serving" in line for line in daemon.stderr)
+        while daemon.poll() is None:
+            time.sleep(0.2)
+            daemon.send_signal(signal.SIGINT)
+        assert daemon.communicate() == (b"", b"")
+
+
 def test_run_keeps_to_a_schema_a_pattern_or_a_grammar(url, tmp_path, capsys):
     (tmp_path / "schema.json").write_text('{"const": ["é"]}', "utf-16")
     (tmp_path / "grammar").write_text('start: "a"\r\n  | "a"\r\n', "utf-8-sig")
@@ -175,6 +196,8 @@ def test_a_schema_s_syntax_error_names_its_file_and_line(tmp_path, capsys):
     ("words", "advice"),
     [
         (["run", "owner/model", "Why not?"], "edgespec run --model owner/model 'Why not?'"),
+        (["run", "qwen3:8b", "hi"], "edgespec run --model qwen3:8b hi"),
+        (["run", "why", "is", "it", "so?"], "edgespec run 'why is it so?'"),
         (["chat", "owner/model"], "--model owner/model"),
         (["run", "hi", "--bogus"], "unrecognized arguments: --bogus"),
     ],
@@ -202,7 +225,8 @@ def test_an_editor_that_calls_the_verifier_is_sent_to_the_gateway(start_daemon, 
     base = start_daemon(verifier, "key").replace("ws:", "http:")
     with httpx2.Client(base_url=base, trust_env=False) as editor:
         answers = editor.post("/v1/chat/completions", json=["x" * 10**6]), editor.get("/v1/models")
-    assert [one.status_code for one in answers] == [400, 404]
+        answers += (editor.post("/health", json={}),)
+    assert [one.status_code for one in answers] == [400, 404, 400]
     assert all("edgespec gateway --server" in one.text for one in answers)
 
 

@@ -49,7 +49,10 @@ def load_kernel(progress: Progress = no_progress, compiler: str = "") -> Kernel:
 
     `compiler` is a command with the flags that choose a CPU. By default, that is this CPU.
     """
-    command = (*shlex.split(compiler or native_compiler()), *FLAGS)
+    try:
+        command = (*shlex.split(compiler or native_compiler()), *FLAGS)
+    except ValueError as error:
+        raise ModelError(f"CXX is not a command: {error}. Correct it.") from None
     sources = [_FOLDER / "kernel.cpp", *sorted(_FOLDER.glob("*.h"))]
     facts = [" ".join(FLAGS).encode(), _predefined_macros(command), *map(Path.read_bytes, sources)]
 

@@ -1,6 +1,7 @@
 """The commands and their flags."""
 
 import argparse
+import re
 import shlex
 from importlib.metadata import version
 
@@ -26,6 +27,7 @@ GATEWAY_PORT = 8766
 # Not the benchmark, the simulator and training, whose results must follow from their flags alone.
 CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
 
+_LIKE_A_MODEL = re.compile(r"\S*[/:.\d]\S+")
 _SERVER = "--server ws://HOST:8765 --api-key KEY"
 _EXAMPLES = {
     "chat": f"chat {_SERVER}",
@@ -86,8 +88,10 @@ def explain_extra(args: argparse.Namespace, extra: list[str]) -> str:
         return problem
     if args.command != "run":
         return f"{problem}. To name a model, use: --model {shlex.quote(extra[0])}"
-    meant = shlex.join(["edgespec", "run", "--model", args.prompt or "MODEL", " ".join(extra)])
-    return f"there is room for one prompt, in quotes. To name a model too, use: {meant}"
+    first, rest = args.prompt or "", " ".join(extra)
+    is_model = _LIKE_A_MODEL.fullmatch(first) or (len(extra) == 1 and " " in rest)
+    meant = ["--model", first, rest] if is_model else [f"{first} {rest}"]
+    return f"there is room for one prompt, in quotes. Use: edgespec run {shlex.join(meant)}"
 
 
 def _add_config(parser: argparse.ArgumentParser, *, has_profiles: bool) -> None:

@@ -38,6 +38,7 @@ def pytest_runtest_call():
         return (yield)
     except Exception as error:
         _skip_if_for_a_missing_part(error)
+        _skip_if_for_a_missing_part(error.__context__)  # where the test expected another error
         raise
 
 

@@ -142,6 +142,7 @@ def test_an_interrupted_benchmark_resumes_and_reports(
 def test_other_systems_are_measured_beside_ours(
     url, start_gateway, target_folder, tmp_path, capsys
 ):
+    pytest.importorskip("torch")
     port, output = start_gateway(url, key="a secret"), tmp_path / "results.json"
     flags = f"--model {target_folder} --dtype f32 --draft {target_folder} --output {output}"
     flags += " --num-prompts 2 --max-tokens 30 --link 2 20 --modes edgespec transformers --json"

@@ -123,6 +123,7 @@ def test_errors_in_different_bins_do_not_cancel():
 def test_an_interrupted_benchmark_resumes_reports_and_plots(
     target_path, draft_path, tmp_path, monkeypatch, capsys
 ):
+    pytest.importorskip("matplotlib")
     command = f"bench --model {target_path} --draft {draft_path} --output {tmp_path / 'r.json'}"
     command = f"{command} --num-prompts 2 --max-tokens 20 --link 0 --clients 1 3 --rounds 1".split()
     trials = []

@@ -142,6 +142,7 @@ def test_the_policies_keep_their_speed_on_the_built_in_traces(step_ms, link, flo
 
 
 def test_traces_are_recorded_replayed_and_drawn(url, draft_path, tmp_path, capsys):
+    pytest.importorskip("matplotlib")
     path, plot = tmp_path / "traces.json", tmp_path / "plot.svg"
     record = f"simulate --record {path} --server {url} --draft {draft_path} --num-prompts 2"
     assert main([*record.split(), "--max-tokens", "24"]) == 0

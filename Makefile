@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --constraint constraints.txt --find-links .venv/wheels
 
+# The light install leaves bytecode to be written at first use. Without it, every start is slow.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: chat test gpu lint wheel install
 
 chat: .venv/light-installed

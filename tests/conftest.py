@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import itertools
 import os
 import signal
@@ -38,6 +39,10 @@ if is_installed("torch"):
     HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:  # Triton then runs its kernels' source on the CPU
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all of torch and transformers
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ test: lint .venv/nginx
 	$(MAKE) wheel
 
 gpu: .venv/dev-installed
-	$(BIN)/pytest tests/engines/test_fused.py tests/engines/test_picking.py tests/engines/test_torch.py
+	$(BIN)/pytest tests/engines/backends/torch/test_fused.py tests/engines/backends/torch/test_picking.py tests/engines/backends/torch/test_torch.py
 	$(BIN)/python -m edgespec_lab.passes
 
 lint: .venv/dev-installed

@@ -24,10 +24,10 @@ from pathlib import Path
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
-from edgespec_engines.catalog import DEFAULT_TARGET
+from edgespec_engines.models.catalog import DEFAULT_TARGET
 from edgespec_lab.prompts import BUILT_IN, read_prompts
-from edgespec_protocols.codec import decode, encode
-from edgespec_protocols.messages import Commit, Started, Welcome
+from edgespec_protocols.wire.codec import decode, encode
+from edgespec_protocols.wire.messages import Commit, Started, Welcome
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.chat.store import Store
 

@@ -7,14 +7,14 @@ import statistics
 import time
 from pathlib import Path
 
-from edgespec._drafter import Drafter
-from edgespec._model import DraftModel
-from edgespec._pace import Outlook
-from edgespec_engines.catalog import DEFAULT_DRAFT
+from edgespec._draft.draft_model import DraftModel
+from edgespec._draft.drafter import Drafter
+from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.loading import prepare
-from edgespec_protocols.options import Options
-from edgespec_protocols.retrieval import Retrieval
-from edgespec_protocols.source import Task
+from edgespec_engines.models.catalog import DEFAULT_DRAFT
+from edgespec_protocols.draft.retrieval import Retrieval
+from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.sampling.options import Options
 
 NUM_TOKENS, STEPS_PER_TOKEN, NUM_ROUNDS = 40, 2, 4
 
@@ -22,14 +22,14 @@ NUM_TOKENS, STEPS_PER_TOKEN, NUM_ROUNDS = 40, 2, 4
 def own_seconds(model, prompt_ids, reply):
     engine, drafter, forward = model.engine, Drafter(model, Retrieval()), model.engine.forward
     drafter.begin(
-        Task(prompt_ids, Options(seed=0, temperature=0), len(engine.tokenizer.pieces), ())
+        DraftContext(prompt_ids, Options(seed=0, temperature=0), len(engine.tokenizer.pieces), ())
     )
     while not model.is_caught_up:
-        drafter.step(Outlook())
+        drafter.step(DraftTiming())
     passes = []
 
-    def timed(feeds):
-        started, outputs = time.perf_counter(), forward(feeds)
+    def timed(inputs):
+        started, outputs = time.perf_counter(), forward(inputs)
         passes.append(time.perf_counter() - started)
         return outputs
 
@@ -37,7 +37,7 @@ def own_seconds(model, prompt_ids, reply):
     for token in reply:
         drafter.commit([token])
         for _ in range(STEPS_PER_TOKEN + 1):  # the first is retrieval's
-            drafter.step(Outlook())
+            drafter.step(DraftTiming())
     engine.forward = forward
     return (time.perf_counter() - started - sum(passes)) / len(reply)
 

@@ -11,12 +11,12 @@ import time
 import psutil
 
 from edgespec import AsyncClient, Client
-from edgespec._dial import Address
-from edgespec._session import Session
-from edgespec_engines.catalog import DEFAULT_DRAFT
-from edgespec_lab.summary import interval
+from edgespec._network.dial import Address
+from edgespec._network.session import Session
+from edgespec_engines.models.catalog import DEFAULT_DRAFT
+from edgespec_lab.bench.summary import interval
 from tests.daemons import run_daemon
-from tests.server.test_limits import excesses, refusal_of
+from tests.server.daemon.test_limits import excesses, refusal_of
 
 NUM_IDLE, NUM_ROUNDS = 1000, 6
 LONG = {"seed": 0, "temperature": 5, "max_tokens": 400}  # never ends by itself

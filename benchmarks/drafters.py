@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 
 from edgespec import Client
-from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
+from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
+from edgespec_lab.bench.summary import interval
 from edgespec_lab.prompts import read_prompts
-from edgespec_lab.summary import interval
 from tests.daemons import run_daemon
 
 OPTIONS = {"temperature": 0, "seed": 0, "max_tokens": 64}

@@ -8,7 +8,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["edgespec_protocols", "edgespec_server"]):
-    from tests.fuzzing import exercise
+    from tests.server.fuzzing import exercise
 
 
 def run(data):

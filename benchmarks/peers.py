@@ -14,8 +14,8 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
 from benchmarks.spec_bench import select
-from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
 from edgespec_engines.loading import prepare
+from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
 from edgespec_tui.cli import main as edgespec
 
 # One user, and no prompt kept for the next: our own first runs start cold too.

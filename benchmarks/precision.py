@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec_engines.catalog import DEFAULT_TARGET
-from edgespec_engines.interface import Capacity, Feed
+from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.loading import load, prepare
+from edgespec_engines.models.catalog import DEFAULT_TARGET
 from edgespec_lab.prompts import read_prompts
-from edgespec_protocols.sampling import log_softmax
-from edgespec_protocols.tree import Node
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.sampling.sampler import log_softmax
 
 SETTINGS = [("cpu", "bf16"), ("cpu", "q8"), ("llama", "q8"), ("llama", "q4")]
 NUM_TEXTS, NUM_TOKENS = 10, 200
@@ -24,7 +24,7 @@ def score(engine, ids):
     chain = [Node(ids[0])]
     for token in ids[1:-1]:
         chain.append(Node(token, parent=chain[-1]))
-    (output,) = engine.forward([Feed(0, ids[:1], chain[1:])])
+    (output,) = engine.forward([SequenceInput(0, ids[:1], chain[1:])])
     engine.rewind(0, 0)
     return log_softmax(output.logits).astype(np.float32)
 

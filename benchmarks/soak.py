@@ -17,20 +17,20 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import ConnectionClosed
 
 from edgespec import Chunk
-from edgespec._dial import Address
-from edgespec._drafter import Drafter
-from edgespec._drafting import Drafting
-from edgespec._session import Session
+from edgespec._draft.controller import DraftController
+from edgespec._draft.drafter import Drafter
+from edgespec._network.dial import Address
+from edgespec._network.session import Session
 from edgespec_engines.interface import Capacity
 from edgespec_engines.loading import load, prepare
-from edgespec_protocols.messages import ChatMessage
-from edgespec_protocols.options import Options
-from edgespec_protocols.retrieval import Retrieval
+from edgespec_protocols.draft.retrieval import Retrieval
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.messages import ChatMessage
 from tests import tiny
 from tests.daemons import run_daemon
-from tests.fuzzing import frames_from
 from tests.harness import at_random, plain_reply
-from tests.server.test_access import metrics
+from tests.server.daemon.test_access import metrics
+from tests.server.fuzzing import frames_from
 
 NUM_CLIENTS, NUM_CASES, KEYS = 64, 200, ["a", "b", "c", "d"]
 GAUGES = ["vllm:num_requests_running", "vllm:num_requests_waiting", "vllm:kv_cache_usage_perc"]
@@ -47,8 +47,8 @@ def make_cases(model):
 
 async def converse(url, rng, cases, deadline, tally):
     while time.monotonic() < deadline:
-        drafting = Drafting(Drafter(None, Retrieval()))
-        session = await Session.open(Address(url, rng.choice(KEYS)), drafting)
+        controller = DraftController(Drafter(None, Retrieval()))
+        session = await Session.open(Address(url, rng.choice(KEYS)), controller)
         for _ in range(rng.randint(1, 8)):
             await reply(session, rng, *rng.choice(cases), tally)
         await session.close()
@@ -62,8 +62,8 @@ async def reply(session, rng, chat, options, truth, tally):
         guesser.commit(event.token_ids)
         if (luck := rng.random()) < 0.004:
             session.cancel(request)
-        elif luck < 0.008 and session.channel:
-            session.channel.abort()
+        elif luck < 0.008 and session.connection:
+            session.connection.abort()
         elif luck < 0.3 and request.job:
             request.job.send(guesser.step(None))
     result = request.reply

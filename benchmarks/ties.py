@@ -10,12 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
-from edgespec_engines.catalog import DEFAULT_TARGET
-from edgespec_engines.interface import Capacity, Feed
+from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.loading import load, prepare
+from edgespec_engines.models.catalog import DEFAULT_TARGET
 from edgespec_lab.prompts import counter, draw, read_prompts
-from edgespec_protocols.messages import ChatMessage
-from edgespec_protocols.tree import DraftTree
+from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.wire.messages import ChatMessage
 
 NUM_PROMPTS, NUM_TOKENS, WIDTH = 12, 64, 5
 
@@ -23,7 +23,7 @@ NUM_PROMPTS, NUM_TOKENS, WIDTH = 12, 64, 5
 def plain_logits(engine, token):
     rows = []
     while len(rows) < NUM_TOKENS - 1 and token not in engine.tokenizer.end_tokens:
-        rows.append(engine.forward([Feed(0, [token])])[0].logits[0])
+        rows.append(engine.forward([SequenceInput(0, [token])])[0].logits[0])
         token = int(rows[-1].argmax())
     return np.array(rows)
 
@@ -35,7 +35,7 @@ def wide_logits(engine, tokens):
         chain = [tree.root]
         for token in tokens[start + 1 : start + WIDTH]:
             chain.append(tree.add(chain[-1], token, 1))
-        rows += list(engine.forward([Feed(0, [tokens[start]], chain[1:])])[0].logits)
+        rows += list(engine.forward([SequenceInput(0, [tokens[start]], chain[1:])])[0].logits)
         engine.keep(0, chain[1:])
     return np.array(rows)
 
@@ -43,7 +43,7 @@ def wide_logits(engine, tokens):
 def compare(engine, text):
     """Return the largest change of a logit, and the plain margin at the first difference if any."""
     ids = engine.tokenizer.encode_chat([ChatMessage("user", text)])
-    first = int(engine.forward([Feed(0, ids)])[0].logits[0].argmax())
+    first = int(engine.forward([SequenceInput(0, ids)])[0].logits[0].argmax())
     plain = plain_logits(engine, first)
     engine.rewind(0, len(ids))
     wide = wide_logits(engine, [first, *plain[:-1].argmax(1).tolist()])

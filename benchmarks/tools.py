@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from edgespec import Client, Toolbox
-from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
-from edgespec_lab.summary import interval
+from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
+from edgespec_lab.bench.summary import interval
 from tests.daemons import run_daemon
 
 WARM_UP = "Find the customer ann@example.com, then their last order, then its status."

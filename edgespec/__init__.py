@@ -6,13 +6,13 @@ The names here are the whole public Python interface of edgespec.
 import logging
 from importlib.metadata import version as _version
 
-from edgespec._client import AsyncClient, Client
-from edgespec._reply import Chunk, ParseError, Reply, Usage
-from edgespec._stats import Stats
-from edgespec._stream import AsyncStream, Stream
-from edgespec._tools.early import EarlyCall
-from edgespec._tools.loop import ActError, Transcript
+from edgespec._api.client import AsyncClient, Client
+from edgespec._api.reply import Chunk, ParseError, Reply, Usage
+from edgespec._api.stats import Stats
+from edgespec._api.stream import AsyncStream, Stream
+from edgespec._tools.early_calls import EarlyCall
 from edgespec._tools.tool import ToolResult
+from edgespec._tools.tool_loop import ActError, Transcript
 from edgespec._tools.toolbox import Toolbox
 from edgespec_protocols.errors import (
     BusyError,
@@ -24,7 +24,7 @@ from edgespec_protocols.errors import (
     RequestError,
     VerifierError,
 )
-from edgespec_protocols.messages import Candidate, Logprobs, ToolCall
+from edgespec_protocols.wire.messages import Candidate, Logprobs, ToolCall
 
 __version__ = _version("edgespec")
 

@@ -13,17 +13,17 @@ from hypothesis import settings
 
 from edgespec import AsyncClient
 from edgespec._gateway.app import make_app
-from edgespec._loop import BackgroundLoop
-from edgespec_engines.files import Model
-from edgespec_engines.installed import is_installed
+from edgespec._runtime.background_loop import BackgroundLoop
 from edgespec_engines.interface import Capacity
 from edgespec_engines.loading import load, prepare
-from edgespec_server.access import Access, Keys
-from edgespec_server.daemon import listen
+from edgespec_engines.machine.installed import is_installed
+from edgespec_engines.models.files import Model
+from edgespec_server.daemon.access import Access, Keys
+from edgespec_server.daemon.listener import listen
 from tests import tiny
 from tests.harness import make_verifier
 
-pytest_plugins = ["tests.skipping"]
+pytest_plugins = ["tests.moved", "tests.skipping"]
 
 # Tests run side by side, and on tiny models further threads would only spin.
 os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")

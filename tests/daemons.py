@@ -10,7 +10,10 @@ from contextlib import contextmanager
 # The tiny model would have finished before anything could happen to it.
 _SLOW = """
 import sys, time
-from edgespec_server.verifier import Verifier
+try:
+    from edgespec_server.verify.verifier import Verifier
+except ImportError:  # release 0.1
+    from edgespec_server.verifier import Verifier
 from edgespec_tui.cli import main
 step = Verifier.step
 Verifier.step = lambda self: step(self) and not time.sleep(float(sys.argv[1]))

@@ -5,25 +5,32 @@ import time
 from collections import deque
 from dataclasses import dataclass
 
-from edgespec._drafter import Drafter
-from edgespec._model import DraftModel
-from edgespec._pace import Outlook
-from edgespec_engines.cost import StepCost
-from edgespec_engines.grammar.writing import write_grammar
-from edgespec_engines.interface import Feed
-from edgespec_protocols.block import Block, BlockNode
-from edgespec_protocols.messages import ChatMessage, Commit, Finished, Generate, Refused, Started
-from edgespec_protocols.options import Options
-from edgespec_protocols.sampling import Sampler
-from edgespec_protocols.source import Task
-from edgespec_server.request import Request
-from edgespec_server.verifier import Verifier
+from edgespec._draft.draft_model import DraftModel
+from edgespec._draft.drafter import Drafter
+from edgespec._draft.verifier_timing import DraftTiming
+from edgespec_engines.grammar.lark_writer import write_grammar
+from edgespec_engines.interface import SequenceInput
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.wire.block import Block, BlockNode
+from edgespec_protocols.wire.messages import (
+    ChatMessage,
+    Commit,
+    Finished,
+    Generate,
+    Refused,
+    Started,
+)
+from edgespec_server.request.request import Request
+from edgespec_server.verify.verifier import Verifier
 
 CHAT = (ChatMessage("user", "Tell me the time."),)
 SPARE_SEQUENCE = 99
 
 
-class FlatCost(StepCost):
+class FlatCost(PassCost):
     """Makes every node worth scoring, whatever the machine."""
 
     def __init__(self, max_size):
@@ -47,9 +54,9 @@ def plain_reply(engine, chat=CHAT, **values):
     prompt_ids = engine.tokenizer.encode_chat(chat)
     sampler, reply = Sampler(options, prompt_ids), []
     for token in prompt_ids[:-1]:
-        engine.forward([Feed(SPARE_SEQUENCE, [token])])
+        engine.forward([SequenceInput(SPARE_SEQUENCE, [token])])
     while len(reply) < options.max_tokens and not engine.tokenizer.end_tokens & set(reply):
-        (output,) = engine.forward([Feed(SPARE_SEQUENCE, (prompt_ids + reply)[-1:])])
+        (output,) = engine.forward([SequenceInput(SPARE_SEQUENCE, (prompt_ids + reply)[-1:])])
         reply.append(sampler.pick(output.logits[0], reply))
     engine.rewind(SPARE_SEQUENCE, 0)
     return reply
@@ -65,7 +72,7 @@ class Scripted:
     def __init__(self, draft):
         self._draft = draft
 
-    def begin(self, task):
+    def begin(self, context):
         self._reply = []
 
     def commit(self, tokens):
@@ -147,8 +154,8 @@ def submit(verifier, chat=CHAT, sources=(), **values):
         transcript.messages.append,
         sources,
     )
-    if request.prompt.form:
-        grammar = write_grammar(request.prompt.form)
+    if request.prompt.grammar_spec:
+        grammar = write_grammar(request.prompt.grammar_spec)
         request.constrain(grammar, verifier.compiler.start(grammar))
     verifier.submit(request)
     return request, transcript
@@ -166,11 +173,13 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
         for message in transcript.messages[num_seen:]:
             if isinstance(message, Started):
                 vocabulary = len(tokenizer.pieces), tokenizer.end_tokens, tokenizer.pieces
-                drafter.begin(Task(message.prompt_ids, options, *vocabulary, message.grammar))
+                drafter.begin(
+                    DraftContext(message.prompt_ids, options, *vocabulary, message.grammar)
+                )
             else:
                 drafter.commit(message.tokens)
         num_seen = len(transcript.messages)
-        uplink.append([drafter.step(Outlook()) for _ in range(steps_per_pass)])
+        uplink.append([drafter.step(DraftTiming()) for _ in range(steps_per_pass)])
         for block in filter(None, uplink.popleft()):
             request.receive(Block.unpack(block.pack()))
     return transcript
@@ -178,15 +187,15 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
 
 def spy_on(engine, delay_s=0.0):
     """Record the feeds of every pass, and make each take at least `delay_s`."""
-    feeds, forward = [], engine.forward
+    inputs, forward = [], engine.forward
 
     def recording(batch):
-        feeds.extend(batch)
+        inputs.extend(batch)
         time.sleep(delay_s)
         return forward(batch)
 
     engine.forward = recording
-    return feeds
+    return inputs
 
 
 def wait_until(condition, timeout_s=30):
@@ -207,12 +216,12 @@ def script(verifier, *texts):
         prompts.append(b"".join(tokenizer.pieces[token] for token in request.prompt_ids).decode())
         submit(request)
 
-    def scripted(feeds):
-        outputs = forward(feeds)
-        for feed, output in zip(feeds, outputs, strict=True):
+    def scripted(inputs):
+        outputs = forward(inputs)
+        for seq_input, output in zip(inputs, outputs, strict=True):
             for row, logits in enumerate(output.logits):
-                reply = replies[feed.sampler]
-                logits[reply[min(len(feed.reply_at(row)), len(reply) - 1)]] += 100
+                reply = replies[seq_input.sampler]
+                logits[reply[min(len(seq_input.reply_at(row)), len(reply) - 1)]] += 100
         return outputs
 
     engine.forward, verifier.submit = scripted, recording

@@ -2,7 +2,7 @@
 
 import os
 
-from edgespec_engines import installed
+from edgespec_engines.machine import installed
 
 
 def pretend_missing(monkeypatch, *parts):

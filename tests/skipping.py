@@ -2,7 +2,7 @@
 
 import pytest
 
-from edgespec_engines.installed import MODULES, MissingEngineError, is_installed
+from edgespec_engines.machine.installed import MODULES, MissingEngineError, is_installed
 
 # Found once, so that a test which only pretends to lack an engine can still fail.
 _MISSING = [part for part in MODULES if not is_installed(part)]

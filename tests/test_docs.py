@@ -8,7 +8,7 @@ import pytest
 
 from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.config import configure
-from tests.device.test_tools import calling
+from tests.edgespec.tools.test_tool_loop import calling
 from tests.harness import script
 
 ROOT = Path(__file__).parents[1]

@@ -3,10 +3,10 @@
 import pytest
 
 from edgespec import Client
-from edgespec_engines.catalog import DEFAULT_DRAFT
-from edgespec_engines.folder_tokenizer import FolderTokenizer
 from edgespec_engines.loading import prepare
-from edgespec_protocols.messages import ChatMessage
+from edgespec_engines.models.catalog import DEFAULT_DRAFT
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
+from edgespec_protocols.wire.messages import ChatMessage
 from tests.harness import converse, make_drafter, make_verifier
 
 pytestmark = pytest.mark.real_model

@@ -16,15 +16,15 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from edgespec._client import AsyncClient
+from edgespec._api.client import AsyncClient
+from edgespec._api.reply import Chunk
+from edgespec._api.stream import AsyncStream
 from edgespec._gateway.errors import error_body, error_response, status_of
 from edgespec._gateway.guard import Guard
 from edgespec._gateway.requests import Body, ChatBody, TextBody, parse
 from edgespec._gateway.responses import ChatWriter, Json, TextWriter, Writer
-from edgespec._reply import Chunk
-from edgespec._stream import AsyncStream
-from edgespec_protocols.codec import MAX_PAYLOAD_BYTES
 from edgespec_protocols.errors import EdgespecError
+from edgespec_protocols.wire.codec import MAX_PAYLOAD_BYTES
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; raw text seldom comes to an end by itself
 

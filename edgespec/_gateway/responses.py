@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-from edgespec._reply import Chunk, Reply, to_openai
-from edgespec_protocols.messages import Candidate, Logprobs, ToolCall
+from edgespec._api.reply import Chunk, Reply, to_openai
+from edgespec_protocols.wire.messages import Candidate, Logprobs, ToolCall
 
 Json = dict[str, Any]
 

@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from edgespec_protocols.messages import ToolCall
 from edgespec_protocols.tools import ToolSpec
+from edgespec_protocols.wire.messages import ToolCall
 
 Predictor = Literal["draft", "pattern"]
 

@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import msgspec
 
-from edgespec._asking import check_timeout, parse_options
-from edgespec._loop import BackgroundLoop, in_thread
-from edgespec._tools.patterns import Patterns
+from edgespec._api.arguments import check_timeout, parse_options
+from edgespec._runtime.background_loop import BackgroundLoop, in_thread
+from edgespec._tools.call_patterns import CallPatterns
 from edgespec._tools.tool import Tool, ToolFailedError, ToolLostError, ToolResult, read_arguments
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ToolCall
+from edgespec_protocols.wire.messages import ToolCall
 
 _MAX_RESULT_CHARS = 8000
 
@@ -51,12 +51,12 @@ class Toolbox:
         """
         if not (isinstance(early_budget, int) and early_budget >= 0):
             raise RequestError(f"early_budget is {early_budget!r}, but must be 0 or more.")
-        self._kit = Kit(approve, check_timeout(timeout), early_budget)
+        self._runner = ToolRunner(approve, check_timeout(timeout), early_budget)
         with ExitStack() as resources:
             from edgespec._tools.functions import from_function
 
             tools = [*map(from_function, functions), *_open_servers(mcp_servers or {}, resources)]
-            self._kit.fill(tools, [early] if isinstance(early, str) else early)
+            self._runner.fill(tools, [early] if isinstance(early, str) else early)
             self._resources = resources.pop_all()
 
     def close(self) -> None:
@@ -70,7 +70,7 @@ class Toolbox:
         self.close()
 
 
-class Kit:
+class ToolRunner:
     """The inside of a `Toolbox`."""
 
     def __init__(
@@ -80,7 +80,7 @@ class Kit:
         early_budget: int,
     ) -> None:
         self.early_budget = early_budget
-        self.patterns = Patterns()
+        self.patterns = CallPatterns()
         self._approve, self._timeout_s = approve, timeout_s
         self._lock = threading.Lock()
         self._num_begun = self._num_ended = 0
@@ -145,9 +145,9 @@ class Kit:
 def _open_servers(settings: Mapping[str, Mapping[str, Any]], resources: ExitStack) -> list[Tool]:
     if not settings:
         return []
-    from edgespec._tools.servers import Server
+    from edgespec._tools.mcp_servers import McpServer
 
-    servers, loop = [Server(name, one) for name, one in settings.items()], BackgroundLoop()
+    servers, loop = [McpServer(name, one) for name, one in settings.items()], BackgroundLoop()
     resources.callback(loop.close)
 
     async def open_all() -> list[Tool]:

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol, Self, runtime_checkable
 
-from edgespec_engines.template import ChatTemplate
-from edgespec_protocols.messages import ChatMessage, Placement
-from edgespec_protocols.sampling import Logits, Sampler
+from edgespec_engines.tokenizer.chat_template import ChatTemplate
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.sampling.sampler import Logits, Sampler
 from edgespec_protocols.tools import ToolSpec
-from edgespec_protocols.tree import Node
+from edgespec_protocols.wire.messages import ChatMessage, Placement
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,7 +40,7 @@ class Capacity:
 
 
 @dataclass(frozen=True, slots=True)
-class Feed:
+class SequenceInput:
     """One sequence's share of a pass."""
 
     sequence: int
@@ -87,20 +87,20 @@ class Output(Protocol):
 class HostOutput:
     """An `Output` in main memory. Only the rows that a reply runs through are ever sampled."""
 
-    feed: Feed
+    seq_input: SequenceInput
     logits: Logits
 
     def pick(self, row: int) -> int:
-        assert self.feed.sampler is not None
-        return self.feed.sampler.pick(self.logits[row], self.feed.reply_at(row))
+        assert self.seq_input.sampler is not None
+        return self.seq_input.sampler.pick(self.logits[row], self.seq_input.reply_at(row))
 
 
-def split_logits(feeds: Sequence[Feed], logits: Logits) -> list[Output]:
+def split_logits(inputs: Sequence[SequenceInput], logits: Logits) -> list[Output]:
     """Give each feed its rows of a pass's logits."""
-    ends = accumulate(feed.num_outputs for feed in feeds)
+    ends = accumulate(seq_input.num_outputs for seq_input in inputs)
     return [
-        HostOutput(feed, logits[end - feed.num_outputs : end])
-        for feed, end in zip(feeds, ends, strict=True)
+        HostOutput(seq_input, logits[end - seq_input.num_outputs : end])
+        for seq_input, end in zip(inputs, ends, strict=True)
     ]
 
 
@@ -156,7 +156,7 @@ class Engine(Protocol):
     backend: str
     """The build of what runs the model, as far as that bears on its speed."""
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
+    def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
         """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.
 
         Raises `ModelError` if the pass fails, after which the sequences must be rewound to 0.

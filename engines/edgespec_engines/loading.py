@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import get_args
 from unittest.mock import patch
 
-from edgespec_engines import hub
-from edgespec_engines.architecture import Config
-from edgespec_engines.catalog import Dtype, EngineName
-from edgespec_engines.choice import check_named, choose_engine, rank_engines
-from edgespec_engines.files import Model, Progress, no_progress, parts_of
-from edgespec_engines.fingerprint import fingerprint
-from edgespec_engines.folder import check_folder, read_json
-from edgespec_engines.installed import require
+from edgespec_engines.backends.llama import UnconvertibleError
 from edgespec_engines.interface import Capacity, Engine
-from edgespec_engines.llama import UnconvertibleError
-from edgespec_engines.names import find_local
+from edgespec_engines.machine.installed import require
+from edgespec_engines.models import hub
+from edgespec_engines.models.architecture import Config
+from edgespec_engines.models.catalog import Dtype, EngineName
+from edgespec_engines.models.engine_choice import check_named, choose_engine, rank_engines
+from edgespec_engines.models.files import Model, Progress, no_progress, parts_of
+from edgespec_engines.models.fingerprint import fingerprint
+from edgespec_engines.models.folder import check_folder, read_json
+from edgespec_engines.models.names import find_local
 from edgespec_protocols.errors import ModelError
 
 
@@ -107,12 +107,12 @@ def load(model: Model, capacity: Capacity, threads: int) -> Engine:
 
 def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
     if model.engine == "cpu":
-        from edgespec_engines.cpu.engine import CpuEngine
+        from edgespec_engines.backends.cpu.engine import CpuEngine
 
         return CpuEngine(model, capacity, threads)
 
     if model.engine == "torch":
-        from edgespec_engines.torch.engine import TorchEngine
+        from edgespec_engines.backends.torch.engine import TorchEngine
 
         return TorchEngine.load(model, capacity, threads)
 
@@ -120,11 +120,11 @@ def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
         os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or float32 would round like 16 bits
         # Importing mlx-lm would lower this process's hard limit on open files, for good.
         with patch("resource.setrlimit"):
-            from edgespec_engines.mlx.engine import MlxEngine
+            from edgespec_engines.backends.mlx.engine import MlxEngine
 
         return MlxEngine(model, capacity)
 
-    from edgespec_engines.llama.engine import LlamaEngine
+    from edgespec_engines.backends.llama.engine import LlamaEngine
 
     # llama.cpp logs through a Python callback, where a Ctrl-C on the main thread would be lost.
     with ThreadPoolExecutor(1) as loader:
@@ -134,7 +134,7 @@ def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
 def _run_on(engine: EngineName, folder: Path, name: str, dtype: Dtype, progress: Progress) -> Model:
     path = folder
     if engine == "llama":
-        from edgespec_engines.llama.cache import cached_gguf
+        from edgespec_engines.backends.llama.converted import cached_gguf
 
         path = cached_gguf(folder, name, dtype, progress)
     # The engines agree on float weights, but each quantises in its own way.
@@ -151,7 +151,7 @@ def _check_gguf(path: Path, dtype: Dtype | None) -> None:
     if missing := [part.name for part in parts_of(path) if not part.exists()]:
         raise ModelError(f"The model's part {missing[0]} is missing. Put it beside the others.")
     if dtype is not None:
-        from edgespec_engines.llama.convert import dtype_of
+        from edgespec_engines.backends.llama.convert import dtype_of
 
         if dtype_of(path) != dtype:
             raise ModelError(

@@ -15,13 +15,13 @@ from typing import Annotated
 
 import msgspec
 
-from edgespec_engines.cache import writable_path
-from edgespec_engines.files import Model
-from edgespec_engines.interface import Engine, Feed
+from edgespec_engines.interface import Engine, SequenceInput
+from edgespec_engines.machine.disk_cache import writable_path
+from edgespec_engines.models.files import Model
+from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.options import Options
-from edgespec_protocols.sampling import Sampler
-from edgespec_protocols.tree import DraftTree
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Sampler
 
 _FORMAT_VERSION = 1
 _SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128)
@@ -66,10 +66,12 @@ def time_pass(engine: Engine, size: int, trunk_length: int = 0) -> float:
     tree = DraftTree()
     nodes = [tree.root]
     for index in range(size - 1):
-        nodes.append(tree.add(nodes[index // 2], token=index % 2, confidence=1))
-    feed = Feed(0, [0], nodes[1:], sampler=Sampler(Options(seed=0, temperature=0), []))
+        nodes.append(tree.add(nodes[index // 2], token=index % 2, chance=1))
+    seq_input = SequenceInput(
+        0, [0], nodes[1:], sampler=Sampler(Options(seed=0, temperature=0), [])
+    )
     started = time.perf_counter()
-    engine.forward([feed])
+    engine.forward([seq_input])
     elapsed = time.perf_counter() - started
     engine.rewind(0, trunk_length)
     return elapsed

@@ -15,21 +15,21 @@ from typing import Any
 
 import torch
 
-from edgespec_engines.catalog import Dtype
-from edgespec_engines.cost import StepCost
-from edgespec_engines.folder_tokenizer import FolderTokenizer
-from edgespec_engines.interface import Capacity, Engine, Feed, Output
+from edgespec_engines.backends.torch.engine import TorchEngine
+from edgespec_engines.backends.torch.weights import load_network
+from edgespec_engines.interface import Capacity, Engine, Output, SequenceInput
 from edgespec_engines.loading import load, prepare
+from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.profiling import time_pass
-from edgespec_engines.torch.engine import TorchEngine
-from edgespec_engines.torch.weights import load_network
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
+from edgespec_lab.bench.summary import interval
 from edgespec_lab.random_model import LLAMA_8B, write_random_model
-from edgespec_lab.summary import interval
-from edgespec_protocols.block import Block, BlockNode
+from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.errors import EdgespecError
-from edgespec_protocols.messages import ChatMessage, Generate
-from edgespec_server.request import Request
-from edgespec_server.verifier import Verifier
+from edgespec_protocols.wire.block import Block, BlockNode
+from edgespec_protocols.wire.messages import ChatMessage, Generate
+from edgespec_server.request.request import Request
+from edgespec_server.verify.verifier import Verifier
 
 _CAPACITY = Capacity(1024, cache_tokens=4096, max_sequences=8, max_nodes=128, max_batch=512)
 _CONTEXT_TOKENS = 128
@@ -41,7 +41,7 @@ _NUM_ACCEPTED = 3
 def compare(engines: Mapping[str, Engine], num_rounds: int = _NUM_ROUNDS) -> Iterator[str]:
     """Yield a line for each size, from interleaved passes. The ratio is the first to the second."""
     for engine in engines.values():
-        engine.forward([Feed(0, range(_CONTEXT_TOKENS))])
+        engine.forward([SequenceInput(0, range(_CONTEXT_TOKENS))])
     for size in _SIZES:
         rounds = [
             [time_pass(engine, size, _CONTEXT_TOKENS) for engine in engines.values()]
@@ -63,14 +63,14 @@ def overheads(engine: Engine, num_steps: int = 8) -> Iterator[str]:
     """Yield the time of a greedy step outside the engine's pass, for trees of several sizes."""
     model_s, forward = [], engine.forward
 
-    def timed(feeds: Sequence[Feed]) -> list[Output]:
+    def timed(inputs: Sequence[SequenceInput]) -> list[Output]:
         started = time.perf_counter()
-        outputs = forward(feeds)
+        outputs = forward(inputs)
         model_s.append(time.perf_counter() - started)
         return outputs
 
     engine.forward = timed  # type: ignore[method-assign]
-    verifier = _EagerVerifier(engine, StepCost({1: 1, _CAPACITY.max_batch: 1}))
+    verifier = _EagerVerifier(engine, PassCost({1: 1, _CAPACITY.max_batch: 1}))
     (plain,) = _start(verifier, 1, max_tokens=(num_steps + 2) * (_NUM_ACCEPTED + 1))
     while verifier.step():
         pass
@@ -92,9 +92,9 @@ def overheads(engine: Engine, num_steps: int = 8) -> Iterator[str]:
 class _EagerVerifier(Verifier):
     """Every node looks free to its scheduler, whatever the passes take."""
 
-    def __init__(self, engine: Engine, cost: StepCost) -> None:
+    def __init__(self, engine: Engine, cost: PassCost) -> None:
         super().__init__(engine, cost)
-        self.cost = StepCost({1: 1, cost.max_size: 1})
+        self.cost = PassCost({1: 1, cost.max_size: 1})
 
 
 def _start(verifier: Verifier, count: int, max_tokens: int) -> list[Request]:

@@ -10,7 +10,7 @@ import msgspec
 
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.wire.messages import ChatMessage
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
 MAX_PROMPT_TOKENS = 500

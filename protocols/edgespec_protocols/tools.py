@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ToolCall
+from edgespec_protocols.wire.messages import ToolCall
 
 TOOL_CHOICES = ("auto", "required", "none")
 TOOL_NAME = r"[A-Za-z0-9_./-]{1,128}"

@@ -11,11 +11,11 @@ import sys
 import threading
 from pathlib import Path
 
-from edgespec_engines.files import Model
+from edgespec_engines.models.files import Model
 from edgespec_protocols.errors import EdgespecError
-from edgespec_server.access import Access, Keys
-from edgespec_server.daemon import listen
-from edgespec_server.verifier import Verifier
+from edgespec_server.daemon.access import Access, Keys
+from edgespec_server.daemon.listener import listen
+from edgespec_server.verify.verifier import Verifier
 
 
 def main() -> None:

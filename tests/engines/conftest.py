@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from edgespec_engines.cpu.kernel import load_kernel, native_compiler
+from edgespec_engines.backends.cpu.kernel import load_kernel, native_compiler
 
 COMPILERS = {"native": native_compiler(), "clang": native_compiler("clang++")}
 if platform.machine() == "x86_64":

@@ -7,14 +7,14 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from edgespec_engines.interface import Feed
+from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare
-from edgespec_engines.traits import FAMILIES
+from edgespec_engines.models.traits import FAMILIES
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.messages import Started
+from edgespec_protocols.wire.messages import Started
 from tests import tiny
-from tests.families import write_family
-from tests.ggufs import write_gguf
+from tests.engines.families import write_family
+from tests.engines.ggufs import write_gguf
 from tests.harness import (
     always_wrong,
     at_random,
@@ -64,7 +64,7 @@ def test_a_family_decodes_as_in_transformers_far_past_its_window(
     assert expected[-30:].argmax(-1).tolist() == truth
     # llama.cpp takes Gemma's GELU from a table of 16-bit floats.
     tolerance = 2e-2 if is_gguf and "gemma" in family else 1e-3
-    (output,) = engine.forward([Feed(50, ids)])
+    (output,) = engine.forward([SequenceInput(50, ids)])
     np.testing.assert_allclose(output.logits[0], expected[-1], atol=tolerance)
 
 
@@ -83,10 +83,10 @@ def test_any_engine_drafts_for_any_other(
 
 def test_an_engine_may_change_threads_between_passes(open_engine, target_model):
     engine = open_engine(target_model)
-    (whole,) = engine.forward([Feed(0, [3, 4, 5])])
+    (whole,) = engine.forward([SequenceInput(0, [3, 4, 5])])
     for token in (3, 4, 5):
         with ThreadPoolExecutor(1) as thread:
-            (output,) = thread.submit(engine.forward, [Feed(1, [token])]).result()
+            (output,) = thread.submit(engine.forward, [SequenceInput(1, [token])]).result()
     np.testing.assert_allclose(output.logits, whole.logits, atol=2e-4)
 
 
@@ -110,7 +110,7 @@ def test_a_split_gguf_file_loads_from_any_part_if_all_are_there(open_engine, tmp
     reference = write_family(tmp_path, "qwen3", **UNWINDOWED)
     write_gguf(tmp_path, split_max_tensors=10)
     *_, last = sorted(tmp_path.glob("m-*.gguf"))
-    (output,) = open_engine(prepare(str(last))).forward([Feed(0, [5, 6, 7])])
+    (output,) = open_engine(prepare(str(last))).forward([SequenceInput(0, [5, 6, 7])])
     expected = reference(torch.tensor([[5, 6, 7]])).logits[0, -1].detach()
     np.testing.assert_allclose(output.logits[0], expected, atol=1e-3)
     last.unlink()

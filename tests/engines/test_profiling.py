@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import pytest
 
 from edgespec_engines import profiling
-from edgespec_engines.files import Model
+from edgespec_engines.models.files import Model
 
 
 @pytest.fixture

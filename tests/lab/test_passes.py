@@ -14,6 +14,6 @@ def test_the_pass_benchmark_runs_on_a_random_model(tmp_path):
     lines = list(passes.compare({"a": engine, "b": other}, num_rounds=2))
     assert re.fullmatch(r" 16 tokens: a \S+ ms, b \S+ ms: \S+x \(\S+\)", lines[-1])
 
-    feeds = spy_on(engine)
+    inputs = spy_on(engine)
     assert list(passes.overheads(engine, num_steps=2))[1].startswith("1 x 32 nodes")
-    assert {len(feed.nodes) for feed in feeds} >= {8, 32, 64}
+    assert {len(seq_input.nodes) for seq_input in inputs} >= {8, 32, 64}

@@ -3,9 +3,9 @@ import json
 import pytest
 
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ToolCall
-from edgespec_protocols.options import MAX_CONSTRAINT_CHARS, Options
+from edgespec_protocols.sampling.options import MAX_CONSTRAINT_CHARS, Options
 from edgespec_protocols.tools import TOOL_FORMATS
+from edgespec_protocols.wire.messages import ToolCall
 
 
 def tools(*names):

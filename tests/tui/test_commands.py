@@ -16,7 +16,7 @@ import pytest
 import edgespec
 from edgespec_tui.arguments import build_parser
 from edgespec_tui.cli import main
-from edgespec_tui.terminal import write_reply
+from edgespec_tui.output.terminal import write_reply
 from tests.harness import CHAT, plain_reply, script, spy_on, wait_until
 from tests.pretend import pretend_missing, pretend_nvidia_smi
 
@@ -133,17 +133,17 @@ def test_an_empty_key_does_not_open_the_daemon(capsys):
 
 
 def test_ctrl_c_keeps_the_verified_part_of_a_reply(url, verifier):
-    feeds = spy_on(verifier.engine, delay_s=0.05)
+    inputs = spy_on(verifier.engine, delay_s=0.05)
     command = [EDGESPEC, "run", "hi", "--server", url, "--draft", "none", "--seed", "0", "--json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
-        wait_until(lambda: len(feeds) > 8)
+        wait_until(lambda: len(inputs) > 8)
         run.send_signal(signal.SIGINT)
         out, err = run.communicate()
     assert (run.returncode, err, json.loads(out)["finish_reason"]) == (130, b"", "cancelled")
 
 
 def test_ctrl_c_while_a_model_loads_is_not_lost(target_path, monkeypatch):
-    from edgespec_engines.llama import native
+    from edgespec_engines.backends.llama import native
 
     signals = [signal.SIGINT]
     monkeypatch.setattr(
@@ -155,8 +155,8 @@ def test_ctrl_c_while_a_model_loads_is_not_lost(target_path, monkeypatch):
 def test_ctrl_c_again_and_again_never_frees_the_engine_under_its_pass(target_folder):
     code = (
         "import sys, time\n"
-        "from edgespec_engines.cpu.engine import CpuEngine\n"
-        "from edgespec_server.verifier import Verifier\n"
+        "from edgespec_engines.backends.cpu.engine import CpuEngine\n"
+        "from edgespec_server.verify.verifier import Verifier\n"
         "from edgespec_tui.cli import main\n"
         "CpuEngine.close = lambda _: print('freed', flush=True)\n"
         "Verifier.step = lambda _: time.sleep(60)\n"
@@ -264,7 +264,7 @@ def test_each_command_s_help_ends_in_an_example_that_parses():
 
 def test_models_says_what_fits_and_what_is_downloaded(monkeypatch, capsys):
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=8e9))
-    monkeypatch.setattr("edgespec_tui.models.find_cached", lambda name: "135M" in name)
+    monkeypatch.setattr("edgespec_tui.commands.models.find_cached", lambda name: "135M" in name)
     pretend_missing(monkeypatch, "llama")
     assert main(["models"]) == 0
     default, _, qwen3, *_, remedy = capsys.readouterr().out.split("\n\n")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from edgespec_protocols.errors import EdgespecError
 from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser, explain_extra
-from edgespec_tui.terminal import say
+from edgespec_tui.output.terminal import say
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
             configure(args, argv[1:], parsers)
         # Each command loads only the libraries that it needs.
-        importlib.import_module(f"edgespec_tui.{args.command}").main(args)
+        importlib.import_module(f"edgespec_tui.commands.{args.command}").main(args)
         sys.stdout.flush()
     except EdgespecError as error:
         say(f"edgespec: {error}")

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import platformdirs
 
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.options import Options
+from edgespec_protocols.sampling.options import Options
 from edgespec_tui.arguments import CONFIGURED_COMMANDS
 from edgespec_tui.arguments.shared import nonempty_key
-from edgespec_tui.terminal import say
+from edgespec_tui.output.terminal import say
 
 FORMAT_VERSION = 1
 

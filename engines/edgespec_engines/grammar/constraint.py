@@ -7,11 +7,11 @@ import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
-from edgespec_engines.grammar import trial
-from edgespec_engines.grammar.apart import refusal, run_apart
+from edgespec_engines.grammar import compile_check
+from edgespec_engines.grammar.sandbox import refusal, run_sandboxed
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import MAX_GRAMMAR_CHARS
-from edgespec_protocols.sampling import Logits
+from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.wire.messages import MAX_GRAMMAR_CHARS
 
 
 class Constraint:
@@ -49,21 +49,21 @@ class Constraint:
         return self._matcher.deep_copy().compute_ff_bytes()
 
 
-class Compiler:
+class GrammarCompiler:
     def __init__(self, texts: Sequence[bytes], end_tokens: Collection[int]) -> None:
         """`texts` has what each token adds to a reply."""
         self.texts = texts
-        self._tokenizer = trial.make_tokenizer(texts, end_tokens) if end_tokens else None
+        self._tokenizer = compile_check.make_tokenizer(texts, end_tokens) if end_tokens else None
 
     def vet(self, grammar: str) -> str:
         """Return a grammar if it is safe to `start`, or raise `RequestError`."""
         if len(grammar) > MAX_GRAMMAR_CHARS:
             raise refusal(f"it comes to over {MAX_GRAMMAR_CHARS} characters")
-        run_apart(grammar, "compile", str(len(self.texts)))
+        run_sandboxed(grammar, "compile", str(len(self.texts)))
         return grammar
 
     def start(self, grammar: str) -> Constraint:
         """Return the state at a reply's start. Other threads go on meanwhile."""
         if self._tokenizer is None:
             raise RequestError("The model has no end token, so it cannot keep to a grammar.")
-        return Constraint(trial.make_matcher(self._tokenizer, grammar))
+        return Constraint(compile_check.make_matcher(self._tokenizer, grammar))

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec_engines.cost import StepCost
-from edgespec_engines.interface import Capacity, Feed, Output, Tokenizer, split_logits
-from edgespec_engines.template import ChatTemplate
+from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_lab.sim.traces import MISS, Trace
-from edgespec_protocols.messages import ChatMessage, Placement
-from edgespec_protocols.sampling import Logits
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.tools import ToolSpec
-from edgespec_protocols.tree import Node
 from edgespec_protocols.vocabulary import vocabulary_digest
+from edgespec_protocols.wire.messages import ChatMessage, Placement
 
 _END = MISS + 1
 _VOCAB_SIZE = _END + 1
@@ -66,7 +66,7 @@ class TraceEngine:
         self,
         replies: Sequence[Trace],
         capacity: Capacity,
-        cost: StepCost,
+        cost: PassCost,
         spend: Callable[[float], None],
         *,
         is_draft: bool,
@@ -80,23 +80,23 @@ class TraceEngine:
         self._spend = spend
         self._row = self._draft_row if is_draft else self._target_row
 
-    def forward(self, feeds: Sequence[Feed]) -> list[Output]:
-        self._spend(self._cost.seconds(sum(feed.size for feed in feeds)))
+    def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
+        self._spend(self._cost.seconds(sum(seq_input.size for seq_input in inputs)))
         places = []
-        for feed in feeds:
-            trunk = self.trunks.setdefault(feed.sequence, [_Place()])
-            nodes = self.nodes.setdefault(feed.sequence, {})
-            assert not (feed.tokens and nodes)
-            for token in feed.tokens:
+        for seq_input in inputs:
+            trunk = self.trunks.setdefault(seq_input.sequence, [_Place()])
+            nodes = self.nodes.setdefault(seq_input.sequence, {})
+            assert not (seq_input.tokens and nodes)
+            for token in seq_input.tokens:
                 trunk.append(self._follow(trunk[-1], token))
-            if feed.tokens and feed.needs_logits:
+            if seq_input.tokens and seq_input.needs_logits:
                 places.append(trunk[-1])
-            for node in feed.nodes:
+            for node in seq_input.nodes:
                 assert node.parent is not None
                 above = trunk[-1] if node.parent.parent is None else nodes[node.parent]
                 nodes[node] = self._follow(above, node.token)
                 places.append(nodes[node])
-        return split_logits(feeds, np.array([self._row(place) for place in places]))
+        return split_logits(inputs, np.array([self._row(place) for place in places]))
 
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
         if path:

@@ -3,15 +3,15 @@
 import asyncio
 from collections.abc import Sequence
 
-from edgespec._model import DraftModel
-from edgespec._request import Request
-from edgespec._session import Session
-from edgespec_engines.files import Progress
+from edgespec._draft.draft_model import DraftModel
+from edgespec._network.request import Request
+from edgespec._network.session import Session
+from edgespec_engines.models.files import Progress
 from edgespec_lab.prompts import Prompt
 from edgespec_lab.sim.traces import FORMAT_VERSION, Trace, Traces, trace
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ChatMessage, Welcome
-from edgespec_protocols.options import Options
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.messages import ChatMessage, Welcome
 
 _BATCH_SIZE = 12
 
@@ -48,7 +48,7 @@ def to_traces(
     replies = []
     for number, request in enumerate(requests):
         progress("Tracing the draft model", number, len(requests))
-        positions = trace(model, request.to_task(target), request.reply.token_ids)
+        positions = trace(model, request.to_context(target), request.reply.token_ids)
         if len(positions) > 1:  # a reply of one token has no speed
             replies.append(Trace(positions))
     if not replies:
@@ -61,7 +61,7 @@ def to_traces(
         draft=model.engine.name,
         temperature=options.temperature,
         max_tokens=options.max_tokens,
-        verify_seconds=tuple(round(seconds, 6) for seconds in target.step_seconds),
+        verify_seconds=tuple(round(seconds, 6) for seconds in target.pass_seconds),
         draft_seconds=tuple(round(s, 6) for s in model.cost.table(model.cost.max_size)),
         replies=tuple(replies),
     )

@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 
 from edgespec import Reply
+from edgespec_lab.bench.stop_and_wait import best_chain
 from edgespec_lab.sim.loop import VirtualLoop, run_virtually
 from edgespec_lab.sim.traces import Table, Traces
 from edgespec_lab.sim.world import Setup, World, to_cost
-from edgespec_lab.stop_and_wait import best_chain
-from edgespec_protocols.messages import ChatMessage
-from edgespec_protocols.options import Options
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.messages import ChatMessage
 
 _MAX_NODES = 32
 _NODE_SHARE_OF_STEP = 1 / 400

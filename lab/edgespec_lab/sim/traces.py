@@ -7,12 +7,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from edgespec._confidence import NUM_CANDIDATES, Candidates
-from edgespec._model import DraftModel
-from edgespec_lab.local import logits_after
+from edgespec._draft.chance_estimator import NUM_CANDIDATES, Candidates
+from edgespec._draft.draft_model import DraftModel
+from edgespec_lab.bench.draft_alone import logits_after
+from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.sampling import Sampler
-from edgespec_protocols.source import Task
+from edgespec_protocols.sampling.sampler import Sampler
 
 BUILT_IN = Path(__file__).with_name("traces.json")
 FORMAT_VERSION = 1
@@ -50,11 +50,11 @@ class Traces(_Versioned, frozen=True):
     replies: Annotated[tuple[Trace, ...], Meta(min_length=1)]
 
 
-def trace(model: DraftModel, task: Task, reply: Sequence[int]) -> tuple[Position, ...]:
+def trace(model: DraftModel, context: DraftContext, reply: Sequence[int]) -> tuple[Position, ...]:
     """Run the draft model along a reply, as far as its context goes."""
-    engine, bridge, positions = model.engine, model.bridge_to(task), []
-    sampler, room = Sampler(task.options, task.prompt_ids), engine.capacity.context_length
-    pending = [*bridge.start, *(own for token in task.prompt_ids for own in bridge.spell(token))]
+    engine, bridge, positions = model.engine, model.bridge_to(context), []
+    sampler, room = Sampler(context.options, context.prompt_ids), engine.capacity.context_length
+    pending = [*bridge.start, *(own for token in context.prompt_ids for own in bridge.spell(token))]
     model.forget()
     try:
         for count, token in enumerate(reply):

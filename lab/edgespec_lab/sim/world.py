@@ -4,20 +4,20 @@ import asyncio
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 
-from edgespec._drafter import Drafter
-from edgespec._drafting import Drafting
-from edgespec._model import CAPACITY, DraftModel
-from edgespec._session import Session
-from edgespec_engines.cost import StepCost
+from edgespec._draft.controller import DraftController
+from edgespec._draft.draft_model import CAPACITY, DraftModel
+from edgespec._draft.drafter import Drafter
+from edgespec._network.session import Session
 from edgespec_engines.interface import Capacity
-from edgespec_lab.relay import connect_over
-from edgespec_lab.shape import Shape
+from edgespec_lab.link.relay import connect_over
+from edgespec_lab.link.shape import LinkShape
 from edgespec_lab.sim.engine import TraceEngine
 from edgespec_lab.sim.loop import VirtualLoop
 from edgespec_lab.sim.traces import Table, Traces
-from edgespec_server.daemon import listen
-from edgespec_server.request import Request
-from edgespec_server.verifier import MAX_BATCH, MAX_SEQUENCES, Verifier
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_server.daemon.listener import listen
+from edgespec_server.request.request import Request
+from edgespec_server.verify.verifier import MAX_BATCH, MAX_SEQUENCES, Verifier
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,12 +26,12 @@ class Setup:
 
     verify_seconds: Table
     draft_seconds: Table
-    link: Shape
+    link: LinkShape
     draft_duty: float = 1.0
 
 
-def to_cost(table: Table, max_size: int | None = None) -> StepCost:
-    return StepCost(dict(enumerate(table, 1)), max_size)
+def to_cost(table: Table, max_size: int | None = None) -> PassCost:
+    return PassCost(dict(enumerate(table, 1)), max_size)
 
 
 class World:
@@ -73,8 +73,8 @@ class World:
             self._engine(capacity, table, is_draft=True), to_cost(table), self._loop.time
         )
         drafter = Drafter(model, clock=self._loop.time)  # traces hold no text to retrieve
-        drafting = Drafting(drafter, duty=self._setup.draft_duty) if drafts else None
-        return connect_over(self._port, self._setup.link, seed, drafting)
+        controller = DraftController(drafter, duty=self._setup.draft_duty) if drafts else None
+        return connect_over(self._port, self._setup.link, seed, controller)
 
     def _engine(self, capacity: Capacity, table: Table, *, is_draft: bool) -> TraceEngine:
         cost = to_cost(table, capacity.max_batch)

@@ -11,14 +11,14 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from edgespec_engines.files import Model, Progress
-from edgespec_engines.folder_tokenizer import FolderTokenizer
-from edgespec_engines.interface import Capacity, Feed, reusable_length
-from edgespec_engines.torch.engine import TorchEngine
-from edgespec_engines.torch.weights import load_network
+from edgespec_engines.backends.torch.engine import TorchEngine
+from edgespec_engines.backends.torch.weights import load_network
+from edgespec_engines.interface import Capacity, SequenceInput, reusable_length
+from edgespec_engines.models.files import Model, Progress
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_lab.train.workspace import write
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.messages import ChatMessage
+from edgespec_protocols.wire.messages import ChatMessage
 
 _BATCH_PROMPTS = 32
 _MAX_ROWS = 256
@@ -62,7 +62,7 @@ class Answers:
 
 
 @dataclass(frozen=True, slots=True)
-class Asking:
+class AnswerSettings:
     target: Model
     prompts: Sequence[str]
     max_tokens: int
@@ -70,11 +70,11 @@ class Asking:
     threads: int
 
 
-def collect(asking: Asking, folder: Path, progress: Progress) -> None:
+def collect(settings: AnswerSettings, folder: Path, progress: Progress) -> None:
     """Have the target answer the prompts that `folder` lacks."""
-    starts = range(0, len(asking.prompts), _BATCH_PROMPTS)
+    starts = range(0, len(settings.prompts), _BATCH_PROMPTS)
     if missing := [batch for batch in range(len(starts)) if not _path(folder, batch).exists()]:
-        teacher = _Teacher(asking)
+        teacher = _Teacher(settings)
         for done, batch in enumerate(missing, len(starts) - len(missing)):
             progress("Answering the prompts", done, len(starts))
             answers = teacher.answer(teacher.prompts[starts[batch] :][:_BATCH_PROMPTS])
@@ -106,20 +106,24 @@ class _Growing:
 
 
 class _Teacher:
-    def __init__(self, asking: Asking) -> None:
-        model, self._max_tokens = asking.target, asking.max_tokens
+    def __init__(self, settings: AnswerSettings) -> None:
+        model, self._max_tokens = settings.target, settings.max_tokens
         tokenizer = FolderTokenizer(model.path)
-        self.prompts = [tokenizer.encode_chat([ChatMessage("user", one)]) for one in asking.prompts]
+        self.prompts = [
+            tokenizer.encode_chat([ChatMessage("user", one)]) for one in settings.prompts
+        ]
         network = load_network(model)
-        length = max(map(len, self.prompts)) + asking.max_tokens
+        length = max(map(len, self.prompts)) + settings.max_tokens
         if length > network.context_limit:
             raise RequestError(
                 f"The longest prompt and its reply have {length} tokens, and the model's context "
                 f"{network.context_limit}. Shorten the prompts, or lower --max-tokens."
             )
-        self._features = network.tap(asking.layer_ids, _MAX_ROWS)
+        self._features = network.tap(settings.layer_ids, _MAX_ROWS)
         capacity = Capacity(length, length * _BATCH_PROMPTS, _BATCH_PROMPTS, 1, _MAX_ROWS)
-        self._engine = TorchEngine(model.name, network, tokenizer, capacity, asking.threads, False)
+        self._engine = TorchEngine(
+            model.name, network, tokenizer, capacity, settings.threads, False
+        )
 
     def answer(self, prompts: Sequence[list[int]]) -> list[Answer]:
         engine, first = self._engine, prompts[0]
@@ -140,17 +144,17 @@ class _Teacher:
         return has_ended or len(one.tops) == self._max_tokens
 
     def _step(self, running: dict[int, _Growing], *, picks: bool) -> None:
-        feeds, spare, row = [], _MAX_ROWS - len(running), 0
+        inputs, spare, row = [], _MAX_ROWS - len(running), 0
         for sequence, one in running.items():
             pending = one.tokens[one.num_fed :]
             part = pending[: 1 + spare]
             spare -= len(part) - 1
-            feeds.append(Feed(sequence, part, needs_logits=picks and part == pending))
-        for feed, output in zip(feeds, self._engine.forward(feeds), strict=True):
-            one = running[feed.sequence]
-            rows = self._features[row : (row := row + feed.size)]
+            inputs.append(SequenceInput(sequence, part, needs_logits=picks and part == pending))
+        for seq_input, output in zip(inputs, self._engine.forward(inputs), strict=True):
+            one = running[seq_input.sequence]
+            rows = self._features[row : (row := row + seq_input.size)]
             one.features.append(rows.to("cpu", torch.bfloat16, copy=True))
-            if feed.needs_logits:
+            if seq_input.needs_logits:
                 probs, tokens = torch.tensor(output.logits[0]).softmax(-1).topk(_NUM_TOP_TOKENS)
                 one.tops.append((probs, tokens))
                 one.tokens.append(int(tokens[0]))

@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from edgespec_engines.files import Model
-from edgespec_engines.folder_tokenizer import FolderTokenizer
-from edgespec_engines.torch.weights import load_module
+from edgespec_engines.backends.torch.weights import load_module
+from edgespec_engines.models.files import Model
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_lab.train.answers import Answer, Answers
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.vocabulary import first_difference

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from edgespec_engines.torch.dspark.config import Config
-from edgespec_engines.torch.dspark.model import DSpark
+from edgespec_engines.backends.torch.dspark.config import Config
+from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_lab.train.answers import Answer, Answers
 from edgespec_lab.train.workspace import write
 

@@ -10,7 +10,7 @@ import torch
 from accelerate import Accelerator
 from torch import nn
 
-from edgespec_engines.files import Progress
+from edgespec_engines.models.files import Progress
 from edgespec_lab.train.answers import Answers
 from edgespec_lab.train.workspace import write
 from edgespec_protocols.errors import RequestError

@@ -6,13 +6,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from edgespec_engines.torch.dspark.drafter import BlockProposal
+from edgespec_engines.backends.torch.dspark.head import BlockProposal
 from edgespec_lab.train.answers import Answer, Answers
 from edgespec_lab.train.dspark import Blocks, Trainee
-from edgespec_protocols.options import Options
-from edgespec_protocols.sampling import Sampler
-from edgespec_protocols.tree import DraftTree
-from edgespec_server.dspark import grow
+from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_server.verify.local_drafter import grow
 
 NUM_NODES = 8
 _MAX_ANSWERS = 200

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-from edgespec_engines.folder import read_json
+from edgespec_engines.models.folder import read_json
 from edgespec_protocols.errors import RequestError
 
 FORMAT_VERSION = 1

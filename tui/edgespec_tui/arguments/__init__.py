@@ -5,7 +5,7 @@ import re
 import shlex
 from importlib.metadata import version
 
-from edgespec_engines.catalog import (
+from edgespec_engines.models.catalog import (
     DEFAULT_CONTEXT_LENGTH,
     DEFAULT_MAX_CONNECTIONS,
     DEFAULT_MAX_REQUESTS,

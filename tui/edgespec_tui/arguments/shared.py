@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
-from edgespec_engines.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
+from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
 
 
 def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:

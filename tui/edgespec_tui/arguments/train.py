@@ -3,7 +3,7 @@
 import argparse
 from typing import Any
 
-from edgespec_engines.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
+from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
 from edgespec_tui.arguments.shared import add_command, between, user_path
 
 _DEFAULT = "(default: %(default)s)"

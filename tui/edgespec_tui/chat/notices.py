@@ -8,7 +8,7 @@ from textual.app import App
 from textual.notifications import SeverityLevel
 
 from edgespec_tui.chat.store import StoreError
-from edgespec_tui.terminal import printable
+from edgespec_tui.output.terminal import printable
 
 
 def tell(app: App[Any], text: str, severity: SeverityLevel = "information") -> None:

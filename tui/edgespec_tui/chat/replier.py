@@ -11,10 +11,10 @@ from typing import Any
 from textual.message import Message as Event
 
 from edgespec import AsyncClient, AsyncStream, Chunk, EdgespecError, Toolbox, ToolResult
-from edgespec._tools.loop import DEFAULT_MAX_STEPS, ToolLoop
+from edgespec._tools.tool_loop import DEFAULT_MAX_STEPS, ToolLoop
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.chat.tools import Tools
-from edgespec_tui.connect import activity, client_arguments
+from edgespec_tui.commands.client_setup import activity, client_arguments
 
 _SAVE_INTERVAL_S = 1.0
 

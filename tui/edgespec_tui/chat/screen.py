@@ -12,18 +12,18 @@ from textual.screen import Screen
 from textual.widgets import Footer, Static
 
 from edgespec_tui.chat import replier, tools
-from edgespec_tui.chat.browser import Browser
-from edgespec_tui.chat.composer import Composer
-from edgespec_tui.chat.dialogs import Choose, Help, literal
 from edgespec_tui.chat.history import Chat, Message
-from edgespec_tui.chat.markdown import code_blocks
 from edgespec_tui.chat.notices import reporting, tell
-from edgespec_tui.chat.settings import Settings
-from edgespec_tui.chat.status import Status
+from edgespec_tui.chat.rendering.markdown import code_blocks
 from edgespec_tui.chat.store import Store
-from edgespec_tui.chat.transcript import Transcript
-from edgespec_tui.connect import read_options
-from edgespec_tui.progress import download_question
+from edgespec_tui.chat.widgets.browser import Browser
+from edgespec_tui.chat.widgets.composer import Composer
+from edgespec_tui.chat.widgets.dialogs import Choose, Help, literal
+from edgespec_tui.chat.widgets.settings import Settings
+from edgespec_tui.chat.widgets.status import Status
+from edgespec_tui.chat.widgets.transcript import Transcript
+from edgespec_tui.commands.client_setup import read_options
+from edgespec_tui.output.progress import download_question
 
 _TICK_S = 0.3
 _TOGGLES = {
@@ -83,7 +83,7 @@ class ChatScreen(Screen[None]):
         event.answer.set_result(bool(await self.app.push_screen_wait(question)))
 
     @work
-    async def on_asking(self, event: tools.Asking) -> None:
+    async def on_approval_requested(self, event: tools.ApprovalRequested) -> None:
         call = event.call
         # Escaped, so that no character of it can hide.
         detail = "".join(one if one.isprintable() else ascii(one)[1:-1] for one in call.arguments)

@@ -12,14 +12,14 @@ from typing import Any
 from textual.message import Message as Event
 
 from edgespec import EdgespecError, RequestError, Toolbox, ToolCall
-from edgespec._loop import in_thread
+from edgespec._runtime.background_loop import in_thread
 from edgespec_tui.config import read_text
 
 CHOICES = ("Don't run it", "Run it", "Run it, and allow this tool until I quit")
 
 
 @dataclass
-class Asking(Event):
+class ApprovalRequested(Event):
     call: ToolCall
     answer: asyncio.Future[int]
     """An index into the choices."""
@@ -63,7 +63,7 @@ class Tools:
     async def _approve(self, call: ToolCall) -> bool:
         if call.name in self._allowed:
             return True
-        self._post(question := Asking(call, asyncio.get_running_loop().create_future()))
+        self._post(question := ApprovalRequested(call, asyncio.get_running_loop().create_future()))
         choice = await question.answer
         if choice == len(CHOICES) - 1:
             self._allowed.add(call.name)

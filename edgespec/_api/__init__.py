@@ -1,0 +1,1 @@
+"""What programs call and get back: the clients, their arguments, streams and replies."""

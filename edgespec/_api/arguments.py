@@ -1,0 +1,128 @@
+"""From the arguments of a client's call to a checked request."""
+
+import json
+import math
+import secrets
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import msgspec
+
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.messages import MAX_TOOL_CALLS, ChatMessage, ToolCall
+
+Chat = str | Sequence[Mapping[str, Any]]
+"""One user message, or a list of `{"role": ..., "content": ...}` as OpenAI has them."""
+
+
+class ReplyOptions(TypedDict, total=False):
+    """docs/sampling.md, structured.md and tools.md describe them. None stands for the default."""
+
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    logprobs: int | None
+    json_schema: Mapping[str, Any] | str | None
+    regex: str | None
+    grammar: str | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | None
+    parallel_tool_calls: bool | None
+    timeout: float | None
+    """Seconds for the whole reply. By default, the client's."""
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class _Call(msgspec.Struct):
+    function: _Function
+    id: str = ""
+
+
+class _Turn(msgspec.Struct, forbid_unknown_fields=True):
+    role: str
+    content: str | None = None
+    tool_calls: list[_Call] | None = None
+    tool_call_id: str = ""
+    name: str | None = None
+    """Of a result's tool, which older programs send."""
+
+    def to_message(self) -> ChatMessage:
+        if self.content is None and not self.tool_calls:
+            raise RequestError(f"A message of the role {self.role[:64]!r} has no content. Add it.")
+        calls = (
+            ToolCall(one.id, one.function.name, _to_json(one.function.arguments, "arguments"))
+            for one in self.tool_calls or ()
+        )
+        return ChatMessage(self.role, self.content or "", tuple(calls), self.tool_call_id)
+
+
+def to_turns(chat: Chat) -> list[dict[str, Any]]:
+    parse_chat(chat)
+    return [{"role": "user", "content": chat}] if isinstance(chat, str) else [*map(dict, chat)]
+
+
+def parse_chat(chat: Chat) -> list[ChatMessage]:
+    if isinstance(chat, str):
+        return [ChatMessage("user", chat)]
+    try:
+        turns = msgspec.convert(chat, list[_Turn])
+    except msgspec.ValidationError as error:
+        raise RequestError(f"Each message needs a role and a content: {error}.") from None
+    if any(len(turn.tool_calls or ()) > MAX_TOOL_CALLS for turn in turns):
+        raise RequestError(f"A message has over {MAX_TOOL_CALLS} tool calls. Leave some out.")
+    return [turn.to_message() for turn in turns]
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise RequestError("A completion continues a string. For messages, use chat or stream.")
+    return text
+
+
+def parse_options(values: Mapping[str, Any]) -> Options:
+    given = {name: value for name, value in values.items() if value is not None}
+    if isinstance(given.get("stop"), str):
+        given["stop"] = [given["stop"]]
+    if "json_schema" in given:
+        given["json_schema"] = _to_json(given["json_schema"], "json_schema")
+    if isinstance(given.get("tools"), list | tuple):
+        given["tools"] = [_to_json(_unwrap(tool), "tools") for tool in given["tools"]]
+    return Options.parse({"seed": secrets.randbits(32), **given})
+
+
+def check_timeout(timeout: object) -> float | None:
+    if timeout is None or (isinstance(timeout, int | float) and 0 < timeout < math.inf):
+        return timeout
+    raise RequestError(f"timeout is {timeout!r}, but must be a positive number of seconds.")
+
+
+def _unwrap(tool: object) -> object:
+    """Take a function's description out of OpenAI's wrapping, if it has that."""
+    if callable(tool):
+        raise RequestError("tools takes descriptions. To have functions run, use act.")
+    if not isinstance(tool, Mapping):
+        return tool
+    if tool.get("type", "function") != "function":
+        raise RequestError(f"Tools of type {tool['type']!r:.64} are not supported. Use function.")
+    inner = tool.get("function", tool)
+    is_mapping = isinstance(inner, Mapping)
+    return {key: one for key, one in inner.items() if one is not None} if is_mapping else inner
+
+
+def _to_json(value: object, name: str) -> str:
+    try:
+        return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} must be plain JSON values: {error}.") from None

@@ -1,0 +1,191 @@
+"""The draft model as a source of drafts."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Self
+
+from edgespec._draft.chance_estimator import Candidates, ChanceEstimator
+from edgespec._draft.grammar_source import Guide
+from edgespec._draft.vocab_bridge import VocabBridge, make_bridge
+from edgespec_engines.grammar.constraint import GrammarCompiler
+from edgespec_engines.interface import Capacity, Engine, SequenceInput, reusable_length
+from edgespec_engines.loading import load
+from edgespec_engines.models.files import Model
+from edgespec_engines.profiling import profile
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.draft.tree import DraftTree, Node
+from edgespec_protocols.sampling.sampler import Logits, Sampler
+
+# More context would slow every step, and retrieval sees all of it anyway.
+CAPACITY = Capacity(
+    context_length=2048, cache_tokens=0, max_sequences=1, max_nodes=96, max_batch=32
+)
+_SEQUENCE = 0
+_MAX_WIDTH = 8
+_PROFILE_BUDGET_S = 0.3
+_MIN_CONFIDENCE = 0.02
+_HEAD_SHARE = 16  # of the window, for the start of the chat: models lean on their first tokens
+
+
+class _Expansion(NamedTuple):
+    """A node of the tree that has been run."""
+
+    candidates: Candidates
+    end: Node
+    """The engine has nodes of its own, in its own tokens. This is the last that spells it."""
+
+
+class DraftModel:
+    """A `Source`. It raises `ModelError` if a pass fails."""
+
+    def __init__(
+        self, engine: Engine, cost: PassCost, clock: Callable[[], float] = time.perf_counter
+    ) -> None:
+        self.engine = engine
+        self.cost = cost
+        self.chance = ChanceEstimator()
+        self.guide: Guide | None = None
+        self._clock = clock
+        self._cached_ids: list[int] = []
+        """The engine's trunk. It outlives its reply, for the next turn of the chat to reuse."""
+        self._pending_ids: list[int] = []
+        """Committed tokens that the engine has yet to see."""
+        self._expanded: dict[Node, _Expansion] = {}
+        """The root and the nodes that have been run. The engine caches just those."""
+        self._bridge: tuple[object, VocabBridge] | None = None
+        self._compiler: GrammarCompiler | None = None
+        length = engine.capacity.context_length
+        self._window = length - min(engine.capacity.max_nodes, length // 4)
+
+    @classmethod
+    def load(cls, model: Model, threads: int) -> Self:
+        """Load a prepared model and profile it, or raise `ModelError`."""
+        engine = load(model, CAPACITY, threads)
+        seconds = profile(engine, model, threads, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S)
+        return cls(engine, PassCost(seconds))
+
+    @property
+    def is_caught_up(self) -> bool:
+        return not self._pending_ids
+
+    @property
+    def is_far_behind(self) -> bool:
+        return len(self._pending_ids) > 4 * self.engine.capacity.max_batch
+
+    def bridge_to(self, context: DraftContext) -> VocabBridge:
+        vocabulary = context.vocab_size, context.pieces
+        if self._bridge is None or self._bridge[0] != vocabulary:
+            self._bridge = vocabulary, make_bridge(self.engine.tokenizer, context)
+            self._compiler = None
+        return self._bridge[1]
+
+    def compiler(self) -> GrammarCompiler:
+        """Return the one for the present task's target."""
+        if self._compiler is None:
+            texts = [self.bridge.text_of(token) for token in range(self._context.vocab_size)]
+            self._compiler = GrammarCompiler(texts, self._context.end_tokens)
+        return self._compiler
+
+    def begin(self, context: DraftContext, tree: DraftTree) -> None:
+        self._context, self._tree, self.bridge = context, tree, self.bridge_to(context)
+        self._sampler, self.guide = Sampler(context.options, context.prompt_ids), None
+        self._start_from([*self.bridge.start, *self._spell([*context.prompt_ids, *tree.committed])])
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """Keep the cache of the subtree that survives."""
+        root, expanded = self._tree.root, self._expanded
+        path = [node for node in root.follow(tokens) if node in expanded]
+        for node, token in zip([root, *path], tokens, strict=False):
+            if node in expanded:
+                self.chance.observe(expanded[node].candidates, token)
+        if path:
+            end = expanded[path[-1]].end
+            own_path = end.path()
+            self.engine.keep(_SEQUENCE, own_path)
+            self._cached_ids += [node.token for node in own_path]
+            end.parent = None
+        self._pending_ids += self._spell(tokens[len(path) :])
+        if self._pending_ids:
+            self.engine.rewind(_SEQUENCE, len(self._cached_ids))
+        alive = [] if self._pending_ids else [path[-1], *path[-1].descendants()]
+        self._expanded = {node: expanded[node] for node in alive if node in expanded}
+
+    def grow(self, choose: Callable[[], Sequence[Node]]) -> bool:
+        """Run at most one pass."""
+        if len(self._cached_ids) + len(self._pending_ids) > self._window:
+            self._start_from(self._cached_ids + self._pending_ids)
+        return self._catch_up() or self._run(choose())
+
+    def can_expand(self, node: Node) -> bool:
+        if node in self._expanded or node.parent not in self._expanded:
+            return False
+        own_depth = len(self._expanded[node.parent].end.path()) + len(self.bridge.spell(node.token))
+        fits = len(self._cached_ids) + own_depth <= self.engine.capacity.context_length
+        length = len(self._tree.committed) + len(node.path())
+        return fits and self._context.wants_guess_after(node.token, length)
+
+    def forget(self) -> None:
+        """Drop the cached tokens, so that the next prompt is computed from its start."""
+        self.engine.rewind(_SEQUENCE, 0)
+        self._cached_ids = []
+
+    def _spell(self, tokens: Sequence[int]) -> list[int]:
+        return [own for token in tokens for own in self.bridge.spell(token)]
+
+    def _start_from(self, ids: list[int]) -> None:
+        """Cut what exceeds the window, by halves of it: refills are rare, and turns cut alike."""
+        head, stride = self._window // _HEAD_SHARE, self._window // 2
+        num_strides = max(-((self._window - len(ids)) // stride), 0)
+        del ids[head : head + num_strides * stride]
+        num_cached = self.engine.rewind(_SEQUENCE, reusable_length(self._cached_ids, ids))
+        self._cached_ids, self._pending_ids = ids[:num_cached], ids[num_cached:]
+        self._expanded = {}
+
+    def _catch_up(self) -> bool:
+        if self.is_caught_up:
+            return False
+        chunk = self._pending_ids[: self.engine.capacity.max_batch]
+        del self._pending_ids[: len(chunk)]
+        (output,) = self.engine.forward(
+            [SequenceInput(_SEQUENCE, chunk, needs_logits=self.is_caught_up)]
+        )
+        self._cached_ids += chunk
+        if self.is_caught_up:
+            self._expand(self._tree.root, output.logits[0], Node(chunk[-1]))
+        return True
+
+    def _run(self, leaves: Sequence[Node]) -> bool:
+        capacity, root = self.engine.capacity, self._tree.root
+        used = sum(len(self.bridge.spell(one.token)) for one in self._expanded if one is not root)
+        room = min(capacity.max_nodes - used, capacity.max_batch)
+        nodes: list[Node] = []
+        rows: dict[Node, int] = {}
+        for leaf in leaves:
+            assert leaf.parent is not None
+            spelling, parent = self.bridge.spell(leaf.token), self._expanded[leaf.parent].end
+            if len(nodes) + len(spelling) <= room:
+                for token in spelling:
+                    nodes.append(parent := Node(token, parent=parent))
+                rows[leaf] = len(nodes) - 1
+        if not nodes:
+            return False
+        started = self._clock()
+        (output,) = self.engine.forward([SequenceInput(_SEQUENCE, nodes=nodes)])
+        for leaf, row in rows.items():
+            self._expand(leaf, output.logits[row], nodes[row])
+        if len(nodes) <= self.cost.max_size:
+            self.cost.observe(len(nodes), self._clock() - started)
+        return True
+
+    def _expand(self, node: Node, logits: Logits, end: Node) -> None:
+        """Hang the likely continuations below a node that has been run, likeliest first."""
+        reply = self._tree.committed + [above.token for above in node.path()]
+        scores = self.bridge.project(logits)
+        scores = self.guide.mask(node, scores) if self.guide else scores
+        candidates = Candidates.best_of(scores, self._sampler, reply)
+        self._expanded[node] = _Expansion(candidates, end)
+        chances = self.chance.estimate(candidates)
+        for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True)):
+            if rank == 0 or chance >= _MIN_CONFIDENCE:
+                self._tree.add(node, token, float(chance))

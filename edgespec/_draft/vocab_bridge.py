@@ -1,0 +1,102 @@
+"""Between the target's tokens and the draft model's.
+
+With another tokenizer, the two meet in the bytes that tokens stand for. The draft model reads each
+of the target's tokens spelled in its own, and each of its guesses counts for the longest token of
+the target that the guess begins with. The scores then belong to the target's ids, so they take the
+target's noise, and trees and confidences work as they do for a matching pair.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Protocol
+
+import numpy as np
+
+from edgespec_engines.interface import Tokenizer
+from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.vocabulary import first_difference
+
+
+class VocabBridge(Protocol):
+    start: Sequence[int]
+    """What the draft model must read before any of the target's tokens."""
+
+    def spell(self, token: int) -> Sequence[int]:
+        """Return a token of the target as one or more of the draft model's."""
+
+    def project(self, logits: Logits) -> Logits:
+        """Turn the draft model's logits into scores for the target's tokens."""
+
+    def text_of(self, token: int) -> bytes:
+        """Return what a token of the target would add to a reply."""
+
+
+def make_bridge(tokenizer: Tokenizer, context: DraftContext) -> VocabBridge:
+    if context.pieces is None or first_difference(tokenizer.pieces, context.pieces) is None:
+        return _SameVocabulary(tokenizer, context.vocab_size)
+    return _ThroughText(tokenizer, context, context.pieces)
+
+
+class _SameVocabulary:
+    start: Sequence[int] = ()
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer, self._vocab_size = tokenizer, vocab_size
+
+    def spell(self, token: int) -> Sequence[int]:
+        # Any stand-in will do for an id that only the target has: drafts are just guesses.
+        return (token if token < len(self._tokenizer.pieces) else 0,)
+
+    def project(self, logits: Logits) -> Logits:
+        return logits[: self._vocab_size]
+
+    def text_of(self, token: int) -> bytes:
+        return self._tokenizer.reply_bytes(token) if token < len(self._tokenizer.pieces) else b""
+
+
+class _ThroughText:
+    def __init__(
+        self, tokenizer: Tokenizer, context: DraftContext, pieces: Sequence[bytes]
+    ) -> None:
+        self.start: Sequence[int] = tokenizer.encode("", with_start=True)
+        self._pieces, self._end_tokens = pieces, context.end_tokens
+        self._draft_ids, target_ids = _by_piece(tokenizer.pieces), _by_piece(pieces)
+        self._spell = cache(self._spell_anew)
+        pairs = [
+            (_first_token(piece, target_ids)[0], i) for i, piece in enumerate(tokenizer.pieces)
+        ]
+        pairs = [pair for pair in pairs if pair[0] >= 0 and pair[1] not in tokenizer.end_tokens]
+        pairs += [(end, own) for end in context.end_tokens for own in tokenizer.end_tokens]
+        targets, self._order = np.array(sorted(pairs), np.intp).reshape(-1, 2).T
+        self._targets, self._starts = np.unique(targets, return_index=True)
+
+    def spell(self, token: int) -> Sequence[int]:
+        return self._spell(token)
+
+    def project(self, logits: Logits) -> Logits:
+        scores = np.full(len(self._pieces), -np.inf, np.float32)
+        scores[self._targets] = np.maximum.reduceat(logits[self._order], self._starts)
+        return scores
+
+    def text_of(self, token: int) -> bytes:
+        return b"" if token in self._end_tokens else self._pieces[token]
+
+    def _spell_anew(self, token: int) -> Sequence[int]:
+        """By longest match, since a tokenizer takes no half characters."""
+        rest, ids = self._pieces[token], []
+        while rest:
+            own, length = _first_token(rest, self._draft_ids)
+            rest = rest[length:]
+            ids += [own] if own >= 0 else []
+        return ids or [0]
+
+
+def _by_piece(pieces: Sequence[bytes]) -> dict[bytes, int]:
+    """Of two with the same bytes the later wins, as SentencePiece lists its byte tokens first."""
+    return {piece: token for token, piece in enumerate(pieces) if piece}
+
+
+def _first_token(text: bytes, ids: Mapping[bytes, int]) -> tuple[int, int]:
+    """Return the longest token that `text` begins with and its length, or -1 and 1."""
+    return next(((ids[text[:n]], n) for n in range(len(text), 0, -1) if text[:n] in ids), (-1, 1))

@@ -1,0 +1,1 @@
+"""Talking to a verifier, and carrying replies on when a connection fails."""

@@ -1,0 +1,281 @@
+"""The device's open replies, carried on over as many connections as it takes.
+
+A reply is settled by its options, its prompt's ids and its tokens so far. The device has all three,
+so a verifier needs to remember nothing, and any that serves the same model can go on.
+"""
+
+import asyncio
+import itertools
+import logging
+import random
+import secrets
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Self
+
+import msgspec
+
+from edgespec._api.reply import Chunk, Reply
+from edgespec._api.stats import count_commit, note_link
+from edgespec._draft.controller import DraftController, DraftRequest
+from edgespec._network.connection import Connection
+from edgespec._network.dial import Address, UnreachableError
+from edgespec._network.request import Event, Prompt, Request
+from edgespec_protocols import errors
+from edgespec_protocols.errors import (
+    BusyError,
+    EdgespecError,
+    LinkError,
+    ReplyTimeoutError,
+    RequestError,
+)
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire import codec
+from edgespec_protocols.wire.block import Block
+from edgespec_protocols.wire.messages import (
+    Cancel,
+    Commit,
+    Draft,
+    Finished,
+    Generate,
+    Refused,
+    ReplyMessage,
+    Started,
+)
+
+logger = logging.getLogger("edgespec")
+
+PATIENCE_S = 120
+"""Long enough for a daemon to restart and load its model."""
+_MIN_BACKOFF_S = 0.05
+_MAX_BACKOFF_S = 4.0
+
+
+class Session:
+    """Everything here runs on one event loop."""
+
+    def __init__(
+        self,
+        address: Address,
+        session_id: bytes,
+        connection: Connection,
+        controller: DraftController | None,
+    ) -> None:
+        self.target = connection.target
+        self.connection: Connection | None = connection
+        self.is_lost = False
+        """Whether the verifier that it knew has gone for good."""
+        self._address = address
+        self._id = session_id
+        self._controller = controller
+        self._loop = asyncio.get_running_loop()
+        self._random = random.Random(self._loop.time())
+        self._request_ids = itertools.count()
+        self._requests: list[Request] = []
+        self._has_requests = asyncio.Event()
+        self._tasks = [asyncio.create_task(self._stay_connected())]
+        if controller:
+            self._tasks.append(asyncio.create_task(controller.run()))
+
+    @classmethod
+    async def open(cls, address: Address, controller: DraftController | None) -> Self:
+        """Connect, at the first attempt. Raises `LinkError` or `ProtocolError`."""
+        session_id = secrets.token_bytes(16)
+        model = controller.drafter.model if controller else None
+        digest = model.engine.tokenizer.digest if model else None
+        connection = await Connection.open(address, digest, session_id)
+        return cls(address, session_id, connection, controller)
+
+    def start(
+        self,
+        prompt: Prompt,
+        options: Options,
+        listener: Callable[[Event], None],
+        timeout_s: float | None = None,
+    ) -> Request:
+        """Ask for a reply, which fills in as the listener hears of each chunk."""
+        if not self._tasks:
+            raise LinkError("The client is closed. Make a new one.")
+        reply = Reply(options.seed)
+        if self._controller:
+            self._controller.report(reply.stats)
+        request = Request(prompt, options, listener, reply, self._loop.time())
+        # What cannot be sent is refused now, link or no link.
+        codec.encode(request.to_message(0, self.target))
+        if timeout_s is not None:
+            error = ReplyTimeoutError(f"The reply took over {timeout_s:g} s. Allow it more time.")
+            request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
+        reply.stats.is_reconnecting = self.connection is None
+        self._requests.append(request)
+        self._has_requests.set()
+        self._ask(request)
+        return request
+
+    async def chat(self, prompt: Prompt, options: Options) -> Request:
+        """Return a request once its reply is whole."""
+        events: asyncio.Queue[Event] = asyncio.Queue()
+        request = self.start(prompt, options, events.put_nowait)
+        try:
+            while isinstance(event := await events.get(), Chunk):
+                pass
+        finally:
+            self.cancel(request)
+        if event is not None:
+            raise event
+        return request
+
+    def cancel(self, request: Request, error: EdgespecError | None = None) -> None:
+        """End a request now. What the verifier still sends for it is dropped."""
+        if request in self._requests:
+            if request.request_id is not None:
+                self._send(request, Cancel(request.request_id))
+            request.reply.finish_reason = "cancelled"
+            self._end(request, error)
+
+    async def close(self) -> None:
+        tasks, self._tasks = self._tasks, []
+        self._fail(LinkError("The client is closed. Make a new one."))
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        if self.connection:
+            await self.connection.close()
+
+    async def _stay_connected(self) -> None:
+        while True:
+            try:
+                self.connection = self.connection or await self._reconnect()
+                for request in list(self._requests):
+                    self._ask(request)
+                await self.connection.listen(self._handle, lambda: bool(self._requests))
+            except EdgespecError as error:
+                self.is_lost = self.connection is None
+                self._fail(error)
+            except Exception as error:  # a reply that never ends would be worse
+                logger.exception("The session failed")
+                self._fail(EdgespecError(f"edgespec has a fault: {error!r}. Please report it."))
+            if self.connection:
+                self.connection.abort()
+                self.connection = None
+            if self._requests:
+                logger.info("The connection to the verifier was lost. Reconnecting.")
+            for request in self._requests:
+                self._detach(request)
+                request.reply.stats.reconnects += 1
+                request.reply.stats.is_reconnecting = True
+
+    async def _reconnect(self) -> Connection:
+        """Try only while a reply is waiting, and ever more slowly."""
+        while True:
+            while not self._requests:
+                self._has_requests.clear()
+                await self._has_requests.wait()
+            waiting, started = list(self._requests), self._loop.time()
+            await asyncio.sleep(self._backoff_s(min(request.lost_s for request in waiting)))
+            try:
+                connection = await Connection.open(self._address, None, self._id)
+            except UnreachableError as error:
+                self._count_lost(waiting, self._loop.time() - started, str(error))
+                continue
+            if connection.target.fingerprint != self.target.fingerprint:
+                connection.abort()
+                raise LinkError(
+                    f"The verifier at {self._address.url} now serves another model: "
+                    f"{connection.target.model}, whose weights or precision are not those of the "
+                    f"{self.target.model} that it served before. Connect anew to use it."
+                )
+            # Its context may differ. The vocabulary cannot, and was not sent again.
+            self.target = msgspec.structs.replace(connection.target, pieces=self.target.pieces)
+            cause = "The connection keeps dropping. Check the network and the verifier's log."
+            self._count_lost(waiting, self._loop.time() - started, cause)
+            return connection
+
+    def _backoff_s(self, lost_s: float) -> float:
+        """The jitter keeps the clients of a restarted daemon from all coming back at once."""
+        return min(max(lost_s, _MIN_BACKOFF_S), _MAX_BACKOFF_S) * self._random.uniform(0.5, 1)
+
+    def _count_lost(self, requests: Sequence[Request], seconds: float, cause: str) -> None:
+        for request in requests:
+            request.lost_s += seconds
+            if request.lost_s > PATIENCE_S and request in self._requests:
+                self._end(request, LinkError(f"Gave up after {PATIENCE_S} s. {cause}"))
+
+    def _ask(self, request: Request) -> None:
+        if self.connection and request.request_id is None and request in self._requests:
+            request.request_id = next(self._request_ids)
+            try:
+                self._send(request, request.to_message(request.request_id, self.target))
+            except RequestError as error:  # the verifier that took over is an older one
+                self._end(request, error)
+
+    def _send(self, request: Request, message: Generate | Draft | Cancel) -> int:
+        assert self.connection is not None
+        num_bytes = self.connection.send(message)
+        request.reply.stats.bytes_up += num_bytes
+        return num_bytes
+
+    def _handle(self, message: ReplyMessage, num_bytes: int) -> None:
+        request = next((r for r in self._requests if r.request_id == message.request_id), None)
+        if request is None:
+            return
+        assert self.connection is not None
+        reply = request.reply
+        reply.stats.bytes_down += num_bytes
+        note_link(reply.stats, self.connection.link)
+        match message:
+            case Started():
+                request.start(message)
+                self._begin_drafting(request, message.request_id, self.connection)
+            case Commit():
+                request.check(message, self.target)
+                request.lost_s = 0
+                count_commit(reply.stats, message, self._loop.time() - request.asked_at)
+                if self._controller and request.job:
+                    self._controller.commit(request.job, message)
+                if reply.stats.state in ("resting", "retrieving"):
+                    reply.stats.state = "retrieving" if message.num_drafted else "resting"
+                request.commit(message)
+            case Finished():
+                request.finish(message)
+                self._end(request, None)
+            case Refused() if message.code == BusyError.code and reply.stats.reconnects:
+                # It had its place before the link failed, so it waits for another.
+                self._detach(request)
+                delay_s = self._backoff_s(request.lost_s)
+                self._count_lost([request], delay_s, message.message)
+                self._loop.call_later(delay_s, self._ask, request)
+            case Refused():
+                self._end(request, errors.from_wire(message.code, message.message))
+
+    def _begin_drafting(self, request: Request, request_id: int, connection: Connection) -> None:
+        if self._controller:
+            task, reply = request.to_context(self.target), request.reply
+            send = partial(self._send_block, request, request_id)
+            request.job = DraftRequest(
+                task,
+                list(reply.token_ids),
+                reply.stats,
+                connection.link,
+                connection.verifier_timing,
+                send,
+                request.predict_calls,
+            )
+            self._controller.begin(request.job)
+
+    def _send_block(self, request: Request, request_id: int, block: Block) -> int:
+        return self._send(request, Draft(request_id, block.pack()))
+
+    def _detach(self, request: Request) -> None:
+        """The verifier no longer has it, nor any of its drafts."""
+        if self._controller and request.job:
+            self._controller.end(request.job)
+        request.request_id = request.job = None
+
+    def _end(self, request: Request, error: EdgespecError | None) -> None:
+        self._requests.remove(request)
+        self._detach(request)
+        request.end(error)
+
+    def _fail(self, error: EdgespecError) -> None:
+        for request in list(self._requests):
+            self._end(request, error)

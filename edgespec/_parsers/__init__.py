@@ -1,0 +1,1 @@
+"""Splitting a reply, as it streams, into reasoning, text and tool calls."""

@@ -1,0 +1,100 @@
+"""The `Engine` on our own kernel. A token's logits are the same to the bit in any pass."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec_engines.backends.cpu.kernel import address, fields, load_kernel
+from edgespec_engines.backends.cpu.network import Network
+from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.layout import Layout
+from edgespec_engines.models.files import Model
+from edgespec_engines.models.folder import read_json
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.wire.messages import Placement
+
+_SLOTS_AT_ONCE = 32  # the most that attention.h reads
+
+
+class _Segment(ctypes.Structure):
+    _fields_ = fields(
+        pointers="keys values", integers="room trunk_length num_slots first_row num_rows"
+    )
+
+
+class _Layout(ctypes.Structure):
+    _fields_ = fields(
+        pointers="segments positions node_positions output_rows",
+        integers="num_segments num_rows max_nodes num_outputs",
+    )
+
+
+class _WordStage(NamedTuple):
+    """A `Stage` of keys or of values, as attention.h lays them out."""
+
+    before: tuple[int, int, int]
+    after: tuple[int, ...] = ()
+
+    def new_array(self, num_slots: int) -> NDArray[np.int32]:
+        # An odd number of runs, or a key's words would compete for few sets of the CPU's cache.
+        room = _SLOTS_AT_ONCE * (math.ceil(num_slots / _SLOTS_AT_ONCE) | 1) if num_slots else 0
+        return np.zeros((*self.before, room, *self.after), np.int32)
+
+
+class CpuEngine(KVCache):
+    def __init__(self, model: Model, capacity: Capacity, threads: int) -> None:
+        """Raises `ModelError`."""
+        self.name, self._dtype, self._threads = model.name, model.dtype or "bf16", threads
+        self._kernel, config = load_kernel(), read_json(model.path / "config.json")
+        self.backend = self._kernel.name
+        self.placement = Placement("cpu", Placement.CPU, self._dtype)
+        try:
+            self._network = Network(self._kernel, model.path, config, self._dtype)
+            self.capacity = capacity.within(config["max_position_embeddings"])
+        except MemoryError:
+            raise ModelError(
+                f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
+            ) from None
+        except (OSError, ValueError, LookupError, TypeError, ArithmeticError) as error:
+            raise ModelError(
+                f"The files in {model.path} are damaged or incomplete ({error!r}). "
+                "Download them again."
+            ) from None
+        self.tokenizer: Tokenizer = FolderTokenizer(model.path)
+        shape, lanes = self._network.structure, self._kernel.lanes
+        heads = shape.num_layers, shape.num_kv_heads
+        num_words = shape.head_size // (1 if self._dtype == "f32" else 2)
+        keys = _WordStage((*heads, num_words))
+        super().__init__([keys, _WordStage((*heads, math.ceil(num_words / lanes)), (lanes,))])
+
+    def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
+        try:
+            return split_logits(inputs, self._run(self.extend(inputs)))
+        except MemoryError:
+            raise ModelError(f"A pass of {self.name} failed: memory ran out.") from None
+
+    def close(self) -> None:
+        self.sequences.clear()
+        vars(self).pop("_network", None)
+
+    def _run(self, layout: Layout) -> Logits:
+        segments = (_Segment * len(layout.segments))()
+        for index, (one, rows) in enumerate(layout.segments):
+            lengths = one.room, one.trunk_length, one.num_slots, rows.start, len(rows)
+            segments[index] = _Segment(*map(address, one.arrays), *lengths)
+        lists = layout.positions, layout.node_positions, layout.output_rows
+        arrays = [np.asarray(numbers, np.int64) for numbers in lists]
+        counts = len(segments), *layout.node_positions.shape, len(layout.output_rows)
+        structure = _Layout(ctypes.addressof(segments), *map(address, arrays), *counts)
+        network = self._network.structure
+        logits = np.empty((len(layout.output_rows), network.unembedding.width), np.float32)
+        embeddings = self._network.embed(layout.tokens)
+        self._kernel.call("run", self._dtype, self._threads, network, structure, embeddings, logits)
+        return logits[:, : network.unembedding.num_outputs]

@@ -1,0 +1,112 @@
+"""The `Engine` on MLX."""
+
+import gc
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from mlx_lm.utils import load_model
+
+import mlx.core as mx
+from edgespec_engines.backends.cpu.weights import Weights
+from edgespec_engines.backends.mlx import settings
+from edgespec_engines.backends.mlx.network import Network
+from edgespec_engines.backends.mlx.runtime import Memory, guard_thread
+from edgespec_engines.backends.mlx.slots import Slots
+from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.models.architecture import Config, windows
+from edgespec_engines.models.files import Model
+from edgespec_engines.models.folder import read_json
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.wire.messages import Placement
+from mlx.nn.layers.quantized import quantize
+
+_BITS = {"q8": 8, "q4": 4}
+_GROUP_SIZE = 64
+
+
+class MlxEngine:
+    def __init__(self, model: Model, capacity: Capacity) -> None:
+        """Raises `ModelError`."""
+        guard_thread()
+        config, self._memory = read_json(model.path / "config.json"), Memory()
+        try:
+            module = _read(model, config)
+            self._network: Network | None = Network(
+                module, windows(config), _embedding_scale(model, config)
+            )
+            self.capacity = capacity.within(config["max_position_embeddings"])
+        except Exception as error:  # mlx-lm passes on whatever a bad file causes
+            cause = str(error).partition("\n")[0]
+            raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
+        self.name = model.name
+        self.tokenizer: Tokenizer = FolderTokenizer(model.path)
+        self.backend = f"mlx {mx.default_device()}"
+        self.placement = Placement(
+            "mlx", _device_name(), model.dtype or f"q{config['quantization'].get('bits')}"
+        )
+        self._slots = Slots()
+        self._memory.sweep()  # of the weights as they were stored
+
+    def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
+        assert self._network is not None, "the engine is closed"
+        guard_thread()
+        try:
+            logits = self._network.run(self._slots.extend(inputs))
+        except RuntimeError as error:  # which is what running out of memory raises
+            self._network.clear()
+            self._slots = Slots()
+            self._memory.sweep()
+            raise ModelError(f"A pass of {self.name} failed: {error}") from None
+        self._memory.count_pass(sum(seq_input.size for seq_input in inputs))
+        nothing = np.empty((0, len(self.tokenizer.pieces)), np.float32)
+        return split_logits(inputs, nothing if logits is None else np.array(logits))
+
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            self._slots.keep(sequence, path)
+
+    def rewind(self, sequence: int, length: int) -> int:
+        self._slots.rewind(sequence, length)
+        return length
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        if length:
+            self._slots.fork(source, target, length)
+        return length
+
+    def close(self) -> None:
+        self._network = None
+        gc.collect()  # the network and its modules refer to each other
+        self._memory.sweep()
+
+
+def _read(model: Model, config: Config) -> Any:
+    module: Any
+    overrides = settings.overrides(config, has_output_layer="lm_head.weight" in Weights(model.path))
+    module, _ = load_model(model.path, lazy=True, model_config=overrides)
+    if model.dtype:  # else it is quantised already
+        module.set_dtype(mx.float32 if model.dtype == "f32" else mx.bfloat16)
+    if model.dtype in _BITS:
+        quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
+    mx.eval(module.parameters())
+    return module
+
+
+def _device_name() -> str:
+    is_on_gpu = mx.default_device().type == mx.gpu
+    return str(mx.device_info().get("device_name", "GPU")) if is_on_gpu else Placement.CPU
+
+
+def _embedding_scale(model: Model, config: Config) -> float:
+    """mlx-lm rounds Gemma 3's own scale to bf16 even in float32. This undoes that."""
+    if (config["model_type"], model.dtype) != ("gemma3_text", "f32"):
+        return 1
+    exact: float = config["hidden_size"] ** 0.5
+    return exact / float(mx.array(exact, mx.bfloat16))
+
+
+def _can_quantize(_path: str, module: Any) -> bool:
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % _GROUP_SIZE == 0

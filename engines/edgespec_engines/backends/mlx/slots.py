@@ -1,0 +1,104 @@
+"""Which slot of the KV cache holds which token, in plain numbers.
+
+All sequences share one array of slots, and a mask says which of them a row sees. So keeping a path,
+dropping a branch and forking a sequence move no keys or values.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec_engines.interface import SequenceInput
+from edgespec_protocols.draft.tree import Node
+
+_HIDDEN = 2**30
+
+
+@dataclass(slots=True)
+class _Sequence:
+    trunk: list[int] = field(default_factory=list)
+    nodes: dict[Node, int] = field(default_factory=dict)
+    """Parents first."""
+
+
+@dataclass(frozen=True, slots=True)
+class Pass:
+    """The rows of all feeds in one line."""
+
+    tokens: list[int]
+    positions: NDArray[np.int32]
+    slots: NDArray[np.intp]
+    """Where each row's keys and values go."""
+    output_rows: list[int]
+    span: slice
+    """The slots that any row sees."""
+    seen: NDArray[np.int32]
+    """`[rows, span]`: the position that each slot has for each row."""
+
+    def mask(self, window: int | None) -> NDArray[np.bool_]:
+        distance = self.positions[:, None] - self.seen
+        return (distance >= 0) & (distance < (window or _HIDDEN))
+
+
+class Slots:
+    def __init__(self) -> None:
+        self._num_users = np.zeros(0, np.int32)
+        self._sequences: dict[int, _Sequence] = {}
+
+    def extend(self, inputs: Sequence[SequenceInput]) -> Pass:
+        slots = self._take(sum(seq_input.size for seq_input in inputs))
+        seen = np.full((len(slots), len(self._num_users)), _HIDDEN, np.int32)
+        tokens, positions, output_rows = list[int](), list[int](), list[int]()
+        for seq_input in inputs:
+            sequence, start = (
+                self._sequences.setdefault(seq_input.sequence, _Sequence()),
+                len(tokens),
+            )
+            assert not (seq_input.tokens and sequence.nodes), "the trunk has nodes below it"
+            sequence.trunk += slots[start : start + len(seq_input.tokens)].tolist()
+            length = len(sequence.trunk)
+            seen[start : start + seq_input.size, sequence.trunk] = np.arange(length)
+            tokens += seq_input.tokens
+            positions += range(length - len(seq_input.tokens), length)
+            for node in seq_input.nodes:
+                row, path = len(tokens), node.path()
+                sequence.nodes[node] = int(slots[row])
+                seen[row, [sequence.nodes[one] for one in path]] = length + np.arange(len(path))
+                tokens.append(node.token)
+                positions.append(length + len(path) - 1)
+            output_rows += range(len(tokens) - seq_input.num_outputs, len(tokens))
+        used = np.flatnonzero((seen != _HIDDEN).any(0))
+        span = slice(int(used[0]), int(used[-1]) + 1)
+        return Pass(tokens, np.array(positions, np.int32), slots, output_rows, span, seen[:, span])
+
+    def keep(self, number: int, path: Sequence[Node]) -> None:
+        sequence, below = self._sequences[number], dict[Node, int]()
+        sequence.trunk += [sequence.nodes.pop(node) for node in path]
+        for node in list(sequence.nodes):
+            if node.parent is path[-1] or node.parent in below:
+                below[node] = sequence.nodes.pop(node)
+        self._release(sequence.nodes.values())
+        sequence.nodes = below
+
+    def rewind(self, number: int, length: int) -> None:
+        if sequence := self._sequences.pop(number, None):
+            self._release([*sequence.trunk[length:], *sequence.nodes.values()])
+            if length:
+                self._sequences[number] = _Sequence(sequence.trunk[:length])
+
+    def fork(self, source: int, target: int, length: int) -> None:
+        self._sequences[target] = _Sequence(self._sequences[source].trunk[:length])
+        self._num_users[self._sequences[target].trunk] += 1
+
+    def _take(self, count: int) -> NDArray[np.intp]:
+        """The lowest free ones, so that a pass spans few."""
+        if (num_missing := count - np.count_nonzero(self._num_users == 0)) > 0:
+            self._num_users = np.pad(self._num_users, (0, int(num_missing)))
+        slots = np.flatnonzero(self._num_users == 0)[:count]
+        self._num_users[slots] = 1
+        return slots
+
+    def _release(self, slots: Iterable[int]) -> None:
+        self._num_users[list(slots)] -= 1

@@ -1,0 +1,146 @@
+"""The `Engine` on torch."""
+
+import logging
+from collections.abc import Callable, Sequence
+from importlib.util import find_spec
+from typing import Self
+
+import torch
+from edgespec_engines.backends.torch.dspark.head import DSparkHead
+from edgespec_engines.backends.torch.dspark.model import DSpark
+from edgespec_engines.backends.torch.network import Network
+from edgespec_engines.backends.torch.picking import pick_on_device
+from edgespec_engines.backends.torch.plain import PlainRunner
+from edgespec_engines.backends.torch.weights import load_dspark, load_network
+from edgespec_engines.interface import (
+    Capacity,
+    Output,
+    Proposal,
+    SequenceInput,
+    Tokenizer,
+    split_logits,
+)
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.layout import Layout
+from edgespec_engines.kv.sequence import NO_MEMORY
+from edgespec_engines.models.files import Model
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.errors import ModelError
+from edgespec_protocols.wire.messages import Placement
+from torch import Tensor
+
+logger = logging.getLogger(__name__)
+
+
+class TorchEngine:
+    @torch.inference_mode()
+    def __init__(
+        self,
+        name: str,
+        network: Network,
+        tokenizer: Tokenizer,
+        capacity: Capacity,
+        threads: int,
+        fuses: bool | None = None,
+        dspark: DSpark | None = None,
+    ) -> None:
+        """`fuses` chooses the CUDA path or the plain one, whatever the device."""
+        self.name = name
+        self.tokenizer = tokenizer
+        self.capacity = capacity.within(network.context_limit)
+        self.placement = _place(network)
+        self.backend = f"torch {torch.__version__} {self.placement} {dspark is not None}"
+        self._threads = threads
+        self.proposes = dspark is not None
+        self._head = DSparkHead(dspark, network, capacity.max_batch) if dspark else None
+        self._cache = KVCache([*network.stages, *([self._head.stage] if self._head else [])])
+        self._is_fused = False
+        self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
+        if fuses:
+            self._fuse(network)
+        elif fuses is None and _can_fuse(network):
+            try:
+                self._fuse(network)
+            except Exception as error:  # Triton needs a C compiler, for one
+                logger.warning(
+                    "The fused CUDA path did not start, so passes will be slower: %s", error
+                )
+                self._is_fused, self.runner = False, PlainRunner(network)
+                self._cache.sequences.clear()
+
+    @classmethod
+    def load(cls, model: Model, capacity: Capacity, threads: int) -> Self:
+        """Raises `ModelError`."""
+        torch.set_num_threads(threads)
+        try:
+            network = load_network(model)  # first, since it says best why a model is unfit
+            dspark = load_dspark(model, network) if model.dspark else None
+            tokenizer = FolderTokenizer(model.path)
+            return cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
+        except (MemoryError, torch.OutOfMemoryError):
+            raise ModelError(
+                f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
+            ) from None
+
+    @torch.inference_mode()
+    def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
+        assert self.runner is not None, "the engine is closed"
+        torch.set_num_threads(self._threads)  # OpenMP keeps this per calling thread
+        try:
+            layout = self._cache.extend(inputs)
+            logits = self.runner(layout)
+            if self._head and self.proposes:
+                self._head.read(layout)
+            if self._is_fused:
+                return pick_on_device(inputs, logits)
+            return split_logits(inputs, logits.float().cpu().numpy())
+        except NO_MEMORY as error:
+            # Without its traceback, which would keep the pass's memory from being freed.
+            raise ModelError(f"A pass of {self.name} failed: {error}") from error.with_traceback(
+                None
+            )
+
+    @torch.inference_mode()
+    def propose(self, sequence: int, anchor: int) -> Proposal:
+        assert self._head is not None
+        return self._head.propose(self._cache.sequences[sequence], anchor)
+
+    @torch.inference_mode()
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        self._cache.keep(sequence, path)
+
+    @torch.inference_mode()
+    def rewind(self, sequence: int, length: int) -> int:
+        return self._cache.rewind(sequence, length)
+
+    @torch.inference_mode()
+    def fork(self, source: int, target: int, length: int) -> int:
+        return self._cache.fork(source, target, length)
+
+    def close(self) -> None:
+        self._cache.sequences.clear()
+        self.runner = self._head = None
+
+    def _fuse(self, network: Network) -> None:
+        from edgespec_engines.backends.torch.fused import FusedRunner
+
+        self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
+        self.forward([SequenceInput(0, [0])])  # the kernels are compiled on first use
+        self.rewind(0, 0)
+
+
+def _place(network: Network) -> Placement:
+    """accelerate leaves on the CPU the layers that the cards have no room for."""
+    names = {"cpu": Placement.CPU, "mps": "Apple GPU"}
+    devices = dict.fromkeys(stage.device for stage in network.stages)
+    used = [names.get(one.type) or torch.cuda.get_device_name(one) for one in devices]
+    return Placement.on("torch", used, network.precision)
+
+
+def _can_fuse(network: Network) -> bool:
+    """Triton comes with torch's CUDA build for Linux, and needs an Ampere card or later."""
+    return find_spec("triton") is not None and all(
+        stage.device.type == "cuda" and torch.cuda.get_device_capability(stage.device) >= (8, 0)
+        for stage in network.stages
+    )

@@ -1,0 +1,71 @@
+"""A pass with torch's own attention, one call per sequence. It runs on any device."""
+
+import numpy as np
+
+import torch
+from edgespec_engines.backends.torch.network import Layer, Network
+from edgespec_engines.kv.layout import Layout, Segment
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+
+class PlainRunner:
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def __call__(self, layout: Layout) -> Tensor:
+        """Return the logits of the layout's output rows."""
+        device = self._network.device
+        return self._network.run(
+            torch.tensor(layout.tokens, device=device),
+            torch.tensor(layout.positions, device=device),
+            _Attention(layout),
+            torch.tensor(layout.output_rows, dtype=torch.long),
+        )
+
+
+class _Attention:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._biases: dict[tuple[int, int | None], list[Tensor]] = {}
+        """Each segment's additive mask, by stage and window."""
+
+    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        segments, kind = self._layout.segments, (layer.stage, layer.window)
+        if kind not in self._biases:
+            masks = (
+                self._mask(segment, layer.window, len(query) // len(key)) for segment in segments
+            )
+            self._biases[kind] = [torch.from_numpy(mask).to(query) for mask in masks]
+        new, outputs = torch.stack((key, value)), []
+        for (sequence, rows), bias in zip(segments, self._biases[kind], strict=True):
+            cache = sequence.arrays[layer.stage][layer.index_in_stage, :, :, : sequence.num_slots]
+            cache[:, :, -len(rows) :] = new[:, :, rows.start : rows.stop]
+            outputs.append(
+                _attend(layer, query[:, rows.start : rows.stop], cache[:1], cache[1:], bias)
+            )
+        return torch.cat(outputs)
+
+    def _mask(self, segment: Segment, window: int | None, num_groups: int) -> np.ndarray:
+        (sequence, rows), layout = segment, self._layout
+        trunk = np.broadcast_to(
+            np.arange(sequence.trunk_length), (len(rows), sequence.trunk_length)
+        )
+        slots = np.hstack(
+            (trunk, layout.node_positions[rows.start : rows.stop, : len(sequence.nodes)])
+        )
+        distances = np.array(layout.positions[rows.start : rows.stop])[:, None] - slots
+        sees = (distances >= 0) & (distances < (window or np.inf))
+        return np.tile(np.where(sees, np.float32(0), np.float32(-np.inf)), (num_groups, 1))
+
+
+def _attend(layer: Layer, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    """From `[heads, rows, dim]` and a cache `[1, kv_heads, slots, dim]` to `[rows, heads, dim]`."""
+    # Query heads that share a KV head become extra rows of it, so the cache is not repeated.
+    grouped = query.reshape(1, keys.shape[1], -1, query.shape[2])
+    if layer.softcap is None:
+        output = scaled_dot_product_attention(grouped, keys, values, bias, scale=layer.scaling)
+    else:
+        scores = layer.softcap * torch.tanh(grouped @ keys.mT * (layer.scaling / layer.softcap))
+        output = (scores + bias).softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+    return output.reshape(query.shape).transpose(0, 1)

@@ -1,0 +1,99 @@
+"""Loading a model onto the best device there is."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+import torch
+from edgespec_engines.backends.cpu.kernel import load_kernel
+from edgespec_engines.backends.torch.dspark.checkpoint import read_checkpoint
+from edgespec_engines.backends.torch.dspark.model import DSpark
+from edgespec_engines.backends.torch.network import Network, register_attention
+from edgespec_engines.backends.torch.packing import pack_weights
+from edgespec_engines.models.catalog import Dtype
+from edgespec_engines.models.files import Model
+from edgespec_protocols.errors import ModelError
+
+logger = logging.getLogger(__name__)
+
+
+def load_network(model: Model) -> Network:
+    """Raises `ModelError`."""
+    device_map = None if model.dtype == "q8" else _device_map()  # only our CPU kernel has int8
+    with _explaining(model):
+        module = _read(model, device_map, register_attention())
+        if device_map is None and model.dtype != "f32":
+            _tune_for_cpu(module, model.dtype or "bf16")
+        return Network(module, model.dtype or "bf16")
+
+
+def load_config(model: Model) -> Any:
+    """Raises `ModelError`."""
+    with _explaining(model):
+        return transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+
+
+def load_module(model: Model) -> Any:
+    """Return the model as transformers has it, for training. Raises `ModelError`."""
+    with _explaining(model):
+        return _read(model, device_map=None, attention=None)
+
+
+def load_dspark(model: Model, target: Network) -> DSpark:
+    """It runs in the target's precision. Raises `ModelError`."""
+    assert model.dspark is not None
+    dtype = torch.float32 if model.dtype == "f32" else torch.bfloat16
+    module = read_checkpoint(Path(model.dspark), target, dtype)
+    if target.stages[0].dtype != dtype:  # as only our CPU kernel has it
+        _tune_for_cpu(module, model.dtype or "bf16")
+    return module
+
+
+@contextmanager
+def _explaining(model: Model) -> Iterator[None]:
+    try:
+        yield
+    except (ModelError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers passes on the errors of many libraries
+        cause = str(error).partition("\n")[0]
+        raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
+
+
+def _device_map() -> Any:
+    if torch.cuda.is_available():
+        return "auto"  # accelerate spreads the layers over the cards
+    return "mps" if torch.backends.mps.is_available() else None
+
+
+def _read(model: Model, device_map: Any, attention: str | None) -> Any:
+    transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+        model.path,
+        config=load_config(model),
+        dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
+        attn_implementation=attention,
+        device_map=device_map,
+        use_safetensors=True,
+        output_loading_info=True,
+    )
+    module, report = loaded
+    if report["missing_keys"]:  # transformers would fill them with random numbers
+        missing = min(report["missing_keys"])
+        raise ModelError(f"{model.path} lacks the weights {missing}. Download it again.")
+    return module
+
+
+def _tune_for_cpu(module: Any, dtype: Dtype) -> None:
+    try:
+        kernel = load_kernel()
+    except ModelError as error:
+        if dtype == "q8":
+            raise
+        logger.warning("Passes will be slow. %s", error)
+    else:
+        pack_weights(module, kernel, dtype)

@@ -1,0 +1,1 @@
+"""The KV cache that the cpu and torch engines share."""

@@ -1,0 +1,41 @@
+"""The sequences of an engine that keeps its keys and values in arrays. See `Engine`."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from edgespec_engines.interface import SequenceInput
+from edgespec_engines.kv.layout import Layout
+from edgespec_engines.kv.sequence import NO_MEMORY, KVSequence, Stage
+from edgespec_protocols.draft.tree import Node
+
+
+class KVCache:
+    def __init__(self, stages: Sequence[Stage]) -> None:
+        self._stages = stages
+        self.sequences: dict[int, KVSequence] = {}
+
+    def extend(self, inputs: Sequence[SequenceInput]) -> Layout:
+        """Give the feeds their slots, for a pass to fill."""
+        for seq_input in inputs:
+            if seq_input.sequence not in self.sequences:
+                self.sequences[seq_input.sequence] = KVSequence(self._stages)
+            self.sequences[seq_input.sequence].extend(seq_input)
+        return Layout(inputs, [self.sequences[seq_input.sequence] for seq_input in inputs])
+
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            self.sequences[sequence].keep(path)
+
+    def rewind(self, sequence: int, length: int) -> int:
+        if length == 0:
+            self.sequences.pop(sequence, None)
+        else:
+            self.sequences[sequence].rewind(length)
+        return length
+
+    def fork(self, source: int, target: int, length: int) -> int:
+        with suppress(*NO_MEMORY):
+            if length:
+                self.sequences[target] = self.sequences[source].fork_trunk(length)
+            return length
+        return 0

@@ -1,0 +1,54 @@
+"""A packed pass in plain numbers: the rows of all sequences in one line, and what each may see.
+
+One rule covers trunks, trees and windows: a row sees the slots of its sequence whose position is
+not after its own, nor a whole window before it. A trunk slot's position is its number. A node's is
+its real one for the rows below it, and `HIDDEN` for all others.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from edgespec_engines.interface import SequenceInput
+from edgespec_engines.kv.sequence import KVSequence
+
+HIDDEN = 2**30
+
+
+class Segment(NamedTuple):
+    """One sequence's rows in a pass. They belong in its last slots."""
+
+    sequence: KVSequence
+    rows: range
+
+
+class Layout:
+    def __init__(self, inputs: Sequence[SequenceInput], sequences: Sequence[KVSequence]) -> None:
+        """Lay out feeds whose sequences have been extended by them."""
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.output_rows: list[int] = []
+        self.segments: list[Segment] = []
+        shape = (
+            sum(seq_input.size for seq_input in inputs),
+            max(len(one.nodes) for one in sequences),
+        )
+        self.node_positions = np.full(shape, HIDDEN)
+        """`[rows, nodes]`: where each row sees the nodes of its own sequence."""
+        for seq_input, sequence in zip(inputs, sequences, strict=True):
+            self._add(seq_input, sequence)
+
+    def _add(self, seq_input: SequenceInput, sequence: KVSequence) -> None:
+        start, trunk_length = len(self.tokens), sequence.trunk_length
+        self.tokens += seq_input.tokens
+        self.positions += range(trunk_length - len(seq_input.tokens), trunk_length)
+        for node in seq_input.nodes:
+            seen = self.node_positions[len(self.tokens)]
+            for position, above in enumerate(node.path(), trunk_length):
+                seen[sequence.nodes[above]] = position
+            self.tokens.append(node.token)
+            self.positions.append(position)
+        end = len(self.tokens)
+        self.output_rows += range(end - seq_input.num_outputs, end)
+        self.segments.append(Segment(sequence, range(start, end)))

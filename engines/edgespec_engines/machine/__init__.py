@@ -1,0 +1,1 @@
+"""What this machine has: cores, GPUs, installed libraries, and a cache on disk."""

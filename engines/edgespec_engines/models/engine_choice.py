@@ -1,0 +1,74 @@
+"""Which engine runs a model folder. Its config.json is enough, so this comes before a download."""
+
+import platform
+import sys
+from collections.abc import Collection
+
+from edgespec_engines.backends.cpu.kernel import load_kernel
+from edgespec_engines.machine import gpu
+from edgespec_engines.machine.installed import is_installed, require
+from edgespec_engines.models.architecture import Config
+from edgespec_engines.models.catalog import Dtype, EngineName
+from edgespec_engines.models.files import Progress
+from edgespec_engines.models.traits import FAMILIES, why_unfit
+from edgespec_protocols.errors import ModelError
+
+_WITH_Q4 = ("llama", "mlx")
+
+
+def check_named(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> None:
+    """Raise `ModelError` if the user's choice is ruled out for any model of this form."""
+    if is_gguf and engine != "llama":
+        raise ModelError(f"The {engine} engine runs safetensors, not GGUF. Use the llama engine.")
+    if dtype == "q4" and engine not in _WITH_Q4:
+        raise ModelError(f"The {engine} engine runs f32, bf16 or q8. Use the llama engine.")
+
+
+def rank_engines(dtype: Dtype | None, *, is_draft: bool) -> list[EngineName]:
+    """Return the engines that have this precision, the fastest on this machine first."""
+    ranked: list[EngineName]
+    if is_apple_silicon():
+        ranked = ["mlx", "llama", "torch", "cpu"]
+    # A draft model is small, so torch's Python would be most of its step.
+    elif not is_draft and dtype != "q8" and gpu.torch_has_one():
+        ranked = ["torch", "llama", "cpu"]
+    elif gpu.llama_has_one():
+        ranked = ["llama", "torch", "cpu"]
+    else:
+        ranked = ["cpu", "llama", "torch"]
+    return [engine for engine in ranked if dtype != "q4" or engine in _WITH_Q4]
+
+
+def choose_engine(
+    name: str, config: Config, ranked: Collection[EngineName], progress: Progress
+) -> EngineName:
+    """Return the first engine that runs the model here, or raise `ModelError` with the remedy."""
+    problems = []
+    for engine in (one for one in ranked if not why_unfit(one, config)):
+        try:
+            require(engine, name)
+            if engine == "cpu":
+                load_kernel(progress)
+        except ModelError as error:
+            problems.append(error)
+        else:
+            return engine
+    if problems:
+        raise problems[0]
+    widest = "torch" if "torch" in ranked else next(iter(ranked))
+    subject = f"The {widest} engine cannot run" if len(ranked) == 1 else "No engine runs"
+    others = "another engine or dtype, or " if len(ranked) == 1 else ""
+    raise ModelError(
+        f"{subject} the safetensors of {name}: {why_unfit(widest, config)}. "
+        f"Try {others}a GGUF file of it, which on the hub is OWNER/NAME:QUANT."
+    )
+
+
+def is_apple_silicon() -> bool:
+    return (sys.platform, platform.machine()) == ("darwin", "arm64")
+
+
+def can_run(family: str) -> bool:
+    """Return whether an installed engine runs the safetensors of a family's usual models."""
+    ranked = rank_engines(None, is_draft=True)
+    return any(is_installed(engine) and family in FAMILIES[engine] for engine in ranked)

@@ -1,0 +1,1 @@
+"""Measuring real models against plain streaming and against other systems."""

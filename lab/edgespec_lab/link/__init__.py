@@ -1,0 +1,1 @@
+"""An emulated network link, for the benchmarks and the simulator."""

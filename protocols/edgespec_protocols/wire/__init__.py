@@ -1,0 +1,1 @@
+"""What travels between device and verifier: messages, their bytes, and their legal order."""

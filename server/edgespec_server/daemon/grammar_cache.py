@@ -1,0 +1,43 @@
+"""One key's grammars. A new one is tried apart, one at a time; a known one waits for none."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+from edgespec_engines.grammar.constraint import Constraint, GrammarCompiler
+from edgespec_engines.grammar.lark_writer import GrammarSpec, write_grammar
+
+_MAX_KNOWN = 32
+# Not the default pool, in which every request's prompt is tokenized.
+_threads = ThreadPoolExecutor(8, "grammar")
+
+
+class GrammarCache:
+    def __init__(self) -> None:
+        self._known: dict[GrammarSpec, asyncio.Task[str]] = {}
+        """In the order of their last use."""
+        self._trying = asyncio.Lock()
+
+    async def compile(
+        self, grammar_spec: GrammarSpec, compiler: GrammarCompiler
+    ) -> tuple[str, Constraint]:
+        """Return the grammar and its state at a reply's start. Raises an `EdgespecError`."""
+        task = self._known.pop(grammar_spec, None) or asyncio.create_task(
+            self._try(grammar_spec, compiler)
+        )
+        self._known[grammar_spec] = task
+        if len(self._known) > _MAX_KNOWN:
+            del self._known[next(iter(self._known))]
+        try:
+            grammar = await task
+        except Exception:
+            self._known.pop(grammar_spec, None)  # a busy moment may have been the cause
+            raise
+        loop = asyncio.get_running_loop()
+        return grammar, await loop.run_in_executor(_threads, compiler.start, grammar)
+
+    async def _try(self, grammar_spec: GrammarSpec, compiler: GrammarCompiler) -> str:
+        async with self._trying:
+            loop = asyncio.get_running_loop()
+            return await loop.run_in_executor(
+                _threads, lambda: compiler.vet(write_grammar(grammar_spec))
+            )

@@ -1,0 +1,192 @@
+"""The listening socket: WebSocket connections, health and metrics, on one port."""
+
+import asyncio
+import logging
+import os
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from http import HTTPStatus
+from typing import Any
+
+from websockets.asyncio.server import serve
+from websockets.frames import CloseCode
+from websockets.http11 import Request, Response
+
+from edgespec_protocols.errors import VerifierError
+from edgespec_protocols.wire.codec import MAX_FRAME_BYTES
+from edgespec_server.daemon import limits
+from edgespec_server.daemon.access import Access
+from edgespec_server.daemon.connection import Connection, Sessions
+from edgespec_server.daemon.transport import NOT_AN_API, Socket
+from edgespec_server.telemetry.metrics import CONTENT_TYPE, Metrics
+from edgespec_server.verify.verifier import Verifier
+from edgespec_server.verify.worker import ThreadWorker, Worker
+
+logger = logging.getLogger(__name__)
+
+_WATCH_INTERVAL_S = 1
+_DRAIN_INTERVAL_S = 0.05
+
+
+class Daemon:
+    port: int
+
+    def __init__(self, worker: Worker, access: Access) -> None:
+        self.metrics = Metrics(worker.verifier.engine.name, worker.verifier.batch)
+        self._worker = worker
+        self._access = access
+        self._connections: set[Connection] = set()
+        self._sessions: Sessions = {}
+        self._is_draining = False
+
+    @property
+    def is_healthy(self) -> bool:
+        return self._worker.is_healthy
+
+    async def drain(self, timeout_s: float) -> None:
+        """Admit nobody more, and let each client go once its replies are whole, or time is up.
+
+        A reply that is cut off then goes on wherever its client reconnects.
+        """
+        self._is_draining, clock = True, asyncio.get_running_loop().time
+        logger.info(
+            "Draining", extra={"requests": sum(one.num_requests for one in self._connections)}
+        )
+        deadline = clock() + timeout_s
+        while self._connections and clock() < deadline:
+            for connection in self._connections:
+                if not connection.num_requests:
+                    connection.dismiss(CloseCode.SERVICE_RESTART, "The verifier is shutting down.")
+            await asyncio.sleep(_DRAIN_INTERVAL_S)
+        logger.info(
+            "Drained", extra={"handed_over": sum(one.num_requests for one in self._connections)}
+        )
+
+    async def serve(self, socket: Any) -> None:
+        connection = Connection(
+            socket, self._worker, self._sessions, self.metrics, self._access.max_requests
+        )
+        self._connections.add(connection)
+        try:
+            await connection.serve()
+        finally:
+            self._connections.remove(connection)
+
+    async def watch(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            self._access.keys.refresh()
+            is_healthy, now = self._worker.is_healthy, asyncio.get_running_loop().time()
+            for connection in self._connections:
+                connection.check(now)
+                if not is_healthy:  # its pings would still be answered, so it would wait forever
+                    connection.dismiss(
+                        CloseCode.INTERNAL_ERROR, "The verifier has failed or is stuck."
+                    )
+
+    def abort(self) -> None:
+        for connection in self._connections:
+            connection.socket.transport.abort()
+
+    def route(self, socket: Any, request: Request) -> Response | None:
+        """Answer plain HTTP, or return None to let the WebSocket handshake go on."""
+        assert isinstance(socket, Socket)
+        path, headers, access = request.path.partition("?")[0], request.headers, self._access
+
+        def refuse(status: HTTPStatus, reason: str, text: str) -> Response:
+            socket.note_refusal(reason)
+            return socket.respond(status, f"{text}\n")
+
+        if path in ("/health", "/health/live"):
+            return self._why_not_ready(socket, path == "/health") or socket.respond(200, "ok\n")
+        if path.startswith("/v1") and "Upgrade" not in headers:
+            return refuse(HTTPStatus.NOT_FOUND, "misdirected", NOT_AN_API.rstrip())
+        if any(origin not in access.origins for origin in headers.get_all("Origin")):
+            return refuse(HTTPStatus.FORBIDDEN, "origin", "Web pages may not use this verifier.")
+        if (account := access.keys.find(",".join(headers.get_all("Authorization")))) is None:
+            return refuse(HTTPStatus.UNAUTHORIZED, "key", "A valid API key is required.")
+        if path == "/metrics":
+            response = socket.respond(HTTPStatus.OK, self.metrics.render())
+            del response.headers["Content-Type"]
+            response.headers["Content-Type"] = CONTENT_TYPE
+            return response
+        if account.num_connections >= access.max_connections:
+            text = f"This key has {access.max_connections} connections already. Close some."
+            return refuse(HTTPStatus.TOO_MANY_REQUESTS, "connections", text)
+        if not (refusal := self._why_not_ready(socket, minds_draining=True)):
+            socket.admit(account)
+        return refusal
+
+    def _why_not_ready(self, socket: Socket, minds_draining: bool) -> Response | None:
+        if not self._worker.is_healthy:
+            return socket.respond(503, "The verifier has failed or is stuck.\n")
+        if minds_draining and self._is_draining:
+            return socket.respond(503, "The verifier is shutting down.\n")
+        return None
+
+
+@asynccontextmanager
+async def listen(
+    verifier: Verifier,
+    host: str,
+    port: int,
+    access: Access | None = None,
+    tls: ssl.SSLContext | None = None,
+    start_worker: Callable[[Verifier], Worker] = ThreadWorker,
+) -> AsyncIterator[Daemon]:
+    """Serve while the context lasts. If `port` is 0, the system picks one."""
+    worker = start_worker(verifier)
+    try:
+        daemon, pending = Daemon(worker, access or Access()), dict[Socket, None]()
+        make_socket: Any = partial(Socket, daemon.metrics, pending)
+        try:
+            server = await serve(
+                daemon.serve,
+                host,
+                port,
+                create_connection=make_socket,
+                process_request=daemon.route,
+                compression=None,  # the codec compresses the frames that gain from it
+                max_size=MAX_FRAME_BYTES,
+                max_queue=4,
+                open_timeout=limits.HANDSHAKE_S,
+                ping_timeout=None,  # the socket judges that itself
+                close_timeout=2,
+                server_header=None,
+                ssl=tls,
+                backlog=limits.MAX_PENDING_HANDSHAKES,
+            )
+        except (OSError, UnicodeError) as error:
+            raise cannot_listen(host, port, error) from None
+        daemon.port = server.sockets[0].getsockname()[1]
+        async with server:
+            watchdog = asyncio.create_task(daemon.watch())
+            try:
+                yield daemon
+            finally:
+                watchdog.cancel()
+                # A client that does not read, or never spoke, must not hold up the end.
+                asyncio.get_running_loop().call_later(1, daemon.abort)
+                for socket in list(pending):
+                    socket.transport.abort()
+    finally:
+        await worker.stop()
+
+
+async def check_port(host: str, port: int) -> None:
+    """Raise what `listen` would, before minutes go into loading a model."""
+    try:
+        loop = asyncio.get_running_loop()
+        (await loop.create_server(asyncio.Protocol, host, port, start_serving=False)).close()
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, error) from None
+
+
+def cannot_listen(host: str, port: int, error: Exception) -> VerifierError:
+    number = getattr(error, "errno", None) or 0
+    cause = os.strerror(number) if number > 0 else error
+    return VerifierError(
+        f"Cannot listen on {host}:{port}: {cause}. Choose another --host or --port."
+    )

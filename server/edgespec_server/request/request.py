@@ -1,0 +1,215 @@
+"""One reply in the making."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from edgespec_engines.grammar.constraint import Constraint
+from edgespec_engines.interface import Output, SequenceInput, Tokenizer
+from edgespec_protocols.draft.source import DraftContext, Source
+from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.errors import RequestError, VerifierError
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens, log_softmax
+from edgespec_protocols.wire.block import Block
+from edgespec_protocols.wire.messages import (
+    Candidate,
+    Commit,
+    Finished,
+    FinishReason,
+    Generate,
+    Logprobs,
+    PassReport,
+    Refused,
+    ReplyMessage,
+    Started,
+)
+from edgespec_server.request.acceptance import walk
+from edgespec_server.request.detokenizer import Detokenizer
+from edgespec_server.request.prompt import Prompt
+from edgespec_server.verify.calibration import Calibration
+from edgespec_server.verify.scheduler import Offer
+
+_MAX_WAITING_BLOCKS = 256
+_MAX_MERGED_NODES = 1024  # per pass, which all requests wait for
+
+
+class Request:
+    """`receive` and `cancel` may be called from any thread. The rest belongs to the verifier's."""
+
+    owner: object = None
+    """Cached tokens are shared only among requests with the same one."""
+    label = ""
+    """Its id in the log."""
+
+    def __init__(
+        self,
+        message: Generate,
+        tokenizer: Tokenizer,
+        context_length: int,
+        calibration: Calibration,
+        send: Callable[[ReplyMessage], None],
+        sources: Sequence[Source] = (),
+    ) -> None:
+        """Check and tokenize a request, or raise `RequestError`. `sources` draft on this side."""
+        self.request_id = message.request_id
+        self._send = send
+        self._calibration = calibration
+        self._has_started = False
+        self._tokenizer = tokenizer
+        self._options = Options.parse(message.options)
+        self.prompt = Prompt.read(message, self._options, tokenizer, context_length)
+        self.prompt_ids = self.prompt.ids
+        self._grammar: str | None = None
+        self._constraint: Constraint | None = None
+        self._problem: RequestError | None = None
+        room = context_length - len(self.prompt_ids)
+        self._max_tokens = min(self._options.max_tokens or room, room)
+        self.sampler = Sampler(self._options, self.prompt_ids)
+        self._detokenizer = Detokenizer(self._options.stop, self.prompt.call_marker)
+        self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
+        self.tree = DraftTree()
+        self.finish_reason: FinishReason | None = None
+        self.has_met_failure = False
+        self._resume(message.reply_ids)
+        self._sources = sources
+        context = DraftContext(
+            self.prompt_ids, self._options, len(tokenizer.pieces), tokenizer.end_tokens
+        )
+        for source in sources:
+            source.begin(context, self.tree)
+
+    @property
+    def token_ids(self) -> list[int]:
+        """The prompt and the reply so far."""
+        return self.prompt_ids + self.tree.committed
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt_ids) + len(self.tree.committed)
+
+    @property
+    def max_draft_depth(self) -> int:
+        """Below this depth, a node's logits would be for a token past the reply's limit."""
+        return self._max_tokens - len(self.tree.committed) - 1
+
+    def constrain(self, grammar: str, start: Constraint) -> None:
+        """If the prompt has a form, call this before submitting. Raises `RequestError`."""
+        self._grammar, self._constraint = grammar, start.after(*self.tree.committed)
+        if not self.finish_reason:
+            self._constraint.check()
+
+    def receive(self, block: Block) -> None:
+        self._blocks.append(block)
+
+    def cancel(self) -> None:
+        self.finish_reason = self.finish_reason or "cancelled"
+
+    def merge_drafts(self) -> None:
+        """Bring the blocks that have arrived into the tree, and add our own drafts."""
+        blocks = [self._blocks.popleft() for _ in range(len(self._blocks))]
+        excess = sum(len(block.nodes) for block in blocks) - _MAX_MERGED_NODES
+        for block in blocks:
+            if excess <= 0:
+                self.tree.merge(block, len(self._tokenizer.pieces))
+            excess -= len(block.nodes)
+        for source in self._sources:
+            source.grow(tuple)
+
+    def offer(self) -> Offer:
+        return self.tree.by_survival(self._calibration.chances, self.max_draft_depth)
+
+    def start(self, num_cached: int) -> None:
+        """Join the batch. The client does not hear of it again after a preemption."""
+        if not self._has_started:
+            self._has_started = True
+            prompt = self.prompt
+            facts = prompt.is_thinking, self._grammar, prompt.tool_format
+            self._send(Started(self.request_id, tuple(prompt.ids), num_cached, *facts))
+
+    def commit(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
+        """Take a pass's output for the root and some nodes. Send and return what it settles."""
+        root = self.tree.root
+        rows = {node: row for row, node in enumerate([root, *seq_input.nodes])}
+        draft_depth = max(len(node.path()) for node in rows)
+        tokens, texts, logprobs, num_accepted = [], [], [], 0
+        for row, token in walk(root, rows, partial(self._pick, output)):
+            tokens.append(token)
+            for source in self._sources:
+                source.commit([token])
+            texts.append(self._append(token))
+            self._follow_grammar(token)
+            num_accepted += self.tree.root in rows
+            if self._options.logprobs is not None:
+                logprobs.append(self._logprobs(output.logits[row], token, self._options.logprobs))
+            if self.finish_reason:
+                break
+        commit = Commit(
+            self.request_id,
+            tuple(tokens),
+            "".join(texts),
+            num_accepted=num_accepted,
+            num_drafted=len(seq_input.nodes),
+            draft_depth=draft_depth,
+            report=report,
+            logprobs=tuple(logprobs),
+            num_accepted_chars=sum(map(len, texts[:num_accepted])),
+        )
+        self._send(commit)
+        self._calibration.observe(root, 1, *tokens)
+        return tokens
+
+    def refuse(self) -> None:
+        message = (
+            "The verifier failed on this request, perhaps for lack of memory. "
+            f"See its log, under {self.label}."
+        )
+        self._send(Refused(self.request_id, VerifierError.code, message))
+
+    def finish(self) -> None:
+        assert self.finish_reason is not None
+        if self._problem:
+            self._send(Refused(self.request_id, self._problem.code, str(self._problem)))
+        else:
+            self._send(Finished(self.request_id, self.finish_reason, self._detokenizer.flush()))
+
+    def _pick(self, output: Output, row: int) -> int:
+        """The grammar sees only the target's own picks, so no draft can reach its state."""
+        if self._constraint is None:
+            return output.pick(row)
+        return self.sampler.pick(self._constraint.mask(output.logits[row]), self.tree.committed)
+
+    def _follow_grammar(self, token: int) -> None:
+        if self._constraint and not self.finish_reason:
+            self._constraint = self._constraint.after(token)
+            try:
+                self._constraint.check()
+            except RequestError as error:
+                self._problem, self.finish_reason = error, "cancelled"
+
+    def _append(self, token: int) -> str:
+        """Add a token to the reply, and return the text that it releases."""
+        self.tree.commit(token)
+        is_end = token in self._tokenizer.end_tokens
+        text = "" if is_end else self._detokenizer.add(self._tokenizer.reply_bytes(token))
+        if is_end or self._detokenizer.has_stopped:
+            self.finish_reason = "stop"
+        elif len(self.tree.committed) == self._max_tokens:
+            self.finish_reason = "length"
+        return text
+
+    def _logprobs(self, logits: Logits, token: int, num_top: int) -> Logprobs:
+        values, pieces = log_softmax(logits), self._tokenizer.pieces
+        best = best_tokens(values, num_top).tolist()
+        top = tuple(Candidate(other, pieces[other], float(values[other])) for other in best)
+        return Logprobs(token, pieces[token], float(values[token]), top)
+
+    def _resume(self, reply_ids: Sequence[int]) -> None:
+        """The client has all the text that these tokens release, and none of what they hold."""
+        for token in reply_ids:
+            if self.finish_reason:
+                raise RequestError(
+                    f"The reply cannot resume from {len(reply_ids)} tokens, since on this verifier "
+                    f"it ends after {len(self.tree.committed)}. Start it again."
+                )
+            self._append(token)

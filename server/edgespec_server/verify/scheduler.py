@@ -1,0 +1,100 @@
+"""What goes into a pass: DSpark scheduling, on plain numbers.
+
+Every running request has at least one token in every pass, so none can starve. What is left to
+choose is whether another request may join, how much prefill rides along, and which draft nodes are
+worth their place.
+"""
+
+import heapq
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.tree import Node
+
+Offer = Iterable[tuple[float, Node]]
+"""One request's nodes with their survivals, likeliest first and parents before children."""
+Admitted = dict[Node, float]
+"""The part of an offer that joins a pass."""
+
+# A cancel takes effect between steps, so even with no reply to stall a step should be short. Below
+# the minimum, it would spend too much of its time on reading the weights.
+_PREFILL_STEP_S = 1.0
+_MIN_PREFILL_SIZE = 24
+_MAX_PREFILL_SLOWDOWN = 2  # of the replies that share the pass
+_MIN_JOINING_TOKENS = 4  # a request that could prefill fewer per pass had better wait
+
+
+@dataclass(frozen=True, slots=True)
+class Scheduler:
+    cost: PassCost
+    max_nodes: int
+    token_latency_s: float | None = None
+    """A time per token that no user's reply is pushed beyond for the sake of others."""
+
+    def has_room(self, num_running: int) -> bool:
+        """Return whether one more request may join."""
+        if num_running == 0 or self.token_latency_s is None:
+            return True
+        return self.cost.size_within(self.token_latency_s) >= num_running + _MIN_JOINING_TOKENS
+
+    def may_draft(self, num_running: int, spent_s: float) -> bool:
+        """Return whether a step that has spent so long on drafting has time for more."""
+        limit_s = self.token_latency_s
+        return limit_s is None or spent_s + self.cost.seconds(num_running) < limit_s
+
+    def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
+        """Return how many of its pending tokens each request feeds. The oldest gets the most."""
+        num_running = len(num_pending)
+        if num_decoding:
+            limit_s = _MAX_PREFILL_SLOWDOWN * self.cost.seconds(num_running)
+            size = self.cost.size_within(min(limit_s, self.token_latency_s or limit_s))
+        else:
+            size = max(self.cost.size_within(_PREFILL_STEP_S), _MIN_PREFILL_SIZE)
+        spare, shares = max(min(size, self.cost.max_size) - num_running, 0), []
+        for count in num_pending:
+            shares.append(min(count, 1 + spare))
+            spare -= shares[-1] - 1
+        return shares
+
+    def admit(self, offers: Sequence[Offer], num_tokens: int, spent_s: float = 0) -> list[Admitted]:
+        """Return the nodes of each offer that join a pass of `num_tokens` other tokens.
+
+        A scored node commits one more token if the reply runs through it. So the best nodes for any
+        size are the likeliest of all requests, and only the size is left to choose: that with the
+        most expected tokens per second. Those include `spent_s`, which drafting here has taken.
+        """
+        bids = heapq.merge(*map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0])
+        ranked = list(islice(bids, min(self.max_nodes, self.cost.max_size - num_tokens)))
+        expected, total = [1.0] * len(offers), float(num_tokens)
+        plain_s = self.cost.seconds(num_tokens)
+        best_rate, best_count = total / (spent_s + plain_s), 0
+        for count, (survival, index, _) in enumerate(ranked, 1):
+            expected[index] += survival
+            total += survival
+            seconds = spent_s + self.cost.seconds(num_tokens + count)
+            if total / seconds > best_rate and self._keeps_latency(seconds, plain_s, expected):
+                best_rate, best_count = total / seconds, count
+        admitted: list[Admitted] = [{} for _ in offers]
+        for survival, index, node in ranked[:best_count]:
+            admitted[index][node] = survival
+        return admitted
+
+    def price(self, admitted: Iterable[Admitted], num_tokens: int) -> float:
+        """Return the survival that further nodes would have needed to join that pass."""
+        survivals = [survival for nodes in admitted for survival in nodes.values()]
+        size = num_tokens + len(survivals)
+        if len(survivals) >= self.max_nodes or size >= self.cost.max_size:
+            return min(survivals, default=1)
+        rate = (num_tokens + sum(survivals)) / self.cost.seconds(size)
+        return min(rate * self.cost.marginal_seconds(size), 1)
+
+    def _keeps_latency(self, seconds: float, plain_s: float, expected: Sequence[float]) -> bool:
+        # If even a plain pass is too slow, drafts are still welcome as long as they slow nobody.
+        limit_s = self.token_latency_s
+        return limit_s is None or seconds / min(expected) <= max(limit_s, plain_s)
+
+
+def _bids(index: int, offer: Offer) -> Iterator[tuple[float, int, Node]]:
+    return ((survival, index, node) for survival, node in offer)

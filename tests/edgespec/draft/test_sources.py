@@ -1,0 +1,118 @@
+"""Retrieval at either end, and the draft model that a verifier recommends."""
+
+import pytest
+
+from edgespec import Client
+from edgespec._draft.drafter import Drafter
+from edgespec._runtime import device, pairing
+from edgespec_engines.loading import prepare
+from edgespec_engines.models.catalog import recommend_draft
+from edgespec_protocols.draft.retrieval import Retrieval
+from tests.harness import converse, make_drafter, plain_reply, script, spy_on
+from tests.pretend import pretend_missing
+
+TEXT = "A quick brown fox jumps over my lazy dog, 0123456789 ABCDEFGHIJKLMNOPQRSTUVWXYZ!"
+LOOPING = {"temperature": 0.05, "max_tokens": 200, "presence_penalty": -2}
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_retrieval_changes_no_token(verifier, open_engine, draft_path, has_model):
+    drafter = Drafter(None, Retrieval())
+    if has_model:
+        drafter = make_drafter(open_engine(draft_path), retrieval=Retrieval())
+    transcript = converse(verifier, drafter, **LOOPING)
+    assert transcript.tokens == plain_reply(verifier.engine, **LOOPING)
+    assert 10 < transcript.num_accepted < transcript.num_drafted
+
+
+@pytest.mark.parametrize(
+    ("draft", "on_verifier"), [("retrieval", False), ("./missing", False), (None, True)]
+)
+def test_an_edit_takes_few_passes_without_any_model(url, verifier, draft, on_verifier):
+    script(verifier, edited := TEXT.replace("lazy", "idle"))
+    spy_on(verifier.engine, delay_s=0.02)
+    verifier.retrieves = on_verifier
+    with Client(url, draft=draft) as client:
+        stream = client.stream(TEXT)
+        states = {stream.reply.stats.state for _ in stream}
+    assert (stream.reply.text, "retrieving" in states) == (edited, True)
+    assert stream.reply.stats.verify_passes < len(edited) / 2
+
+
+def test_nothing_is_drafted_unless_it_is_asked_for(url, verifier):
+    script(verifier, TEXT)
+    with Client(url, draft=None) as client:
+        assert client.chat(TEXT).stats.drafted_tokens == 0
+
+
+@pytest.fixture
+def fetched(monkeypatch, draft_path):
+    names = []
+
+    def fetch(name, *_, **__):
+        names.append(name)
+        return prepare(str(draft_path))
+
+    monkeypatch.setattr(device, "prepare", fetch)
+    monkeypatch.setattr(pairing, "find_cached", lambda name: name == "owner/cached")
+    return names
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "problem"),
+    [
+        ("owner/cached", None, None),
+        ("owner/new:Q8_0", True, None),
+        ("owner/new", False, "not downloaded"),
+        ("owner/new", None, "not downloaded"),
+        ("/models/x.gguf", True, "not a model on the hub"),
+        ("../x", True, "not a model on the hub"),
+    ],
+)
+def test_a_recommended_model_is_downloaded_only_with_consent(
+    url, verifier, fetched, name, answer, problem
+):
+    verifier.draft = name
+    with Client(
+        url, confirm=None if answer is None else lambda asked: asked == name and answer
+    ) as client:
+        assert fetched == ([] if problem else [name])
+        assert problem in client.draft_problem if problem else client.draft_problem is None
+        assert client.chat("Hi", max_tokens=2).finish_reason == "length"
+
+
+@pytest.mark.parametrize(
+    ("name", "stand_in"),
+    [
+        ("Qwen/Qwen3-0.6B-GGUF:Q8_0", "Qwen/Qwen3-0.6B"),
+        ("ggml-org/gemma-3-270m-it-GGUF:Q8_0", None),  # whose safetensors need torch or MLX
+        ("owner/unknown:Q8_0", None),
+    ],
+)
+def test_without_llama_a_recommended_gguf_file_gives_way(
+    url, verifier, fetched, monkeypatch, caplog, name, stand_in
+):
+    verifier.draft, asked = name, []
+    monkeypatch.setattr(pairing, "is_installed", lambda _: False)
+    pretend_missing(monkeypatch, "torch", "mlx")
+    with Client(url, confirm=lambda model: not asked.append(model)) as client:
+        assert asked == fetched == ([stand_in] if stand_in else [])
+        assert "Install it with: " in (caplog.text if stand_in else client.draft_problem)
+        assert client.chat("Hi", max_tokens=2).finish_reason == "length"
+
+
+def test_a_stand_in_that_is_here_is_kept_once_llama_is_installed(monkeypatch):
+    gguf, stand_in = "Qwen/Qwen3-0.6B-GGUF:Q8_0", "Qwen/Qwen3-0.6B"
+    monkeypatch.setattr(pairing, "is_installed", lambda _: True)
+    for downloaded, chosen in ([], gguf), ([stand_in], stand_in), ([stand_in, gguf], gguf):
+        monkeypatch.setattr(pairing, "find_cached", downloaded.__contains__)
+        assert pairing.runnable_form(gguf) == chosen
+
+
+def test_a_vocabulary_is_recognised_whatever_the_model_is_called():
+    pieces = [b""] * 151_936
+    assert recommend_draft(pieces) is recommend_draft([]) is None
+    pieces[151644] = b"<|im_start|>"
+    assert "Qwen2.5" in recommend_draft(pieces)
+    pieces[151667] = b"<think>"
+    assert "Qwen3" in recommend_draft(pieces)

@@ -1,0 +1,154 @@
+"""Tiny drafters, trained for a few steps and then used."""
+
+import json
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from edgespec import Client
+from edgespec_lab.train import answers, fitting
+from edgespec_lab.train.judging import scale_sequentially
+from edgespec_protocols.wire.messages import ChatMessage
+from edgespec_tui.cli import main
+from tests import tiny
+from tests.daemons import run_daemon
+from tests.engines.backends.torch.test_dspark import beside
+from tests.harness import at_random, converse, make_drafter, make_verifier, plain_reply
+
+PROMPTS = [f"Count to {number}." for number in range(40)]
+
+
+@pytest.fixture(scope="module")
+def train(tmp_path_factory, target_folder):
+    prompts = tmp_path_factory.mktemp("prompts") / "prompts.jsonl"
+    prompts.write_text("".join(json.dumps({"prompt": one}) + "\n" for one in PROMPTS))
+
+    def run(kind, output, *flags):
+        common = f"--model {target_folder} --dtype f32 --threads 1 --max-tokens 16"
+        return main(["train", kind, str(prompts), "--output", str(output), *common.split(), *flags])
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def dspark(train, tmp_path_factory):
+    output = tmp_path_factory.mktemp("dspark")
+    assert train("dspark", output, "--learning-rate", "0.01", "--block-size", "4") == 0
+    return output
+
+
+def numbers_in(line):
+    return [float(one) for one in re.findall(r"\d+\.\d+", line)]
+
+
+def test_the_answers_are_plain_decoding_s(dspark, verifier):
+    saved = list(answers.Answers(dspark / "training" / "answers", range(len(PROMPTS))))
+    tokenizer = verifier.engine.tokenizer
+    chats = {
+        tuple(tokenizer.encode_chat(chat)): chat
+        for chat in ([ChatMessage("user", one)] for one in PROMPTS)
+    }
+    for answer in saved[::7]:
+        tokens, length = answer.tokens.tolist(), answer.prompt_length
+        chat = chats[tuple(tokens[:length])]
+        assert tokens[length:] == plain_reply(verifier.engine, chat, temperature=0, max_tokens=16)
+        assert len(answer.features) == len(tokens) - 1
+
+
+def test_a_dspark_drafter_s_loss_falls_and_its_checkpoint_serves(dspark, target_folder, verifier):
+    losses = torch.load(dspark / "training" / "checkpoint" / "state.pt")["losses"]
+    assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
+    chat, options = [ChatMessage("user", "Count to 41.")], {"temperature": 0, "max_tokens": 16}
+    with (
+        run_daemon(target_folder, "--dtype", "f32", "--dspark", dspark, delay_s=0) as daemon,
+        Client(f"ws://127.0.0.1:{daemon.port}", draft=None) as client,
+    ):
+        reply = client.chat(chat[0].content, **options)
+    assert reply.token_ids == plain_reply(verifier.engine, chat, **options)
+    assert reply.stats.accepted_tokens > 0
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_with_any_device_drafts_beside_it_the_reply_is_exact(
+    dspark, target_folder, draft_path, open_engine, temperature
+):
+    verifier = make_verifier(open_engine(beside(target_folder, dspark)))
+    options = {"temperature": temperature, "max_tokens": 60, "presence_penalty": 0.2}
+    truth = plain_reply(verifier.engine, **options)
+    for drafter in (None, at_random(truth), make_drafter(open_engine(draft_path))):
+        transcript = converse(verifier, drafter, **options)
+        assert (transcript.tokens, transcript.num_drafted > 0) == (truth, True)
+
+
+def test_a_broken_drafter_is_turned_off_and_fails_no_reply(dspark, target_folder, open_engine):
+    verifier = make_verifier(open_engine(beside(target_folder, dspark)))
+    verifier.engine._head._model.norm.weight.data = torch.full((64,), torch.nan)
+    assert converse(verifier, max_tokens=9).tokens == plain_reply(verifier.engine, max_tokens=9)
+    assert not verifier.engine.proposes
+
+
+def test_a_run_that_diverges_saves_nothing(train, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(fitting, "_schedule", lambda *_: 1e30)
+    assert train("dspark", tmp_path, "--max-tokens", "4") == 1
+    assert "Lower --learning-rate" in capsys.readouterr().err
+    assert not [*tmp_path.glob("model.*"), *tmp_path.rglob("state.pt")]
+
+
+def test_an_interrupted_run_resumes_to_the_same_drafter(train, dspark, tmp_path, monkeypatch):
+    def interrupt(owner, name, after):
+        function, calls = getattr(owner, name), []
+
+        def counted(*arguments):
+            calls.append(None)
+            if len(calls) == after + 1:
+                raise KeyboardInterrupt
+            return function(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+        return calls
+
+    monkeypatch.setattr(fitting, "_SAVE_INTERVAL_S", 0.3)
+    batches, steps = interrupt(answers._Teacher, "answer", 1), interrupt(fitting, "_schedule", 90)
+    flags = "--learning-rate", "0.01", "--block-size", "4"
+    assert [train("dspark", tmp_path, *flags) for _ in range(3)] == [130, 130, 0]
+    assert (len(batches), len(steps) < 91 + 108) == (3, True)
+    whole, resumed = (load_file(one / "model.safetensors") for one in (dspark, tmp_path))
+    torch.testing.assert_close(resumed, whole)
+
+
+def test_a_distilled_drafter_agrees_more_and_runs_on_every_engine(train, tmp_path, url, capsys):
+    draft, output = tiny.write_model(tmp_path / "draft", noise=0.4), tmp_path / "tuned"
+    assert train("distill", output, "--draft", str(draft), "--learning-rate", "0.002") == 0
+    losses, (before, after) = map(numbers_in, capsys.readouterr().out.splitlines()[:2])
+    assert (losses[-1] < losses[0], after > before + 10) == (True, True)
+    for engine in ("llama", "torch", "mlx"):
+        with Client(url, draft=str(output), draft_engine=engine) as client:
+            assert client.chat("Go.", max_tokens=20).stats.draft_problem is None
+
+
+def test_nothing_of_another_run_is_overwritten(train, dspark, tmp_path, capsys):
+    (tmp_path / "notes.txt").touch()
+    (tmp_path / "training").mkdir()
+    other = tiny.write_model(tmp_path / "other", merges=["a b"])
+    for arguments, complaint in (
+        (("dspark", tmp_path), "holds other files"),
+        (("dspark", dspark, "--max-tokens", "9"), "differs in max_tokens"),
+        (("dspark", dspark, "--block-size", "5"), "differs in block_size"),
+        (("dspark", tmp_path / "notes.txt"), "Cannot use"),
+        (("dspark", tmp_path / "long", "--max-tokens", "250"), "lower --max-tokens"),
+        (("dspark", tmp_path / "long", "--max-tokens", "251"), "lower --max-tokens"),
+        (("distill", dspark, "--draft", str(dspark)), "would replace"),
+        (("distill", tmp_path / "new", "--draft", str(other)), "one tokenizer"),
+    ):
+        assert train(*arguments) == 1
+        assert complaint in capsys.readouterr().err
+
+
+def test_sequential_scaling_finds_each_depth_s_temperature():
+    torch.manual_seed(0)
+    truth, temperatures = 1 + 2 * torch.randn(20_000, 3), torch.tensor([2, 0.5, 1])
+    survived = torch.bernoulli(truth.sigmoid()).cumprod(1)
+    found = scale_sequentially(truth * temperatures, survived, torch.ones_like(truth, dtype=bool))
+    assert found == pytest.approx(temperatures.tolist(), rel=0.15)

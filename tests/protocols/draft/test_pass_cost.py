@@ -1,0 +1,37 @@
+import pytest
+
+from edgespec_protocols.draft.pass_cost import PassCost
+
+
+def test_the_best_size_is_found_beyond_a_dip():
+    cost = PassCost({1: 1.0, 2: 2.0, 3: 2.0, 4: 2.0, 5: 4.0})
+    assert cost.best_size([1, 0.9, 0.9, 0.9, 0.9, 0.9]) == 4
+    assert cost.best_size([1, 0.3, 0.3, 0.3]) == 1
+
+
+def test_a_general_slowdown_moves_sizes_that_never_ran():
+    cost = PassCost({1: 1.0, 4: 2.0})
+    for _ in range(30):
+        cost.observe(1, 1.5)
+    assert cost.seconds(1) == pytest.approx(1.5, rel=0.01)
+    assert cost.seconds(4) > 2.5
+
+
+def test_a_wrong_shape_is_corrected():
+    cost = PassCost({1: 1.0, 4: 1.1})
+    for _ in range(60):
+        cost.observe(1, 1.0)
+        cost.observe(4, 3.0)
+    assert cost.seconds(4) / cost.seconds(1) == pytest.approx(3, rel=0.05)
+
+
+def test_one_stall_changes_little():
+    cost = PassCost({1: 1.0, 4: 2.0})
+    cost.observe(4, 1000.0)
+    assert cost.seconds(4) / cost.seconds(1) < 2.2
+
+
+def test_the_curve_goes_on_as_a_line():
+    cost = PassCost({1: 1.0, 4: 1.0, 8: 3.0}, max_size=100)
+    assert cost.seconds(100) == pytest.approx(49)
+    assert (cost.size_within(0.5), cost.size_within(1.0), cost.size_within(5.2)) == (0, 4, 12)

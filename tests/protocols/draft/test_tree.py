@@ -1,0 +1,93 @@
+import pytest
+
+from edgespec_protocols.draft.tree import MAX_TREE_NODES, DraftTree
+from edgespec_protocols.errors import ProtocolError
+from edgespec_protocols.wire.block import Block, BlockNode
+from tests.harness import chain
+
+BLOCK = Block(
+    0, (BlockNode(0, 10, 0.6), BlockNode(1, 11, 1.0), BlockNode(0, 20, 0.4), BlockNode(2, 12, 0.2))
+)
+
+
+def paths(tree):
+    return {tuple(above.token for above in node.path()) for node in tree.root.descendants()}
+
+
+def grown(*blocks, committed=()):
+    tree = DraftTree()
+    for token in committed:
+        tree.commit(token)
+    for block in blocks:
+        tree.merge(block, vocab_size=2**20)
+    return tree
+
+
+@pytest.mark.parametrize(("token", "num_bytes"), [(65535, 9), (65536, 11)])
+def test_blocks_pack_tightly(token, num_bytes):
+    block = Block(7, (BlockNode(0, token, 0.2),))
+    assert len(block.pack()) == num_bytes
+    assert Block.unpack(block.pack()) == block
+
+
+@pytest.mark.parametrize(
+    "data",
+    [b"", b"\0\0\0\0\3", b"\0\0\0\0\2\0\0\0", b"\0\0\0\0\2\1\0\0\0", b"\0\0\0\0\2" + bytes(1024)],
+    ids=["empty", "width", "cut", "own parent", "too many"],
+)
+def test_malformed_blocks_are_protocol_errors(data):
+    with pytest.raises(ProtocolError):
+        Block.unpack(data)
+
+
+def test_a_commit_keeps_the_subtree_below_it():
+    tree = grown(BLOCK)
+    assert [node.token for node in tree.root.follow([10, 11, 99, 12])] == [10, 11]
+    assert [node.token for node in tree.root.follow([20])] == [20]
+    tree.commit(10)
+    assert (paths(tree), tree.num_nodes) == ({(11,), (11, 12)}, 2)
+    tree.commit(99)
+    assert (paths(tree), tree.num_nodes) == (set(), 0)
+
+
+def test_nodes_are_ranked_by_survival_with_parents_first():
+    ranked = [(node.token, round(survival, 3)) for survival, node in grown(BLOCK).by_survival()]
+    assert ranked == [(10, 0.6), (11, 0.6), (20, 0.4), (12, 0.12)]
+
+
+def test_ranking_takes_other_chances_and_a_depth_limit():
+    ranked = grown(BLOCK).by_survival(lambda node, depth: [0.5 / depth] * len(node.children), 2)
+    assert [(node.token, value) for value, node in ranked] == [(10, 0.5), (20, 0.5), (11, 0.125)]
+
+
+@pytest.mark.parametrize(
+    ("committed", "expected"), [([10], {(11,), (11, 12)}), ([10, 11], {(12,)}), ([9, 11], set())]
+)
+def test_a_late_block_is_matched_against_the_committed_tokens(committed, expected):
+    assert paths(grown(BLOCK, committed=committed)) == expected
+
+
+def test_useless_nodes_are_dropped_and_repeats_merge():
+    assert paths(grown(chain(1, [5]), chain(0, [2**20, 5]))) == set()
+    assert grown(BLOCK, BLOCK).num_nodes == 4
+
+
+def test_a_block_carries_the_ancestors_of_its_nodes():
+    tree = grown(BLOCK)
+    block = tree.to_block(tree.root.follow([10, 11, 12])[1:])
+    assert len(block.nodes) == 3
+    assert paths(grown(block)) == {(10,), (10, 11), (10, 11, 12)}
+
+
+def test_a_peer_cannot_grow_a_tree_without_bound():
+    assert grown(*(chain(0, [token] * 200) for token in range(20))).num_nodes == MAX_TREE_NODES
+
+
+def test_a_proposal_replaces_the_last_and_keeps_half_its_weight_against_a_claim():
+    tree = DraftTree()
+    tree.propose(tree.root, {1: 0.8})
+    tree.propose(tree.root, {2: 0.9})
+    assert [child.chance for child in tree.root.children.values()] == [0, 0.9]
+    claimed = tree.add(tree.root, 3, 0.6)
+    assert tree.root.children[2].chance == 0.45 > claimed.chance
+    assert tree.root.hints is None

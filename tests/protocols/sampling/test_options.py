@@ -1,0 +1,29 @@
+import pytest
+
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.sampling.options import Options
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"temperture": 1}, "'temperture' is not supported. Did you mean temperature?"),
+        ({"logit_bias": {}}, "'logit_bias' is not supported"),
+        ({"temperature": -1}, "temperature is -1"),
+        ({"temperature": float("nan")}, "temperature is nan"),
+        ({"top_p": float("inf")}, "top_p is inf"),
+        ({"top_k": "many"}, "top_k"),
+        ({"max_tokens": 0}, "max_tokens is 0"),
+        ({"seed": -1}, "seed is -1"),
+        ({"stop": [""]}, "stop string"),
+        ({"stop": ["x"] * 17}, "stop has 17"),
+    ],
+)
+def test_a_bad_option_is_refused_by_name(values, message):
+    with pytest.raises(RequestError, match=message):
+        Options.parse({"seed": 0, **values})
+
+
+def test_whole_numbers_and_lists_are_accepted():
+    options = Options.parse({"seed": 2**64 - 1, "temperature": 1, "stop": ["a"]})
+    assert (options.temperature, options.stop) == (1.0, ("a",))

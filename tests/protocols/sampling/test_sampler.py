@@ -1,0 +1,109 @@
+import math
+
+import numpy as np
+import pytest
+from scipy import stats
+
+from edgespec_protocols.sampling import sampler as rule
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Sampler, best_tokens
+
+LOGITS = np.array([2.0, 1.6, 1.1, 0.7, 0.2, -0.3, -0.9, -1.6], np.float32)
+PROMPT, REPLY = [0, 5], [1, 1, 1, 3]
+NUM_SAMPLES = 3000
+
+CASES = [
+    {"temperature": 1.0},
+    {"temperature": 0.5},
+    {"temperature": 2.0},
+    {"temperature": 1.0, "top_k": 3},
+    {"temperature": 0.7, "top_p": 0.8},
+    {"temperature": 1.5, "min_p": 0.35},
+    {"temperature": 1.0, "repetition_penalty": 2.0},
+    {"temperature": 1.0, "presence_penalty": 1.0},
+    {"temperature": 1.0, "frequency_penalty": 0.5},
+    {"temperature": 1.5, "top_k": 4, "top_p": 0.75, "min_p": 0.1, "frequency_penalty": 0.2},
+]
+
+
+def distribution(temperature, top_k=None, top_p=1.0, min_p=0.0, **penalties):
+    """The textbook definition in probabilities, sharing no code with the rule."""
+    weights = {}
+    for token, logit in enumerate(LOGITS.tolist()):
+        if token in PROMPT + REPLY:
+            penalty = penalties.get("repetition_penalty", 1)
+            logit = logit / penalty if logit > 0 else logit * penalty
+        logit -= penalties.get("presence_penalty", 0) * (token in REPLY)
+        logit -= penalties.get("frequency_penalty", 0) * REPLY.count(token)
+        weights[token] = math.exp(logit / temperature)
+    ranked = sorted(weights, key=weights.get, reverse=True)[:top_k]
+    kept = []
+    while ranked[len(kept) :] and sum(map(weights.get, kept)) < top_p * sum(
+        map(weights.get, ranked)
+    ):
+        kept.append(ranked[len(kept)])
+    kept = [token for token in kept if weights[token] >= min_p * weights[kept[0]]]
+    return np.array([weights[t] * (t in kept) for t in weights]) / sum(map(weights.get, kept))
+
+
+def matches(values, expected):
+    samplers = (Sampler(Options(seed=seed, **values), PROMPT) for seed in range(NUM_SAMPLES))
+    counts = np.bincount([s.pick(LOGITS, REPLY) for s in samplers], minlength=len(LOGITS))
+    possible = expected > 0
+    if counts[~possible].any():
+        return False
+    return stats.chisquare(counts[possible], expected[possible] * NUM_SAMPLES).pvalue > 0.001
+
+
+@pytest.mark.parametrize("values", CASES, ids=str)
+def test_frequencies_match_the_distribution(values):
+    assert matches(values, distribution(**values))
+
+
+@pytest.mark.parametrize("values", CASES[1:-1], ids=str)
+def test_the_frequency_check_fails_when_an_option_is_ignored(values):
+    broken = {"temperature": values["temperature"] if len(values) > 1 else 1.0}
+    assert not matches(broken, distribution(**values))
+
+
+@pytest.mark.parametrize("distort", [np.negative, lambda noise: 0.8 * noise])
+def test_the_frequency_check_fails_when_the_noise_is_wrong(monkeypatch, distort):
+    gumbel = rule.gumbel
+    monkeypatch.setattr(rule, "gumbel", lambda bits: distort(gumbel(bits)))
+    assert not matches({"temperature": 1.0}, distribution(temperature=1.0))
+
+
+def test_greedy_ties_go_to_the_lowest_id():
+    logits = np.array([0, 3, 3, 1], np.float32)
+    assert Sampler(Options(seed=0, temperature=0), [0]).pick(logits, []) == 1
+
+
+@pytest.mark.parametrize(
+    "values", [{"temperature": 5e-324, "top_p": 0.5}, {"top_p": 0.0}, {"top_k": 1}, {"min_p": 1.0}]
+)
+@pytest.mark.filterwarnings("error")
+def test_extreme_settings_leave_the_best_token(values):
+    assert {Sampler(Options(seed=s, **values), [0]).pick(LOGITS, []) for s in range(50)} == {0}
+
+
+def test_penalties_skip_ids_beyond_a_shorter_output_layer():
+    options = Options(seed=0, temperature=0, repetition_penalty=2.0, presence_penalty=1.0)
+    assert Sampler(options, [900]).pick(LOGITS, [0, 901]) == 1
+
+
+def test_best_tokens_are_ordered_and_finite():
+    scores = np.array([1, -np.inf, 5, 1])
+    assert best_tokens(scores, 10).tolist() == [2, 0, 3]
+    assert best_tokens(scores, 2).tolist() == [2, 0]
+    assert best_tokens(scores, 0).tolist() == []
+    assert np.exp(rule.log_softmax(scores)).sum() == pytest.approx(1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_best_tokens_are_the_start_of_a_full_sort(seed):
+    rng = np.random.default_rng(seed)
+    size, count = rng.integers(1, 2000), rng.integers(1, 12)
+    scores = rng.integers(0, rng.choice([3, 10**6]), size).astype(float)
+    scores[rng.random(size) < rng.choice([0, 0.5, 0.998])] = -np.inf
+    finite = [token for token in range(size) if scores[token] > -np.inf]
+    assert best_tokens(scores, count).tolist() == sorted(finite, key=lambda t: -scores[t])[:count]

@@ -1,0 +1,46 @@
+import msgspec
+import pytest
+
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.features import FEATURES, FIRST_FEATURES, fit_to
+from edgespec_protocols.wire.messages import ChatMessage, Generate, Placement, Welcome
+
+HELLO = Generate(0, (ChatMessage("user", "Hello"),), {})
+
+
+def verifier(*, without):
+    features = tuple(name for name in FEATURES if name != without)
+    return Welcome(1, "model", 16, 16, (), "f", (0.1,), features=features)
+
+
+def test_a_verifier_that_lists_nothing_gets_the_first_release_s_options():
+    first = msgspec.structs.replace(verifier(without=None), features=None)
+    sent = fit_to(first, HELLO, Options(seed=1)).options
+    assert {f"options.{name}" for name in sent} == {
+        name for name in FIRST_FEATURES if name.startswith("options.")
+    }
+    assert set(FIRST_FEATURES) <= set(FEATURES)
+
+
+def test_an_unlisted_option_is_left_out_at_its_default():
+    sent = fit_to(verifier(without="options.min_p"), HELLO, Options(seed=1, top_k=3)).options
+    assert ("min_p" in sent, sent["top_k"], sent["top_p"]) == (False, 3, 1)
+
+
+@pytest.mark.parametrize(
+    ("feature", "request_", "options"),
+    [
+        ("options.min_p", HELLO, {"min_p": 0.1}),
+        ("messages.tool_call_id", Generate(0, (ChatMessage("tool", "", (), "id"),), {}), {}),
+        ("generate.text", Generate(0, (), {}, text=""), {}),
+    ],
+)
+def test_using_what_is_unlisted_is_refused_by_name(feature, request_, options):
+    with pytest.raises(RequestError, match=f"too old for {feature.partition('.')[2]}. Upgrade"):
+        fit_to(verifier(without=feature), request_, Options(seed=1, **options))
+
+
+def test_a_placement_names_its_devices_once_each():
+    assert str(Placement.on("llama", [], "Q8_0")) == "llama engine, CPU, Q8_0"
+    assert Placement.on("torch", ["H100", "H100", "CPU"], "bf16").device == "2 x H100 and CPU"

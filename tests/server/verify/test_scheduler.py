@@ -1,0 +1,87 @@
+import itertools
+import math
+import random
+
+import pytest
+
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.tree import DraftTree
+from edgespec_server.verify.scheduler import Scheduler
+from tests.harness import chain
+
+GENTLE = PassCost({size: 0.1 + 0.01 * size for size in (1, 50, 100)})
+
+
+def certain_chain(length):
+    tree = DraftTree()
+    tree.merge(chain(0, [1] * length), vocab_size=2)
+    return tree.by_survival()
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_the_choice_equals_brute_force(seed):
+    rng = random.Random(seed)
+    trees = [DraftTree() for _ in range(rng.randint(1, 3))]
+    for token in range(9):
+        tree = rng.choice(trees)
+        tree.add(rng.choice([tree.root, *tree.root.descendants()]), token, rng.random())
+    steps = itertools.accumulate(rng.choice([0.01, 0.1, 0.6]) for _ in range(10))
+    cost = PassCost({size: 1 + step for size, step in enumerate(steps, 1)})
+    max_depth, max_nodes = rng.randint(0, 4), rng.randint(1, 6)
+
+    def is_legal(nodes):
+        paths = [node.path() for node in nodes]
+        return all(set(path) <= set(nodes) and len(path) <= max_depth for path in paths)
+
+    def rate(nodes):
+        gain = sum(math.prod(above.chance for above in node.path()) for node in nodes)
+        return (len(trees) + gain) / cost.seconds(len(trees) + len(nodes))
+
+    offers = [tree.by_survival(max_depth=max_depth) for tree in trees]
+    admitted = Scheduler(cost, max_nodes).admit(offers, len(trees))
+    for tree, nodes in zip(trees, admitted, strict=True):
+        assert set(nodes) <= set(tree.root.descendants())
+    chosen = [node for nodes in admitted for node in nodes]
+    everything = [node for tree in trees for node in tree.root.descendants()]
+    subsets = (s for n in range(max_nodes + 1) for s in itertools.combinations(everything, n))
+    assert is_legal(chosen)
+    assert rate(chosen) == pytest.approx(max(map(rate, filter(is_legal, subsets))))
+
+
+def test_a_linear_cost_admits_no_drafts():
+    tree = DraftTree()
+    tree.add(tree.root, 1, 0.99)
+    assert Scheduler(PassCost({1: 1.0, 4: 4.0}), 8).admit([tree.by_survival()], 1) == [{}]
+
+
+@pytest.mark.parametrize(("margin", "joins"), [(0.9, False), (1.1, True)])
+def test_the_price_is_the_survival_that_a_further_node_needs(margin, joins):
+    scheduler, tree = Scheduler(GENTLE, 64), DraftTree()
+    tree.add(tree.root, 1, 0.5)
+    price = scheduler.price(scheduler.admit([tree.by_survival()], 1), 1)
+    node = tree.add(tree.root, 2, margin * price)
+    assert (node in scheduler.admit([tree.by_survival()], 1)[0]) == joins
+
+
+def test_one_user_s_drafts_do_not_push_another_past_the_token_latency():
+    def num_admitted(latency_s):
+        return len(Scheduler(GENTLE, 64, latency_s).admit([certain_chain(30), []], 2)[0])
+
+    assert (num_admitted(None), num_admitted(0.175), num_admitted(0.05)) == (30, 5, 0)
+
+
+def test_a_lone_user_gets_drafts_even_if_the_latency_is_out_of_reach():
+    assert len(Scheduler(GENTLE, 64, 0.001).admit([certain_chain(30)], 1)[0]) == 30
+
+
+def test_requests_join_only_within_the_token_latency():
+    assert [Scheduler(GENTLE, 64, 0.165).has_room(n) for n in (2, 3)] == [True, False]
+    assert Scheduler(GENTLE, 64, 0.001).has_room(0)
+
+
+def test_prefill_at_most_doubles_a_step_for_replies_and_every_request_advances():
+    shares = Scheduler(GENTLE, 64).share_prefill([1, 5, 500, 500], num_decoding=1)
+    assert (shares[:2], shares[3]) == ([1, 5], 1)
+    assert GENTLE.seconds(sum(shares)) == pytest.approx(2 * GENTLE.seconds(4), abs=0.011)
+    assert Scheduler(GENTLE, 64).share_prefill([500], num_decoding=0)[0] > 80
+    assert Scheduler(GENTLE, 64, 0.001).share_prefill([1, 500], num_decoding=1) == [1, 1]

@@ -1,0 +1,1 @@
+"""From messages to lines for the screen. This runs off the event loop."""

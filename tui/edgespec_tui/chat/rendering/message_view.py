@@ -1,0 +1,121 @@
+"""How one message looks. Nothing here touches a widget, so it can run off the event loop."""
+
+from dataclasses import dataclass
+
+from rich.cells import cell_len, chop_cells
+from rich.segment import Segment
+from rich.text import Text
+
+from edgespec_tui.chat.history import Message, ToolUse
+from edgespec_tui.chat.rendering.markdown import Blocks, Line, Look, text_of, to_lines
+from edgespec_tui.output.terminal import printable
+
+_ENDINGS = {"cancelled": "stopped", "length": "reached the token limit", None: "interrupted"}
+
+
+@dataclass(frozen=True, slots=True)
+class Scene:
+    """A copy of a message, and how it is to be shown."""
+
+    message: Message
+    version: str
+    """Such as "2/3", if the message has siblings."""
+    is_unfolded: bool
+    is_live: bool
+    guess: str | None
+    """None keeps no room for one."""
+
+
+class _Guess(Segment):
+    """Text that is not verified."""
+
+
+def copyable(line: Line) -> str:
+    return text_of([one for one in line if not isinstance(one, _Guess)]).rstrip()
+
+
+def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Line]:
+    message = scene.message
+    lines = _reasoning(scene, look) + _tool_uses(scene, look)
+    if message.role == "user" or look.shows_origins:
+        lines += _verbatim(message, message.text, len(message.reasoning), look, "")
+    else:
+        lines += blocks.render(printable(message.text), look)
+    if scene.guess is not None:
+        lines = _with_guess(lines, message.text, scene.guess, look)
+    if message.details.error:
+        lines += to_lines(Text(printable(message.details.error), "italic"), look)
+    if note := _note(scene):
+        lines += to_lines(Text(note, look.muted), look)
+    return lines or [[Segment("…", look.muted)]]
+
+
+def _reasoning(scene: Scene, look: Look) -> list[Line]:
+    message = scene.message
+    if not message.reasoning:
+        return []
+    verb = "Thinking…" if scene.is_live and not message.text else "Thought"
+    title = f"{'▾' if scene.is_unfolded else '▸'} {verb} ({len(message.reasoning.split())} words)"
+    lines = to_lines(Text(title, look.muted), look)
+    if scene.is_unfolded:
+        lines += _verbatim(message, message.reasoning, 0, look, "italic")
+    return [*lines, []] if message.text else lines
+
+
+def _tool_uses(scene: Scene, look: Look) -> list[Line]:
+    """Folded, a call and its result get one line each."""
+    lines = []
+    for use in scene.message.details.tool_uses:
+        call = f"{'▾' if scene.is_unfolded else '▸'} {use.call.name} {use.call.arguments}"
+        result_style = "italic" if use.is_error else look.muted
+        for text, style in ((call, look.accent), (f"  ↳ {_outcome(use, scene)}", result_style)):
+            shown = Text(printable(text if scene.is_unfolded else text.replace("\n", " ")), style)
+            if not scene.is_unfolded:
+                shown.truncate(look.width, overflow="ellipsis")
+            lines += to_lines(shown, look)
+    return [*lines, []] if lines and scene.message.text else lines
+
+
+def _outcome(use: ToolUse, scene: Scene) -> str:
+    if use.result is None:
+        return "…" if scene.is_live else "no result"
+    return f"(early) {use.result}" if use.was_early else use.result
+
+
+def _verbatim(message: Message, text: str, offset: int, look: Look, style: str) -> list[Line]:
+    shown, end = Text(style=style), 0
+    for start, stop in message.details.drafted if look.shows_origins else ():
+        if offset <= start < offset + len(text) or start < offset < stop:
+            start, stop = max(start - offset, 0), stop - offset
+            shown.append(printable(text[end:start]))
+            shown.append(printable(text[start:stop]), look.drafted)
+            end = stop
+    shown.append(printable(text[end:]))
+    return to_lines(shown, look) if text else []
+
+
+def _with_guess(lines: list[Line], text: str, guess: str, look: Look) -> list[Line]:
+    """It gets the rest of the last line and one more, so that the text never jumps for it."""
+    last = lines[-1] if text and lines else []
+    length = cell_len(text_of(last).rstrip())
+    kept = Segment.adjust_line_length(last, length)
+    gap = text[len(text.rstrip()) :]
+    first, newline, rest = printable(gap + guess).expandtabs(4).partition("\n")
+    room = look.width - length
+    head = chop_cells(first, room)[0] if first and room > 1 else ""
+    second = first[len(head) :] or (rest.lstrip("\n").partition("\n")[0] if newline else "")
+    return [
+        *(lines[:-1] if text else lines),
+        [*kept, _Guess(head, look.muted)],
+        [_Guess(second, look.muted)],
+    ]
+
+
+def _note(scene: Scene) -> str:
+    message, parts = scene.message, [f"‹ {scene.version} ›"] if scene.version else []  # noqa: RUF001
+    if message.role == "assistant" and not scene.is_live:
+        if (details := message.details).tokens_per_s:
+            parts.append(f"{details.reply_tokens} tokens, {details.tokens_per_s:.1f}/s")
+        if message.finish_reason in _ENDINGS:
+            parts.append(_ENDINGS[message.finish_reason])
+    return " · ".join(parts)

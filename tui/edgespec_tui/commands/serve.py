@@ -1,0 +1,143 @@
+"""`edgespec serve`: the verifier daemon."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+from argparse import Namespace
+from contextlib import closing, nullcontext, suppress
+from functools import cache
+
+from edgespec_engines.loading import prepare_target
+from edgespec_engines.machine.cores import num_cores
+from edgespec_engines.machine.gpu import explain_idle_card
+from edgespec_engines.models.catalog import DEFAULT_TARGET
+from edgespec_protocols.errors import RequestError, VerifierError
+from edgespec_server.daemon.access import Access, Keys
+from edgespec_server.daemon.listener import Daemon, cannot_listen, check_port, listen
+from edgespec_server.daemon.tls import Tls
+from edgespec_server.telemetry.logs import start_logging
+from edgespec_server.verify.verifier import Verifier
+from edgespec_tui.output.progress import show_progress
+
+logger = logging.getLogger("edgespec_server")
+
+_MAX_DOWN_S = 60
+
+
+def main(args: Namespace) -> None:
+    if not args.model:
+        raise RequestError(f"Name a model to serve, as in `edgespec serve {DEFAULT_TARGET}`.")
+    if args.tls_key and not args.tls_cert:
+        raise RequestError("--tls-key goes with a certificate. Add --tls-cert.")
+    keys = Keys([key for keys in args.api_key or () for key in keys.split(",")], args.api_key_file)
+    origins = [origin.rstrip("/") for origin in args.allow_origin or ()]
+    access = Access(keys, origins, args.max_connections, args.max_requests)
+    tls = Tls(args.tls_cert, args.tls_key) if args.tls_cert else None
+    is_public = _is_public(args.host, args.port)
+    if is_public and not (keys.are_required or args.allow_anonymous):
+        raise RequestError(
+            f"On {args.host!r}, anyone who reaches this machine could use the model. "
+            "Add --api-key or --api-key-file, or else --allow-anonymous."
+        )
+    asyncio.run(check_port(args.host, args.port))
+    if hasattr(signal, "SIGHUP"):
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload must not end a daemon that loads
+    start_logging()
+    _raise_file_limit()
+    verifier = _load(args)
+    with closing(verifier.engine):
+        warnings = [explain_idle_card(verifier.engine.placement)]
+        if is_public and not tls:
+            warnings.append("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
+        asyncio.run(_serve(verifier, args, access, tls, warnings))
+
+
+def _load(args: Namespace) -> Verifier:
+    log_once = cache(logger.info)
+    with (
+        show_progress("Loading and profiling the model")
+        if sys.stderr.isatty()
+        else nullcontext(lambda label, _done, _total: log_once("%s", label))
+    ) as progress:
+        model = prepare_target(args.model, args.dspark, args.dtype, progress, args.engine)
+        verifier = Verifier.load(
+            model,
+            args.threads or num_cores(),
+            args.context,
+            args.cache_tokens,
+            args.token_latency and args.token_latency / 1000,
+        )
+    verifier.retrieves = args.retrieval
+    if args.recommend:
+        verifier.draft = None if args.recommend == "none" else args.recommend
+    return verifier
+
+
+async def _serve(
+    verifier: Verifier, args: Namespace, access: Access, tls: Tls | None, warnings: list[str | None]
+) -> None:
+    terminated, loop = asyncio.Event(), asyncio.get_running_loop()
+    with suppress(NotImplementedError):  # on Windows
+        loop.add_signal_handler(signal.SIGTERM, terminated.set)
+        loop.add_signal_handler(signal.SIGHUP, _reload, tls)
+    context = tls.context if tls else None
+    async with listen(verifier, args.host, args.port, access, context) as daemon:
+        host = f"[{args.host}]" if ":" in args.host else args.host
+        logger.info(
+            "Serving %s on %s (%s; %.0f ms a plain step)",
+            verifier.engine.name,
+            f"{'wss' if tls else 'ws'}://{host}:{daemon.port}",
+            verifier.engine.placement,
+            1000 * verifier.cost.seconds(1),
+        )
+        for warning in filter(None, warnings):
+            logger.warning("%s", warning)
+        watchdog = asyncio.create_task(_exit_if_it_stays_down(daemon))
+        try:
+            await terminated.wait()
+        finally:
+            # From here Ctrl-C ends the process. Unwinding would free the engine under its pass.
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        watchdog.cancel()
+        await daemon.drain(args.drain_timeout)
+
+
+async def _exit_if_it_stays_down(daemon: Daemon) -> None:
+    """A supervisor can then start it afresh. An orderly exit would wait for the stuck pass."""
+    down_s = 0
+    while down_s < _MAX_DOWN_S:
+        await asyncio.sleep(1)
+        down_s = 0 if daemon.is_healthy else down_s + 1
+    logger.critical("The verifier has been dead or stuck for %d s. Exiting", down_s)
+    os._exit(1)
+
+
+def _reload(tls: Tls | None) -> None:
+    try:
+        if tls:
+            tls.reload()
+            logger.info("The certificate was reloaded")
+    except VerifierError as error:
+        logger.error("The certificate stays as it was. %s", error)
+
+
+def _is_public(host: str, port: int) -> bool:
+    try:
+        found = socket.getaddrinfo(host or None, port, flags=socket.AI_PASSIVE)
+    except (OSError, UnicodeError) as error:
+        raise cannot_listen(host, port, error) from None
+    return not all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+
+def _raise_file_limit() -> None:
+    """The usual 1,024 would be fewer connections than one key may have."""
+    with suppress(ImportError, ValueError, OSError):
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = 2**16 if hard == resource.RLIM_INFINITY else min(hard, 2**16)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -6,8 +6,10 @@ from edgespec import Client
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import DEFAULT_DRAFT
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
-from edgespec_protocols.wire.messages import ChatMessage
-from tests.harness import converse, make_drafter, make_verifier
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.wire.messages import ChatMessage, Started
+from tests.harness import converse, make_drafter, make_verifier, perfect, plain_reply
 
 pytestmark = pytest.mark.real_model
 
@@ -27,6 +29,14 @@ def tokenizer():
     return PreTrainedTokenizerFast.from_pretrained(DEFAULT_DRAFT)
 
 
+@pytest.fixture(scope="module")
+def reference():
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(DEFAULT_DRAFT, dtype=torch.float32)
+
+
 def test_prompt_ids_equal_those_of_the_model_s_own_template(open_engine, tokenizer):
     ours = open_engine(prepare(DEFAULT_DRAFT, is_draft=True)).tokenizer
     on_torch = FolderTokenizer(prepare(DEFAULT_DRAFT, engine="torch").path)
@@ -40,11 +50,7 @@ def test_prompt_ids_equal_those_of_the_model_s_own_template(open_engine, tokeniz
 
 
 @pytest.mark.parametrize("engine", ["llama", "torch"])
-def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, engine):
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(DEFAULT_DRAFT, dtype=torch.float32)
+def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, reference, engine):
     chat, num_accepted = [], 0
     with Client(model=DEFAULT_DRAFT, engine=engine, dtype="f32") as client:
         for text in (
@@ -56,7 +62,7 @@ def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, engine):
             inputs = tokenizer.apply_chat_template(
                 chat, add_generation_prompt=True, return_tensors="pt"
             )
-            output = model.generate(**inputs, max_new_tokens=20, do_sample=False)
+            output = reference.generate(**inputs, max_new_tokens=20, do_sample=False)
             expected = output[0, reply.stats.prompt_tokens :].tolist()
             assert reply.token_ids == expected
             assert reply.text == tokenizer.decode(expected, skip_special_tokens=True)
@@ -64,6 +70,33 @@ def test_a_drafted_reply_has_transformers_greedy_tokens(tokenizer, engine):
             num_accepted += reply.stats.accepted_tokens
     assert reply.stats.cached_tokens > 40
     assert num_accepted > 0
+
+
+@pytest.mark.parametrize(("dtype", "temperature"), [("f32", 0), ("f32", 0.8), ("q8", 0.8)])
+def test_the_cpu_engine_verifies_drafts_that_are_partly_wrong(
+    open_engine, reference, dtype, temperature
+):
+    import torch
+
+    target = open_engine(prepare(DEFAULT_DRAFT, dtype, engine="cpu"))
+    chat = [ChatMessage("user", "Why is the sky blue?")]
+    options = {"temperature": temperature, "max_tokens": 20}
+    truth = plain_reply(target, chat, **options)
+    # The model's best guess is nearly always right, and it is the others in its trees that fail.
+    model = make_drafter(open_engine(prepare(DEFAULT_DRAFT, "q8", engine="cpu")))
+    every_fourth_wrong = perfect([token ^ (at % 4 == 3) for at, token in enumerate(truth)])
+    for drafter in (model, every_fourth_wrong):
+        transcript = converse(make_verifier(target), drafter, chat, steps_per_pass=3, **options)
+        assert transcript.tokens == truth
+        assert 5 < transcript.num_accepted < transcript.num_drafted - 5
+
+    if dtype == "f32":  # 8 bits, which the embedded verifier uses, make another model of it
+        prompt_ids = transcript.of(Started)[0].prompt_ids
+        with torch.no_grad():
+            logits = reference(torch.tensor([[*prompt_ids, *truth[:-1]]])).logits[0]
+        sampler = Sampler(Options(seed=0, **options), prompt_ids)
+        rows = logits[len(prompt_ids) - 1 :].numpy()
+        assert truth == [sampler.pick(row, truth[:at]) for at, row in enumerate(rows)]
 
 
 def test_distilgpt2_drafts_for_smollm2_through_text(open_engine):

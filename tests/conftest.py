@@ -158,13 +158,14 @@ def url(start_daemon, verifier):
 
 
 @pytest.fixture
-def start_gateway(start_daemon):
-    """Serves a gateway to a verifier, from a thread of this process, and returns its port."""
+def start_gateway(start_daemon, draft_path):
+    """Serves a gateway with a draft model, from a thread of this process, and returns its port."""
     with ExitStack() as stack:
 
         def start(url, key=None, origins=()):
-            client = asyncio.run(AsyncClient(url, draft=None).connect())
+            client = asyncio.run(AsyncClient(url, draft=str(draft_path), draft_threads=1).connect())
             stack.callback(lambda: asyncio.run(client.close()))
+            assert client.draft_problem is None
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
             app = make_app(client, {}, key, origins)
             server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))

@@ -61,6 +61,21 @@ def test_whole_and_streamed_replies_are_the_client_s(api, url):
     assert (last.choices, last.usage.completion_tokens) == ([], 20)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_drafts_are_scored_and_accepted_and_leave_the_text_as_it_is(api, url, verifier, stream):
+    with Client(url, draft=None) as client:
+        truth = client.chat(MESSAGES, seed=3, max_tokens=40)
+    inputs = spy_on(verifier.engine, delay_s=0.03)  # the drafter rests unless it is the faster
+    answer = api.chat.completions.create(**ASK | {"max_tokens": 40}, stream=stream)
+    if stream:
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in answer) == truth.text
+    else:
+        assert answer.choices[0].message.content == truth.text
+    num_scored = sum(len(seq_input.nodes) for seq_input in inputs)
+    num_accepted = len(truth.token_ids) - len(inputs)  # a pass yields one token of its own
+    assert num_scored > num_accepted >= 5
+
+
 def test_the_streaming_helper_gets_reasoning_apart_from_content(api, verifier):
     script(verifier, "<think>Hm.</think>Yes.")
     with api.chat.completions.stream(**ASK | {"max_tokens": 50}, logprobs=True) as stream:

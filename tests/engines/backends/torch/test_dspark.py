@@ -2,12 +2,17 @@ import json
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import scaled_dot_product_attention
 
+from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_engines.backends.torch.engine import TorchEngine
+from edgespec_engines.backends.torch.matmul import PackedLinear
 from edgespec_engines.backends.torch.weights import load_dspark, load_network
 from edgespec_engines.interface import SequenceInput
+from edgespec_engines.kv.sequence import KVSequence
 from edgespec_engines.loading import prepare_target
 from edgespec_engines.models.files import no_progress
 from edgespec_protocols.draft.tree import DraftTree
@@ -22,42 +27,172 @@ from tests.engines.backends.torch.dspark_reference import (
 )
 
 TOKENS, PREVIOUS = list(range(40, 60)), [59, 7, 200, 31]
+TOLERANCE = 2e-4  # for any one value; float32 sums in another order are off by a tenth of that
 
 
 def beside(target_folder, folder, dtype="f32"):
     return prepare_target(str(target_folder), str(folder), dtype, no_progress, None)
 
 
-def propose_after_a_detour(engine):
-    """The context comes from a fork, a rewind and a path out of a tree, in shared passes."""
-    engine.forward([SequenceInput(1, [9, 9, 9]), SequenceInput(2, [*TOKENS[:12], 1, 2])])
+def propose_after_a_detour(engine, stray=1):
+    """The context comes from a fork, a rewind and a path out of a tree, in shared passes.
+
+    `stray` is the token in all the places that must leave no trace.
+    """
+    engine.forward([SequenceInput(1, [stray] * 3), SequenceInput(2, [*TOKENS[:12], stray, stray])])
     engine.fork(2, 0, 13)
     engine.rewind(0, 12)
     tree = DraftTree()
-    nodes = [tree.add(tree.root, 3, 1)]
+    nodes = [tree.add(tree.root, stray, 1)]
     for token in TOKENS[17:19]:
         nodes.append(tree.add(nodes[-1] if nodes[1:] else tree.root, token, 1))
-    engine.forward([SequenceInput(1, [9]), SequenceInput(0, TOKENS[12:17], nodes)])
+    engine.forward([SequenceInput(1, [stray]), SequenceInput(0, TOKENS[12:17], nodes)])
     engine.keep(0, nodes[1:])
     return engine.propose(0, TOKENS[-1])
 
 
-def compare(proposal, folder, target_folder, first_row=0, tolerance=1e-3):
+def read_guesses(proposal, first_row=0):
+    """Return the log-probabilities `[rows, vocab]` and each row's confidence."""
+    assert proposal.depth == BLOCK - first_row
+    guesses = [proposal.guess(index, token) for index, token in enumerate(PREVIOUS[first_row:])]
+    return np.stack([scores for scores, _ in guesses]), [confidence for _, confidence in guesses]
+
+
+def compare(proposal, folder, target_folder, first_row=0):
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
     logprobs, confidences = reference(folder, target, TOKENS, PREVIOUS)
-    assert proposal.depth == BLOCK - first_row
-    for row in range(first_row, BLOCK):
-        scores, confidence = proposal.guess(row - first_row, PREVIOUS[row])
-        assert np.abs(scores - logprobs[row].numpy()).mean() < tolerance
-        assert confidence == pytest.approx(confidences[row], abs=tolerance)
+    our_logprobs, our_confidences = read_guesses(proposal, first_row)
+    error = np.abs(our_logprobs - logprobs[first_row:].numpy()).max()
+    assert error < TOLERANCE, "the log-probabilities differ"
+    assert our_confidences == pytest.approx(confidences[first_row:], abs=TOLERANCE)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [("f32", 1e-3), ("bf16", 0.15), ("q8", 0.4)])
+def make_lossless(folder):
+    """Move a model's weights to values that both bf16 and q8 hold exactly.
+
+    In a matrix those are whole steps of a power of two, where 127 steps are the most in each block
+    of 64 inputs. That makes the step the block's scale.
+    """
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        if tensor.dim() == 2:
+            step = 2 ** (2 * tensor.std() / 127).log2().round()
+            steps = (tensor / step).round().clamp(-127, 127)
+            for block in steps.split(64, dim=1):
+                block.scatter_(1, block.abs().argmax(1, keepdim=True), 127)
+            tensor = steps * step
+        tensors[name] = tensor.bfloat16().float()
+    save_file(tensors, folder / "lossless.safetensors")
+    (folder / "lossless.safetensors").replace(folder / "model.safetensors")
+    return folder
+
+
+def keep_activations_unrounded(monkeypatch, dtype):
+    """Make the CPU kernel's products exact for the weights that it has packed.
+
+    It rounds their inputs, in q8 and on some CPUs in bf16. Over a whole network that is noise as
+    large as a real fault. So each product is held to what that rounding can do, and its exact value
+    goes on in its place.
+    """
+    multiply = PackedLinear.forward
+
+    def exactly(linear, inputs):
+        assert linear._dtype == dtype
+        bias = multiply(linear, torch.zeros(1, inputs.shape[-1]))[0]
+        weights = multiply(linear, torch.eye(inputs.shape[-1])) - bias
+        exact = inputs @ weights + bias
+        # Half a step: of 127 up to the row's largest input, or of bf16's 8 bits.
+        sizes = inputs.abs()
+        slack = (
+            sizes.amax(-1, keepdim=True).expand_as(sizes) / 254 if dtype == "q8" else sizes / 256
+        )
+        assert ((multiply(linear, inputs) - exact).abs() <= slack @ weights.abs() + 1e-5).all()
+        return exact
+
+    monkeypatch.setattr(PackedLinear, "forward", exactly)
+
+
+@pytest.fixture(params=["f32", "bf16", "q8"])
+def check_block(request, open_engine, tmp_path, monkeypatch):
+    """Compares a block with the reference, in each precision. Only f32 may run on a card."""
+    if (dtype := request.param) != "f32":
+        monkeypatch.setattr("edgespec_engines.backends.torch.weights._device_map", lambda: None)
+        keep_activations_unrounded(monkeypatch, dtype)
+
+    def check(has_heads=True):
+        target = make_lossless(tiny.write_model(tmp_path / "target"))
+        folder = make_lossless(write_checkpoint(tmp_path / "drafter", target, has_heads=has_heads))
+        compare(propose_after_a_detour(open_engine(beside(target, folder, dtype))), folder, target)
+
+    return check
+
+
 @pytest.mark.parametrize("has_heads", [True, False], ids=["dspark", "dflash"])
-def test_a_block_is_the_paper_s(open_engine, target_folder, tmp_path, has_heads, dtype, tolerance):
-    folder = write_checkpoint(tmp_path / "drafter", target_folder, has_heads=has_heads)
-    engine = open_engine(beside(target_folder, folder, dtype))
-    compare(propose_after_a_detour(engine), folder, target_folder, tolerance=tolerance)
+def test_a_block_is_the_paper_s(check_block, has_heads):
+    check_block(has_heads)
+
+
+def plant_wrong_position(monkeypatch):
+    """The last row of each pass is read one position late."""
+    read = DSpark.read_context
+
+    def late(model, features, positions):
+        return read(model, features, torch.cat((positions[:-1], positions[-1:] + 1)))
+
+    monkeypatch.setattr(DSpark, "read_context", late)
+
+
+def plant_stale_slot(monkeypatch):
+    """Of a kept path, the drafter's last slot still holds what lay there before."""
+    keep = KVSequence.keep
+
+    def incompletely(sequence, path):
+        slot = sequence.arrays[-1][:, :, :, sequence.trunk_length + len(path) - 1]
+        stale = slot.clone()
+        keep(sequence, path)
+        slot.copy_(stale)
+
+    monkeypatch.setattr(KVSequence, "keep", incompletely)
+
+
+def plant_missing_mask_entry(monkeypatch):
+    """The block's last row does not see the last token of the context."""
+
+    def attend(query, keys, values, sees, **options):
+        sees = sees.clone()
+        sees[-1, -BLOCK - 1] = False
+        return scaled_dot_product_attention(query, keys, values, sees, **options)
+
+    monkeypatch.setattr(f"{DSpark.__module__}.scaled_dot_product_attention", attend)
+
+
+@pytest.mark.parametrize(
+    "plant", [plant_wrong_position, plant_stale_slot, plant_missing_mask_entry]
+)
+def test_the_comparison_catches_a_planted_error(check_block, monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(AssertionError, match="the log-probabilities differ"):
+        check_block()
+
+
+def keep_without_moving(sequence, path):
+    sequence.trunk_length, sequence.nodes = sequence.trunk_length + len(path), {}
+
+
+@pytest.mark.parametrize("is_stale", [False, True], ids=["sound", "planted stale slot"])
+def test_in_torch_s_own_bf16_dropped_tokens_change_no_bit_of_a_block(
+    open_engine, target_folder, tmp_path, monkeypatch, is_stale
+):
+    """A card runs this, and rounds after every operation. Passes of one shape round alike."""
+    monkeypatch.setattr("edgespec_engines.backends.torch.weights._tune_for_cpu", lambda *_: None)
+    if is_stale:
+        monkeypatch.setattr(KVSequence, "keep", keep_without_moving)
+    model = beside(target_folder, write_checkpoint(tmp_path / "drafter", target_folder), "bf16")
+    first, second = (
+        read_guesses(propose_after_a_detour(open_engine(model), stray))[0] for stray in (1, 9)
+    )
+    assert np.isfinite([first, second]).all()
+    assert np.array_equal(first, second) != is_stale
 
 
 def test_it_reads_the_fused_path_too(open_engine, target_folder, tmp_path):

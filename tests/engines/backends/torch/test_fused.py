@@ -120,11 +120,11 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES["mlx"])
-def test_on_a_card_bf16_is_fused_by_default_and_close_to_plain(open_engine, tmp_path, family):
+def test_on_a_card_each_family_is_fused_by_default_and_equals_plain(open_engine, tmp_path, family):
+    """bf16 is compared in test_fused_attention.py, since whole networks round too much in it."""
     write_family(tmp_path, family)
     assert open_engine(on_torch(tmp_path, "bf16"))._is_fused
-    if family not in ("mixtral", "qwen3_moe"):  # rounding may send a token to another expert
-        assert_same_passes(fused_and_plain(tmp_path, "bf16"), atol=0.5)
+    assert_same_passes(fused_and_plain(tmp_path), atol=1e-3)
 
 
 @pytest.mark.gpu

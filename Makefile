@@ -15,8 +15,11 @@ test: lint .venv/nginx
 	$(BIN)/pytest --ignore=tests/protocols --numprocesses=2 --dist=worksteal
 	$(MAKE) wheel
 
+# The torch engine takes a card if there is one. Without one, these tests would pass on the CPU.
+# `-k torch` takes all of its folder, DSpark included, and its cases of the suites for every engine.
 gpu: .venv/dev-installed
-	$(BIN)/pytest tests/engines/backends/torch/test_fused.py tests/engines/backends/torch/test_picking.py tests/engines/backends/torch/test_torch.py
+	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no CUDA card. To hear why, run: $(BIN)/edgespec doctor")'
+	$(BIN)/pytest -k torch tests/engines/backends/torch tests/engines/test_engine.py tests/engines/test_families.py
 	$(BIN)/python -m edgespec_lab.passes
 
 lint: .venv/dev-installed

@@ -91,7 +91,7 @@ class Launches(TorchDispatchMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("family", FAMILIES["mlx"])
+@pytest.mark.parametrize("family", FAMILIES["torch"])
 def test_a_model_that_is_replayed_never_exchanges_values_with_the_host(tmp_path, family):
     """A graph could not record that. Experts are chosen on the host, so they are not replayed."""
     write_family(tmp_path, family)
@@ -119,11 +119,12 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", FAMILIES["mlx"])
+@pytest.mark.parametrize("family", FAMILIES["torch"])
 def test_on_a_card_each_family_is_fused_by_default_and_equals_plain(open_engine, tmp_path, family):
     """bf16 is compared in test_fused_attention.py, since whole networks round too much in it."""
     write_family(tmp_path, family)
-    assert open_engine(on_torch(tmp_path, "bf16"))._is_fused
+    for dtype in ("bf16", "f32"):  # the suites for every engine use f32
+        assert open_engine(on_torch(tmp_path, dtype))._is_fused
     assert_same_passes(fused_and_plain(tmp_path), atol=1e-3)
 
 

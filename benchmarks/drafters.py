@@ -6,11 +6,11 @@ python -m benchmarks.drafters FOLDER prompts.jsonl [prompts.jsonl ...]
 import sys
 from pathlib import Path
 
+from benchmarks.daemon import serve
 from edgespec import Client
 from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
 from edgespec_lab.bench.summary import interval
 from edgespec_lab.prompts import read_prompts
-from tests.daemons import run_daemon
 
 OPTIONS = {"temperature": 0, "seed": 0, "max_tokens": 64}
 
@@ -33,16 +33,15 @@ def gain(pairs, cost):
 
 
 def main(folder, *files):
-    with run_daemon(DEFAULT_TARGET, delay_s=0) as daemon:
-        url = f"ws://127.0.0.1:{daemon.port}"
-        with (
-            Client(url, draft=DEFAULT_DRAFT, draft_threads=1) as stock,
-            Client(url, draft=folder, draft_threads=1) as tuned,
-        ):
-            for file in files:
-                pairs = list(measure([stock, tuned], read_prompts(Path(file))))
-                speed, passes = gain(pairs, "decode_s"), gain(pairs, "verify_passes")
-                print(f"{file}: {speed} in speed, {passes} in tokens per pass", flush=True)
+    with (
+        serve(DEFAULT_TARGET) as url,
+        Client(url, draft=DEFAULT_DRAFT, draft_threads=1) as stock,
+        Client(url, draft=folder, draft_threads=1) as tuned,
+    ):
+        for file in files:
+            pairs = list(measure([stock, tuned], read_prompts(Path(file))))
+            speed, passes = gain(pairs, "decode_s"), gain(pairs, "verify_passes")
+            print(f"{file}: {speed} in speed, {passes} in tokens per pass", flush=True)
 
 
 if __name__ == "__main__":

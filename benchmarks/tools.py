@@ -11,10 +11,10 @@ from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks.daemon import serve
 from edgespec import Client, Toolbox
 from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
 from edgespec_lab.bench.summary import interval
-from tests.daemons import run_daemon
 
 WARM_UP = "Find the customer ann@example.com, then their last order, then its status."
 TASKS = [
@@ -77,8 +77,7 @@ if __name__ == "__main__":
         shop = [str(Path(__file__).with_name("shop.py"))]
         servers = {"shop": {"command": sys.executable, "args": shop, "env": {"DELAY": str(delay)}}}
         # Each mode has a key and a drafter of its own, so neither finds the other's tokens cached.
-        daemon = stack.enter_context(run_daemon(DEFAULT_TARGET, "--api-key", "off,on", delay_s=0))
-        url, modes = f"ws://127.0.0.1:{daemon.port}", {}
+        url, modes = stack.enter_context(serve(DEFAULT_TARGET, "--api-key", "off,on")), {}
         for name, budget in BUDGETS.items():
             client = Client(url, api_key=name, draft=DEFAULT_DRAFT, draft_threads=1)
             toolbox = Toolbox(mcp_servers=servers, early=EARLY, early_budget=budget)

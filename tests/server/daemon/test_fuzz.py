@@ -1,4 +1,4 @@
-"""A short run of the target that benchmarks/fuzz.py runs for long."""
+"""A short run of the target that tests/long/fuzz.py runs for long."""
 
 import random
 

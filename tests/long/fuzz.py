@@ -1,6 +1,7 @@
 """Fuzz the frame decoder and the connection states, guided by coverage. It needs atheris.
 
-python -m benchmarks.fuzz -runs=1000000 -max_len=256
+pip install --editable ".[fuzz]"
+python -m tests.long.fuzz -runs=1000000 -max_len=256
 """
 
 import sys

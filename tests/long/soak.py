@@ -1,6 +1,6 @@
 """64 clients on a tiny model, with random cancels, cuts and bad frames.
 
-python -m benchmarks.soak [MINUTES]
+python -m tests.long.soak [MINUTES]
 """
 
 import asyncio

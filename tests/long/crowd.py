@@ -1,6 +1,6 @@
 """What idle and excessive clients cost the daemon and an active reply, on SmolLM2-135M.
 
-python -m benchmarks.crowd
+python -m tests.long.crowd
 """
 
 import asyncio

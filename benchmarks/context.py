@@ -9,10 +9,10 @@ from pathlib import Path
 
 from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import DEFAULT_DRAFT
-from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.sampling.options import Options
 
@@ -20,12 +20,12 @@ NUM_TOKENS, STEPS_PER_TOKEN, NUM_ROUNDS = 40, 2, 4
 
 
 def own_seconds(model, prompt_ids, reply):
-    engine, drafter, forward = model.engine, Drafter(model, Retrieval()), model.engine.forward
+    engine, drafter, forward = model.engine, Drafter(make_sources(model)), model.engine.forward
     drafter.begin(
         DraftContext(prompt_ids, Options(seed=0, temperature=0), len(engine.tokenizer.pieces), ())
     )
     while not model.is_caught_up:
-        drafter.step(DraftTiming())
+        drafter.propose(DraftTiming())
     passes = []
 
     def timed(inputs):
@@ -35,9 +35,9 @@ def own_seconds(model, prompt_ids, reply):
 
     engine.forward, started = timed, time.perf_counter()
     for token in reply:
-        drafter.commit([token])
+        drafter.update([token])
         for _ in range(STEPS_PER_TOKEN + 1):  # the first is retrieval's
-            drafter.step(DraftTiming())
+            drafter.propose(DraftTiming())
     engine.forward = forward
     return (time.perf_counter() - started - sum(passes)) / len(reply)
 

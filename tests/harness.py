@@ -4,13 +4,16 @@ import random
 import time
 from collections import deque
 from dataclasses import dataclass
+from unittest.mock import patch
 
 from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.grammar.lark_writer import write_grammar
 from edgespec_engines.interface import SequenceInput
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
@@ -23,7 +26,8 @@ from edgespec_protocols.wire.messages import (
     Refused,
     Started,
 )
-from edgespec_server.request.request import Request
+from edgespec_server.verify import verifier as verifier_module
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 
 CHAT = (ChatMessage("user", "Tell me the time."),)
@@ -40,12 +44,13 @@ class FlatCost(PassCost):
         pass
 
 
-def make_verifier(engine):
-    return Verifier(engine, FlatCost(24))
+def make_verifier(engine, **settings):
+    return Verifier(engine, FlatCost(24), VerifierSettings(**settings))
 
 
-def make_drafter(engine, width=3, retrieval=None):
-    return Drafter(DraftModel(engine, FlatCost(width)), retrieval)
+def make_drafter(engine, width=3, retrieves=False):
+    sources = make_sources(DraftModel(engine, FlatCost(width)))
+    return Drafter([one for one in sources if retrieves or not isinstance(one, Retrieval)])
 
 
 def plain_reply(engine, chat=CHAT, **values):
@@ -72,13 +77,13 @@ class Scripted:
     def __init__(self, draft):
         self._draft = draft
 
-    def begin(self, context):
+    def begin(self, _context):
         self._reply = []
 
-    def commit(self, tokens):
+    def update(self, tokens):
         self._reply += tokens
 
-    def step(self, _):
+    def propose(self, _):
         return self._draft(self._reply)
 
 
@@ -143,17 +148,12 @@ class Transcript:
 
 
 def submit(verifier, chat=CHAT, sources=(), **values):
-    transcript, engine = Transcript([]), verifier.engine
-    message = Generate(0, tuple(chat), {"seed": 0, **values})
-    length = engine.capacity.context_length
-    request = Request(
-        message,
-        engine.tokenizer,
-        length,
-        verifier.calibration.fork(),
-        transcript.messages.append,
-        sources,
-    )
+    """`sources` draft on the verifier, after those that it has of its own."""
+    transcript, message = Transcript([]), Generate(0, tuple(chat), {"seed": 0, **values})
+    own = verifier_module.make_sources(verifier.engine, verifier.settings)
+    with patch.object(verifier_module, "make_sources", lambda *_: [*own, *sources]):
+        send = transcript.messages.append
+        request = verifier.make_request(message, verifier.calibration.fork(), send)
     if request.prompt.grammar_spec:
         grammar = write_grammar(request.prompt.grammar_spec)
         request.constrain(grammar, verifier.compiler.start(grammar))
@@ -161,9 +161,9 @@ def submit(verifier, chat=CHAT, sources=(), **values):
     return request, transcript
 
 
-def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **values):
+def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, sources=(), **values):
     """Run one reply. Each block reaches the verifier `lag` passes late, through the codec."""
-    request, transcript = submit(verifier, chat, **values)
+    request, transcript = submit(verifier, chat, sources, **values)
     tokenizer = verifier.engine.tokenizer
     options = Options.parse({"seed": 0, **values})
     uplink, num_seen = deque([[]] * lag), 0
@@ -177,9 +177,9 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, **va
                     DraftContext(message.prompt_ids, options, *vocabulary, message.grammar)
                 )
             else:
-                drafter.commit(message.tokens)
+                drafter.update(message.tokens)
         num_seen = len(transcript.messages)
-        uplink.append([drafter.step(DraftTiming()) for _ in range(steps_per_pass)])
+        uplink.append([drafter.propose(DraftTiming()) for _ in range(steps_per_pass)])
         for block in filter(None, uplink.popleft()):
             request.receive(Block.unpack(block.pack()))
     return transcript

@@ -103,7 +103,7 @@ def test_distilgpt2_drafts_for_smollm2_through_text(open_engine):
     target = open_engine(prepare(DEFAULT_DRAFT, "f32", engine="llama"), max_batch=128)
     verifier = make_verifier(target)
     drafter = make_drafter(open_engine(prepare("distilbert/distilgpt2", "f32", is_draft=True)))
-    assert verifier.draft == DEFAULT_DRAFT
+    assert verifier.recommended_draft == DEFAULT_DRAFT
     for text, temperature in [("Why is the sky blue?", 0.8), ("Repeat: " + "你好世界🙂 " * 4, 0)]:
         chat = [ChatMessage("user", text)]
         options = {"temperature": temperature, "max_tokens": 24}

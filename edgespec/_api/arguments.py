@@ -3,14 +3,14 @@
 import json
 import math
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from typing import Any, TypedDict
 
 import msgspec
 
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.wire.messages import MAX_TOOL_CALLS, ChatMessage, ToolCall
+from edgespec_protocols.wire.messages import MAX_MESSAGES, MAX_TOOL_CALLS, ChatMessage, ToolCall
 
 Chat = str | Sequence[Mapping[str, Any]]
 """One user message, or a list of `{"role": ..., "content": ...}` as OpenAI has them."""
@@ -76,6 +76,8 @@ def to_turns(chat: Chat) -> list[dict[str, Any]]:
 def parse_chat(chat: Chat) -> list[ChatMessage]:
     if isinstance(chat, str):
         return [ChatMessage("user", chat)]
+    if isinstance(chat, Sized) and len(chat) > MAX_MESSAGES:
+        raise RequestError(f"The chat has {len(chat)} messages. Send at most {MAX_MESSAGES}.")
     try:
         turns = msgspec.convert(chat, list[_Turn])
     except msgspec.ValidationError as error:

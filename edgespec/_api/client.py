@@ -95,23 +95,23 @@ class _BaseClient:
     @property
     def model(self) -> str:
         """The name of the verifier's model."""
-        return self._device.target.model
+        return self._device.session.target.model
 
     @property
     def runs_on(self) -> str | None:
         """Its engine, device and precision, in words. None if the verifier is too old to say."""
-        placement = self._device.target.placement
+        placement = self._device.session.target.placement
         return str(placement) if placement else None
 
     @property
     def context_length(self) -> int:
         """The tokens that a prompt and its reply may have together."""
-        return self._device.target.context_length
+        return self._device.session.target.context_length
 
     @property
     def draft_problem(self) -> str | None:
         """Why the draft model did not load, if it did not."""
-        return self._device.draft_problem
+        return self._device.session.draft_problem
 
     @property
     def _device(self) -> Device:
@@ -197,17 +197,13 @@ class AsyncClient(_BaseClient):
 
         If the verifier has gone for good, or serves another model now, this starts over.
         """
-        if self._opened and self._opened.is_lost:
+        if self._opened and self._opened.session.is_lost:
             self._opened = None
             await self.close()
-        opening = self._opening = self._opening or in_thread(
-            partial(Device, self._settings), "loader"
-        )
-        try:
-            device = await asyncio.wrap_future(opening)
-        except Exception:
-            self._opening = None
-            raise
+        # All callers share one attempt, and only once that has failed does anyone start another.
+        if (opening := self._opening) is None or (opening.done() and opening.exception()):
+            opening = self._opening = in_thread(partial(Device, self._settings), "loader")
+        device = await asyncio.wrap_future(opening)
         if self._opening is not opening:
             raise LinkError("The client was closed while it connected.")
         self._opened = device

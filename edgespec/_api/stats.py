@@ -2,15 +2,29 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Literal
 
-from edgespec._draft.rest_reasons import Reason, State
 from edgespec._network.link_estimator import LinkEstimator
 from edgespec_protocols.wire.messages import Commit
+
+State = Literal["drafting", "probing", "resting", "retrieving"]
+"""The last is for a reply whose draft model rests while other drafts are being scored."""
+Reason = Literal[
+    "no draft model",
+    "another reply",
+    "poor acceptance",
+    "slow device",
+    "low duty",
+    "long link",
+    "slow uplink",
+    "full verifier",
+    "costly drafts",
+]
 
 
 @dataclass(slots=True)
 class Stats:
-    """Measured on the device, so times include the link."""
+    """What one reply cost. It is measured on the device, so times include the link."""
 
     prompt_tokens: int = 0
     cached_tokens: int = 0

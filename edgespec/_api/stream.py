@@ -2,6 +2,7 @@
 
 import asyncio
 import queue
+import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from typing import Self
@@ -17,10 +18,10 @@ class BaseStream:
     def __init__(
         self, device: Device, prompt: Prompt, options: Options, timeout_s: float | None
     ) -> None:
-        self._device = device
+        self._session = device.session
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._is_over = False
-        self._request = device.start(prompt, options, self._hear, timeout_s)
+        self._request = self._session.start(prompt, options, self._hear, timeout_s)
 
     @property
     def reply(self) -> Reply:
@@ -30,13 +31,14 @@ class BaseStream:
     @property
     def guess(self) -> str:
         """What the drafter expects to come next. It is not verified, and often wrong."""
-        job = self._request.job
-        return job.guess() if job else ""
+        draft = self._request.draft
+        return draft.guess() if draft and not self._request.is_over else ""
 
     def cancel(self) -> None:
         """Stop the reply and keep what has arrived. Any thread may call this, at any time."""
-        if self.reply.finish_reason is None:
-            self._device.cancel(self._request)
+        # As the interpreter ends, the session's thread is frozen, perhaps with the reply's lock.
+        if not (self._request.is_over or sys.is_finalizing()):
+            self._session.cancel(self._request)
 
     def _predict_calls(self, listener: Callable[[ToolCall], None]) -> None:
         self._request.on_predicted_call = listener

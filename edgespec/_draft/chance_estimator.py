@@ -9,17 +9,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from edgespec._tuning import ModelTuning as Tuning
+from edgespec_protocols.draft.pooling import Chances
 from edgespec_protocols.sampling.sampler import Logits, Sampler, Scores, best_tokens, log_softmax
 
 NUM_CANDIDATES = 16
-_REACH, _NOISE_REACH = 6, 8  # a token further behind the best, in logits, is no candidate
 _SHARPNESSES = np.geomspace(0.25, 16, 25)
-_PRIOR_SHARPNESS = 1.0  # the draft model's own probabilities
-_PRIOR_WEIGHT = 2.0
-_MEMORY = 0.99  # per token, so that a change of subject shows within a reply or two
-_HIT_MEMORY = 0.9
 
 
 class Candidates(NamedTuple):
@@ -30,7 +26,7 @@ class Candidates(NamedTuple):
 
     @classmethod
     def best_of(cls, logits: Logits, sampler: Sampler, reply: Sequence[int]) -> "Candidates":
-        reach = _REACH + _NOISE_REACH * sampler.options.temperature
+        reach = Tuning.REACH + Tuning.NOISE_REACH * sampler.options.temperature
         perturbed = sampler.perturb(logits, reply, reach)
         tokens = best_tokens(perturbed, NUM_CANDIDATES)
         return cls(tokens.tolist(), perturbed[tokens])
@@ -40,21 +36,23 @@ class ChanceEstimator:
     """Fits the sharpness to the committed tokens, by maximum likelihood over a grid."""
 
     def __init__(self) -> None:
-        self._log_likelihoods = -_PRIOR_WEIGHT * np.log(_SHARPNESSES / _PRIOR_SHARPNESS) ** 2
+        self._log_likelihoods = -Tuning.PRIOR_WEIGHT * np.log(_SHARPNESSES) ** 2
         self._miss_rate = 0.0
         """How often the target's pick is not among the candidates at all."""
-        self.hit_rate = 0.5
-        """How often it has been the best of them lately."""
 
-    def estimate(self, candidates: Candidates) -> NDArray[np.float64]:
+    def estimate(self, candidates: Candidates) -> Chances:
+        """Return the chances that are worth a node, likeliest first."""
+        if not candidates.tokens:  # a grammar is at a dead end
+            return {}
         sharpness = _SHARPNESSES[self._log_likelihoods.argmax()]
-        return (1 - self._miss_rate) * np.exp(log_softmax(sharpness * candidates.scores))
+        chances = (1 - self._miss_rate) * np.exp(log_softmax(sharpness * candidates.scores))
+        count = max(np.count_nonzero(chances >= Tuning.MIN_CHANCE), 1)
+        return dict(zip(candidates.tokens, chances[:count].tolist(), strict=False))
 
     def observe(self, candidates: Candidates, picked: int) -> None:
-        self.hit_rate += (1 - _HIT_MEMORY) * ((picked == candidates.tokens[0]) - self.hit_rate)
         is_miss = picked not in candidates.tokens
-        self._miss_rate += (1 - _MEMORY) * (is_miss - self._miss_rate)
+        self._miss_rate += (1 - Tuning.MEMORY) * (is_miss - self._miss_rate)
         if not is_miss:
             by_sharpness = log_softmax(np.outer(_SHARPNESSES, candidates.scores))
-            self._log_likelihoods *= _MEMORY
+            self._log_likelihoods *= Tuning.MEMORY
             self._log_likelihoods += by_sharpness[:, candidates.tokens.index(picked)]

@@ -5,27 +5,24 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 from edgespec._draft.chance_estimator import Candidates, ChanceEstimator
-from edgespec._draft.grammar_source import Guide
 from edgespec._draft.vocab_bridge import VocabBridge, make_bridge
-from edgespec_engines.grammar.constraint import GrammarCompiler
+from edgespec._tuning import ModelTuning as Tuning
+from edgespec_engines.grammar.constraint import mask
 from edgespec_engines.interface import Capacity, Engine, SequenceInput, reusable_length
 from edgespec_engines.loading import load
 from edgespec_engines.models.files import Model
 from edgespec_engines.profiling import profile
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.sampling.sampler import Logits, Sampler
 
-# More context would slow every step, and retrieval sees all of it anyway.
+# More context would slow every pass, and retrieval sees all of it anyway.
 CAPACITY = Capacity(
     context_length=2048, cache_tokens=0, max_sequences=1, max_nodes=96, max_batch=32
 )
 _SEQUENCE = 0
-_MAX_WIDTH = 8
 _PROFILE_BUDGET_S = 0.3
-_MIN_CONFIDENCE = 0.02
-_HEAD_SHARE = 16  # of the window, for the start of the chat: models lean on their first tokens
 
 
 class _Expansion(NamedTuple):
@@ -36,16 +33,20 @@ class _Expansion(NamedTuple):
     """The engine has nodes of its own, in its own tokens. This is the last that spells it."""
 
 
-class DraftModel:
-    """A `Source`. It raises `ModelError` if a pass fails."""
+class DraftModel(Source):
+    """A small language model that expands leaves. It raises `ModelError` if a pass fails."""
+
+    trust = 1.0
+    is_free = False
 
     def __init__(
         self, engine: Engine, cost: PassCost, clock: Callable[[], float] = time.perf_counter
     ) -> None:
         self.engine = engine
         self.cost = cost
-        self.chance = ChanceEstimator()
-        self.guide: Guide | None = None
+        # The profile's figure, since no pass would correct a later one once the model rests.
+        self.cost_s = cost.seconds(1)
+        self.estimator = ChanceEstimator()
         self._clock = clock
         self._cached_ids: list[int] = []
         """The engine's trunk. It outlives its reply, for the next turn of the chat to reuse."""
@@ -54,7 +55,6 @@ class DraftModel:
         self._expanded: dict[Node, _Expansion] = {}
         """The root and the nodes that have been run. The engine caches just those."""
         self._bridge: tuple[object, VocabBridge] | None = None
-        self._compiler: GrammarCompiler | None = None
         length = engine.capacity.context_length
         self._window = length - min(engine.capacity.max_nodes, length // 4)
 
@@ -62,43 +62,34 @@ class DraftModel:
     def load(cls, model: Model, threads: int) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
         engine = load(model, CAPACITY, threads)
-        seconds = profile(engine, model, threads, max_size=_MAX_WIDTH, budget_s=_PROFILE_BUDGET_S)
+        seconds = profile(
+            engine, model, threads, max_size=Tuning.MAX_WIDTH, budget_s=_PROFILE_BUDGET_S
+        )
         return cls(engine, PassCost(seconds))
 
     @property
-    def is_caught_up(self) -> bool:
-        return not self._pending_ids
-
-    @property
-    def is_far_behind(self) -> bool:
-        return len(self._pending_ids) > 4 * self.engine.capacity.max_batch
+    def lag(self) -> int:
+        return len(self._pending_ids)
 
     def bridge_to(self, context: DraftContext) -> VocabBridge:
         vocabulary = context.vocab_size, context.pieces
         if self._bridge is None or self._bridge[0] != vocabulary:
             self._bridge = vocabulary, make_bridge(self.engine.tokenizer, context)
-            self._compiler = None
         return self._bridge[1]
 
-    def compiler(self) -> GrammarCompiler:
-        """Return the one for the present task's target."""
-        if self._compiler is None:
-            texts = [self.bridge.text_of(token) for token in range(self._context.vocab_size)]
-            self._compiler = GrammarCompiler(texts, self._context.end_tokens)
-        return self._compiler
-
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
-        self._context, self._tree, self.bridge = context, tree, self.bridge_to(context)
-        self._sampler, self.guide = Sampler(context.options, context.prompt_ids), None
+        super().begin(context, tree)
+        self.bridge = self.bridge_to(context)
+        self._sampler = Sampler(context.options, context.prompt_ids)
         self._start_from([*self.bridge.start, *self._spell([*context.prompt_ids, *tree.committed])])
 
-    def commit(self, tokens: Sequence[int]) -> None:
+    def update(self, old_root: Node, tokens: Sequence[int]) -> None:
         """Keep the cache of the subtree that survives."""
-        root, expanded = self._tree.root, self._expanded
-        path = [node for node in root.follow(tokens) if node in expanded]
-        for node, token in zip([root, *path], tokens, strict=False):
+        expanded = self._expanded
+        path = [node for node in old_root.follow(tokens) if node in expanded]
+        for node, token in old_root.verdicts(tokens):
             if node in expanded:
-                self.chance.observe(expanded[node].candidates, token)
+                self.estimator.observe(expanded[node].candidates, token)
         if path:
             end = expanded[path[-1]].end
             own_path = end.path()
@@ -111,19 +102,19 @@ class DraftModel:
         alive = [] if self._pending_ids else [path[-1], *path[-1].descendants()]
         self._expanded = {node: expanded[node] for node in alive if node in expanded}
 
-    def grow(self, choose: Callable[[], Sequence[Node]]) -> bool:
+    def propose(self, demand: Demand) -> bool:
         """Run at most one pass."""
         if len(self._cached_ids) + len(self._pending_ids) > self._window:
             self._start_from(self._cached_ids + self._pending_ids)
-        return self._catch_up() or self._run(choose())
+        return self._catch_up() or self._run(demand.choose_leaves(self.can_expand, self.cost))
 
     def can_expand(self, node: Node) -> bool:
         if node in self._expanded or node.parent not in self._expanded:
             return False
         own_depth = len(self._expanded[node.parent].end.path()) + len(self.bridge.spell(node.token))
         fits = len(self._cached_ids) + own_depth <= self.engine.capacity.context_length
-        length = len(self._tree.committed) + len(node.path())
-        return fits and self._context.wants_guess_after(node.token, length)
+        length = len(self.tree.committed) + len(node.path())
+        return fits and self.context.wants_guess_after(node.token, length)
 
     def forget(self) -> None:
         """Drop the cached tokens, so that the next prompt is computed from its start."""
@@ -135,28 +126,28 @@ class DraftModel:
 
     def _start_from(self, ids: list[int]) -> None:
         """Cut what exceeds the window, by halves of it: refills are rare, and turns cut alike."""
-        head, stride = self._window // _HEAD_SHARE, self._window // 2
+        start, stride = int(self._window * Tuning.START_SHARE), self._window // 2
         num_strides = max(-((self._window - len(ids)) // stride), 0)
-        del ids[head : head + num_strides * stride]
+        del ids[start : start + num_strides * stride]
         num_cached = self.engine.rewind(_SEQUENCE, reusable_length(self._cached_ids, ids))
         self._cached_ids, self._pending_ids = ids[:num_cached], ids[num_cached:]
         self._expanded = {}
 
     def _catch_up(self) -> bool:
-        if self.is_caught_up:
+        if not self.lag:
             return False
         chunk = self._pending_ids[: self.engine.capacity.max_batch]
         del self._pending_ids[: len(chunk)]
         (output,) = self.engine.forward(
-            [SequenceInput(_SEQUENCE, chunk, needs_logits=self.is_caught_up)]
+            [SequenceInput(_SEQUENCE, chunk, needs_logits=not self.lag)]
         )
         self._cached_ids += chunk
-        if self.is_caught_up:
-            self._expand(self._tree.root, output.logits[0], Node(chunk[-1]))
+        if not self.lag:
+            self._expand(self.tree.root, output.logits[0], Node(chunk[-1]))
         return True
 
     def _run(self, leaves: Sequence[Node]) -> bool:
-        capacity, root = self.engine.capacity, self._tree.root
+        capacity, root = self.engine.capacity, self.tree.root
         used = sum(len(self.bridge.spell(one.token)) for one in self._expanded if one is not root)
         room = min(capacity.max_nodes - used, capacity.max_batch)
         nodes: list[Node] = []
@@ -180,12 +171,10 @@ class DraftModel:
 
     def _expand(self, node: Node, logits: Logits, end: Node) -> None:
         """Hang the likely continuations below a node that has been run, likeliest first."""
-        reply = self._tree.committed + [above.token for above in node.path()]
+        reply = self.tree.committed + [above.token for above in node.path()]
         scores = self.bridge.project(logits)
-        scores = self.guide.mask(node, scores) if self.guide else scores
+        if self.tree.allowed:
+            scores = mask(scores, self.tree.allowed(node))
         candidates = Candidates.best_of(scores, self._sampler, reply)
         self._expanded[node] = _Expansion(candidates, end)
-        chances = self.chance.estimate(candidates)
-        for rank, (token, chance) in enumerate(zip(candidates.tokens, chances, strict=True)):
-            if rank == 0 or chance >= _MIN_CONFIDENCE:
-                self._tree.add(node, token, float(chance))
+        self.tree.propose(self, node, self.estimator.estimate(candidates))

@@ -1,90 +1,82 @@
 """The drafter that never waits: its sources grow one tree below the last committed token."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from edgespec._draft.draft_model import DraftModel
-from edgespec._draft.grammar_source import Guide
 from edgespec._draft.tree_policy import Policy, TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
-from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.draft.source import DraftContext, Source
+from edgespec._tuning import DeviceRestTuning, TreeTuning
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.source import CanExpand, Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.wire.block import Block
 
-_MAX_SCOUTED_DEPTH = 64  # leaves the draft model room for side branches
-
 
 class Drafter:
-    """Call `begin`, then `step` for as long as it has work, and `commit` whenever news arrives."""
+    """Runs the device's sources for one reply at a time, and turns their guesses into blocks.
+
+    Call `begin`, then `propose` for as long as it has work, and `update` whenever tokens arrive.
+    """
 
     def __init__(
         self,
-        model: DraftModel | None,
-        retrieval: Retrieval | None = None,
+        sources: Sequence[Source],
+        policy: Policy | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.model = model
-        self.retrieval = retrieval
-        self.policy: Policy = TreePolicy()
+        self.sources = sources
+        self.model = next((one for one in sources if isinstance(one, DraftModel)), None)
+        """Only with its vocabulary does the device know the text of a token."""
+        self.hit_rates = dict.fromkeys(sources, 0.5)
+        """How often each source's best guess has been right lately."""
+        self._policy = policy or TreePolicy()
         self._clock = clock
 
-    @property
-    def num_committed(self) -> int:
-        return len(self._tree.committed)
-
     def begin(
-        self, context: DraftContext, reply: Sequence[int] = (), *, with_model: bool = True
+        self, context: DraftContext, reply: Sequence[int] = (), *, without: Collection[Source] = ()
     ) -> None:
-        self._tree = DraftTree()
-        self._tree.committed += reply
-        model = self.model if with_model else None
-        # The quickest comes first, so that its drafts never wait for another's.
-        self._sources: list[Source] = [one for one in (self.retrieval, model) if one]
-        for source in self._sources:
-            source.begin(context, self._tree)
-        self._guide = None
-        if model and context.grammar:  # without a model, the device knows no token's text
-            self._guide = model.guide = Guide(
-                model.compiler(), context.grammar, context, self._tree
-            )
-        self.policy.begin(self._tree, model.can_expand if model else lambda _: False)
+        self.tree = DraftTree()
+        self.tree.committed += reply
+        self._begun = [source for source in self.sources if source not in without]
+        for source in self._begun:
+            source.begin(context, self.tree)
+        self._policy.begin(self.tree)
 
-    def commit(self, tokens: Sequence[int]) -> None:
-        """Re-root the tree, keeping the subtree that survives."""
-        for source in self._sources:
-            source.commit(tokens)
-        if self._guide:
-            self._guide.commit(tokens)
-        self._tree.commit(*tokens)
-
-    def step(
-        self, timing: DraftTiming, *, is_resting: bool = False, follows_main_line: bool = False
+    def propose(
+        self,
+        timing: DraftTiming,
+        *,
+        resting: Collection[Source] = (),
+        follows_main_line: bool = False,
     ) -> Block | None:
         """Let one source work, and return what to send, if anything. None means no work for now."""
 
-        def choose() -> list[Node]:
-            if not (model := self.model):
-                return []
-            line = self.main_line()[:_MAX_SCOUTED_DEPTH] if follows_main_line else []
-            return [*filter(model.can_expand, line)] or self.policy.to_expand(timing, model.cost)
+        def choose_leaves(can_expand: CanExpand, cost: PassCost) -> list[Node]:
+            line = self.main_line()[: TreeTuning.MAX_MAIN_LINE_DEPTH] if follows_main_line else []
+            return [*filter(can_expand, line)] or self._policy.to_expand(timing, can_expand, cost)
 
-        started = self._clock()
-        awake = (one for one in self._sources if not (is_resting and one is self.model))
-        # Forced text comes first, and no hint leaves before the grammar has seen it.
-        has_worked = self._tend() or any(source.grow(choose) for source in awake)
-        self._tend()
-        nodes = self.policy.to_send(replace(timing, now=timing.now + self._clock() - started))
-        return self._tree.to_block(nodes) if has_worked or nodes else None
+        started, demand = self._clock(), Demand(timing.price, choose_leaves)
+        has_worked = any(source.propose(demand) for source in self._begun if source not in resting)
+        nodes = self._policy.to_send(replace(timing, now=timing.now + self._clock() - started))
+        return self.tree.to_block(nodes) if has_worked or nodes else None
+
+    def update(self, tokens: Sequence[int]) -> None:
+        """Move the root down along committed tokens, keeping the subtree that survives."""
+        old_root, rates = self.tree.root, self.hit_rates
+        self.tree.commit(*tokens)
+        for source in self._begun:
+            source.update(old_root, tokens)
+            for node, token in old_root.verdicts(tokens):
+                if said := node.guesses.get(source):
+                    is_hit = token == max(said, key=said.__getitem__)
+                    rates[source] += (1 - DeviceRestTuning.HIT_MEMORY) * (is_hit - rates[source])
 
     def main_line(self) -> list[Node]:
         """Return the nodes down the likeliest branches."""
-        node, line = self._tree.root, []
+        node, line = self.tree.root, []
         while node.children:
             node = max(node.children.values(), key=lambda child: child.chance)
             line.append(node)
         return line
-
-    def _tend(self) -> bool:
-        return self._guide is not None and self._guide.tend()

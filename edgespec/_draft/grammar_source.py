@@ -1,101 +1,88 @@
-"""A reply's grammar, as the drafter follows it down each branch of its tree."""
+"""A reply's grammar as a source of drafts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
+from edgespec._draft.draft_model import DraftModel
+from edgespec._draft.vocab_bridge import VocabBridge
+from edgespec._tuning import GrammarTuning as Tuning
 from edgespec_engines.grammar.constraint import Constraint, GrammarCompiler
-from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
-from edgespec_protocols.sampling.sampler import Logits
 
-# The text is certain, but the target may split it otherwise, or join its end with what follows.
-_PRIORS = {False: 0.95, True: 0.7}
-_PRIOR_WEIGHT = 10
-_MIN_SURVIVAL = 0.02
-_MAX_DEPTH = 96
-_MAX_TREE_NODES = 768
-
-_vet = lru_cache(maxsize=8)(
-    GrammarCompiler.vet
-)  # it comes from the verifier, and must not crash us
+_vet = lru_cache(maxsize=8)(GrammarCompiler.vet)  # it comes from the verifier, and may crash us
 
 
-@dataclass(frozen=True, slots=True)
-class _State:
+class _State(NamedTuple):
+    """Where the grammar stands after a node."""
+
     constraint: Constraint
-    forced: dict[int, float]
-    """The longest token of the text that must come next, if any, with its chance."""
+    forced: int | None = None
+    """The longest token of the text that must come next, if any must."""
     is_last: bool = False
     """Whether that token ends the forced text."""
 
 
-class Guide:
-    """Drafts forced text without any model, and keeps other sources within the grammar."""
+class GrammarSource(Source):
+    """Proposes the text that the grammar forces, and keeps all other sources within the grammar."""
 
-    def __init__(
-        self, compiler: GrammarCompiler, grammar: str, context: DraftContext, tree: DraftTree
-    ) -> None:
-        self._texts, self._context, self._tree = compiler.texts, context, tree
-        self._records = {key: (_PRIOR_WEIGHT * one, _PRIOR_WEIGHT) for key, one in _PRIORS.items()}
-        """Hits and tries."""
-        self._root = self._settle(compiler.start(_vet(compiler, grammar)).after(*tree.committed))
+    def __init__(self, model: DraftModel) -> None:
+        """It runs no model, but only a model's vocabulary tells the device each token's text."""
+        self._model = model
+        self._bridge: VocabBridge | None = None
+
+    def begin(self, context: DraftContext, tree: DraftTree) -> None:
+        super().begin(context, tree)
         self._states: dict[Node, _State] = {}
+        if context.grammar:
+            if (bridge := self._model.bridge_to(context)) is not self._bridge:
+                texts = [bridge.text_of(token) for token in range(context.vocab_size)]
+                self._bridge, self._compiler = bridge, GrammarCompiler(texts, context.end_tokens)
+            start = self._compiler.start(_vet(self._compiler, context.grammar))
+            self._states[tree.root] = self._read(start.after(*tree.committed))
+            self._outcomes: dict[bool, tuple[int, int]] = {False: (0, 0), True: (0, 0)}
+            """Hits and tries, by whether the token ended the forced text."""
+            tree.allowed = lambda node: self._state_at(node).constraint.allowed
 
-    def commit(self, tokens: Sequence[int]) -> None:
-        """Learn of new tokens. The tree's root moves down to them afterwards."""
+    def propose(self, demand: Demand) -> bool:
+        tree, has_guessed = self.tree, False
+        for node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
+            if not self.context.grammar or tree.num_nodes >= Tuning.MAX_TREE_NODES:
+                break
+            _, forced, is_last = self._state_at(node)
+            if forced is not None and self not in node.guesses:
+                has_guessed |= tree.propose(self, node, {forced: self._chance(is_last)})
+        return has_guessed
+
+    def update(self, old_root: Node, tokens: Sequence[int]) -> None:
+        if not self.context.grammar:
+            return
+        state, root, known = self._states[old_root], self.tree.root, self._states
         for token in tokens:
-            if (state := self._root).forced:
-                hits, tries = self._records[state.is_last]
-                self._records[state.is_last] = hits + (token in state.forced), tries + 1
-            self._root = self._settle(state.constraint.after(token))
-        path = self._tree.root.follow(tokens)
-        alive = path[-1].descendants() if len(path) == len(tokens) else []
-        self._states = {node: self._states[node] for node in alive if node in self._states}
+            if state.forced is not None:
+                hits, tries = self._outcomes[state.is_last]
+                self._outcomes[state.is_last] = hits + (token == state.forced), tries + 1
+            state = self._read(state.constraint.after(token))
+        self._states = {node: known[node] for node in root.descendants() if node in known}
+        self._states[root] = state
 
-    def mask(self, node: Node, logits: Logits) -> Logits:
-        """Where nothing fits, any guess is as good as none."""
-        masked = self._state_at(node).constraint.mask(logits)
-        return masked if masked.max() > -np.inf else logits
-
-    def tend(self) -> bool:
-        """Replace the hints that the grammar knows better than, and return whether it added any."""
-        tree, has_added = self._tree, False
-        stack = [(tree.root, 1.0, 0)]
-        while stack:
-            node, survival, depth = stack.pop()
-            state, hints = self._state_at(node), node.hints or {}
-            forced = state.forced if tree.num_nodes < _MAX_TREE_NODES else {}
-            wanted = forced or {one: hints[one] for one in hints if state.constraint.allowed[one]}
-            if wanted != hints:
-                for token in hints:
-                    node.children[token].chance = node.children[token].claim
-                tree.hint(node, wanted)
-                has_added |= bool(forced)
-            length = len(tree.committed) + depth + 1
-            for token, child in node.children.items() if depth + 1 < _MAX_DEPTH else ():
-                below = survival * child.chance
-                if below >= _MIN_SURVIVAL and self._context.wants_guess_after(token, length):
-                    stack.append((child, below, depth + 1))
-        return has_added
+    def _chance(self, is_last: bool) -> float:
+        hits, tries = self._outcomes[is_last]
+        prior = Tuning.LAST_TOKEN_PRIOR if is_last else Tuning.PRIOR
+        return (hits + Tuning.PRIOR_WEIGHT * prior) / (tries + Tuning.PRIOR_WEIGHT)
 
     def _state_at(self, node: Node) -> _State:
-        if node.parent is None:
-            return self._root
-        if node not in self._states:
+        if node not in self._states and node.parent:
             above = self._state_at(node.parent).constraint
-            self._states[node] = self._settle(above.after(node.token))
+            self._states[node] = self._read(above.after(node.token))
         return self._states[node]
 
-    def _settle(self, constraint: Constraint) -> _State:
-        text, texts = constraint.forced_text(), self._texts
+    def _read(self, constraint: Constraint) -> _State:
+        text, texts = constraint.forced_text(), self._compiler.texts
         tokens = np.flatnonzero(constraint.allowed).tolist() if text else []
-        fitting = [token for token in tokens if texts[token] and text.startswith(texts[token])]
-        if not fitting:
-            return _State(constraint, {})
-        token = max(fitting, key=lambda token: len(texts[token]))
-        is_last = texts[token] == text
-        hits, tries = self._records[is_last]
-        return _State(constraint, {token: hits / tries}, is_last)
+        fitting = (token for token in tokens if texts[token] and text.startswith(texts[token]))
+        token = max(fitting, key=lambda token: len(texts[token]), default=None)
+        return _State(constraint, token, token is not None and texts[token] == text)

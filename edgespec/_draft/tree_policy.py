@@ -5,38 +5,28 @@ the reply does run through it, the verifier's way there is known: each pass take
 have arrived and are worth their price, and one token more. So every node is due for some pass.
 """
 
-import heapq
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 from edgespec._draft.verifier_timing import DraftTiming
+from edgespec._tuning import TreeTuning as Tuning
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.source import CanExpand
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.wire.block import MAX_BLOCK_NODES
 
-# Children that will be late still lead to nodes that are in time, but only after further steps.
-_VALUE_PER_LATE_PASS = 0.7
-# Those that are not due yet can be drafted later, knowing more.
-_VALUE_PER_EARLY_PASS = 0.6
-_MIN_VALUE = 0.002
-# A draft pass costs power, and memory bandwidth that a verifier on the same machine then lacks. So
-# its leaves must be worth this much together, and less on a long link, where all are worth less.
-_MIN_PASS_VALUE = 0.2
-_MIN_PASS_VALUE_PER_DELAY = 0.5  # for each of the verifier's steps that a round trip takes
-# Passes seldom end where they are expected to, so a node is sent if it might come near the price.
-_SENT_SHARE_OF_PRICE = 0.25
-_MIN_SENT_CHANCE = 0.03
-_CHANGE_WORTH_TELLING = 0.1  # once a second source has had its say
 _BLOCK_BYTES = 25
 _NODE_BYTES = 6
 
 
 class Policy(Protocol):
-    def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
+    """Decides what a drafter works on and sends. The benchmark has a second one, for chains."""
+
+    def begin(self, tree: DraftTree) -> None:
         """Start on a reply. The drafter keeps `tree` up to date."""
 
-    def to_expand(self, timing: DraftTiming, cost: PassCost) -> list[Node]:
-        """Return the leaves for the draft model's next pass, if they are worth one."""
+    def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
+        """Return the leaves for a source's next pass, if they are worth one."""
 
     def to_send(self, timing: DraftTiming) -> list[Node]:
         """Return the nodes to send now. Their ancestors go with them."""
@@ -58,29 +48,32 @@ class TreePolicy:
     rejection just as far as one is likely.
     """
 
-    def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
-        self._tree, self._can_expand = tree, can_expand
+    def begin(self, tree: DraftTree) -> None:
+        self._tree = tree
         self._sent_at: dict[Node, float] = {}
         self._told: dict[Node, float] = {}
-        """The confidence with which each was last sent."""
+        """The chance with which each was last sent."""
 
-    def to_expand(self, timing: DraftTiming, cost: PassCost) -> list[Node]:
+    def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
         first_pass, values = timing.first_pass(timing.now + cost.seconds(1)), {}
         for node, survival, _, next_pass in self._forecast(timing):
             num_late = first_pass - next_pass
-            decay = _VALUE_PER_LATE_PASS if num_late > 0 else _VALUE_PER_EARLY_PASS
+            decay = Tuning.VALUE_PER_LATE_PASS if num_late > 0 else Tuning.VALUE_PER_EARLY_PASS
             value = survival * decay ** abs(num_late)
-            if value >= _MIN_VALUE and self._can_expand(node):
+            if value >= Tuning.MIN_VALUE and can_expand(node):
                 values[node] = value
-        leaves = heapq.nlargest(cost.max_size, values, key=values.__getitem__)
-        leaves = leaves[: cost.best_size(map(values.__getitem__, leaves))] if leaves else []
-        least = _MIN_PASS_VALUE * _MIN_PASS_VALUE_PER_DELAY ** (timing.delay_s / timing.pass_s)
+        leaves = cost.best_of(values)
+        discount = Tuning.MIN_PASS_VALUE_PER_DELAY ** (timing.delay_s / timing.pass_s)
+        least = Tuning.MIN_PASS_VALUE * discount
         return leaves if sum(map(values.__getitem__, leaves)) >= least else []
 
     def to_send(self, timing: DraftTiming) -> list[Node]:
-        """What finds no room now is weighed afresh next time, so nothing stale is ever queued."""
+        """Size the next block: the likeliest nodes that are still in time, as far as they fit.
+
+        What finds no room now is weighed afresh next time, so nothing stale is ever queued.
+        """
         first_pass = timing.first_pass(timing.now)
-        floor = max(_SENT_SHARE_OF_PRICE * timing.price, _MIN_SENT_CHANCE)
+        floor = max(Tuning.SENT_SHARE_OF_PRICE * timing.price, Tuning.MIN_SENT_CHANCE)
         forecasts = list(self._forecast(timing))
         sent_at = {
             one.node: self._sent_at[one.node] for one in forecasts if one.node in self._sent_at
@@ -90,7 +83,7 @@ class TreePolicy:
             for one in forecasts
             if one.due_pass >= first_pass
             and (
-                abs(one.node.chance - self._told[one.node]) > _CHANGE_WORTH_TELLING
+                abs(one.node.chance - self._told[one.node]) > Tuning.CHANGE_WORTH_TELLING
                 if one.node in sent_at
                 else one.node.chance >= floor
             )
@@ -116,7 +109,7 @@ class TreePolicy:
         while stack:
             parent, above, due_pass, within_pass, price = stack.pop()
             for node in parent.children.values():
-                if (survival := above * node.chance) < _MIN_VALUE:
+                if (survival := above * node.chance) < Tuning.MIN_VALUE:
                     continue
                 sent_at = self._sent_at.get(node)
                 arrival = soonest if sent_at is None else timing.first_pass(sent_at)

@@ -1,6 +1,5 @@
 """The gateway's routes, as an ASGI application."""
 
-import asyncio
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass
@@ -24,6 +23,7 @@ from edgespec._gateway.guard import Guard
 from edgespec._gateway.requests import Body, ChatBody, TextBody, parse
 from edgespec._gateway.responses import ChatWriter, Json, TextWriter, Writer
 from edgespec_protocols.errors import EdgespecError
+from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire.codec import MAX_PAYLOAD_BYTES
 
 _COMPLETION_TOKENS = 16  # OpenAI's default; raw text seldom comes to an end by itself
@@ -96,7 +96,7 @@ class _Answer:
     writer: Writer
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watcher = asyncio.create_task(self._cancel_on_disconnect(receive))
+        watcher = spawn(self._cancel_on_disconnect(receive), lambda _: self.stream.cancel())
         try:
             async with self.stream:
                 await (await self._respond())(scope, receive, send)

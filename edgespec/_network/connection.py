@@ -13,6 +13,7 @@ from edgespec._network.dial import OPEN_TIMEOUT_S, Address, UnreachableError, di
 from edgespec._network.link_estimator import LinkEstimator
 from edgespec_protocols import errors
 from edgespec_protocols.errors import ProtocolError
+from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire.messages import (
     VERSION,
     ClientMessage,
@@ -31,7 +32,7 @@ _IDLE_KEEPALIVE_S = 10.0  # lets a phone's radio sleep between turns
 
 class Connection:
     target: Welcome
-    verifier_timing: VerifierTiming
+    timing: VerifierTiming
 
     def __init__(self, socket: ClientConnection) -> None:
         self.link = LinkEstimator()
@@ -41,7 +42,8 @@ class Connection:
         self._heard_at = self._loop.time()
         self._outbox: asyncio.Queue[bytes | None] = asyncio.Queue()
         """Frames, and None for a ping."""
-        self._writer = asyncio.create_task(self._write())
+        self._failure: BaseException | None = None
+        self._writer = spawn(self._write(), self._fail)
 
     @classmethod
     async def open(cls, address: Address, digest: bytes | None, session_id: bytes) -> Self:
@@ -77,7 +79,7 @@ class Connection:
         self, on_message: Callable[[ReplyMessage, int], None], is_busy: Callable[[], bool]
     ) -> None:
         """Pass on each message with its size, until the link is lost. Raises what is fatal."""
-        watchdog = asyncio.create_task(self._watch(is_busy))
+        watchdog = spawn(self._watch(is_busy), self._fail)
         try:
             with suppress(ConnectionClosed):
                 while True:
@@ -88,6 +90,8 @@ class Connection:
                     on_message(message, wire_bytes(frame, is_masked=False))
         finally:
             watchdog.cancel()
+        if self._failure:
+            raise self._failure
 
     async def close(self) -> None:
         await self._socket.close()
@@ -97,13 +101,17 @@ class Connection:
         self._writer.cancel()
         self._socket.transport.abort()
 
+    def _fail(self, error: BaseException) -> None:
+        self._failure = error
+        self.abort()
+
     async def _greet(self, digest: bytes | None, session_id: bytes) -> None:
         self.ping()
         self.send(Hello((VERSION,), digest, session_id))
         answer = self._decode(await self._socket.recv())
         if not isinstance(answer, Welcome) or answer.version != VERSION:
             raise ProtocolError("The verifier chose a protocol version that we did not offer.")
-        self.target, self.verifier_timing = answer, VerifierTiming(answer.pass_seconds[0])
+        self.target, self.timing = answer, VerifierTiming(self.link, answer.pass_seconds[0])
 
     def _decode(self, frame: bytes | str) -> object:
         message = self._state.receive(frame)

@@ -12,20 +12,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec._tuning import LinkTuning as Tuning
+
 PACKET_OVERHEAD_BYTES = 40  # TCP and IP
 
 _RATES = np.append(np.inf, np.geomspace(256_000, 250, 41))  # bytes per second, fastest first
 _PING_BYTES = 10
-_NUM_PINGS = 16
-# A slower rate must explain the pings clearly better, or it would be fitted to their noise.
-_SIGNIFICANT_FACTOR = 1.2
-_SIGNIFICANT_S = 0.5
-_PONGS_PER_RISE = 8
-_PING_INTERVAL_S = 0.1
-_PING_SHARE = 0.1  # of a slow uplink
-_STALL_MARGIN_S = 0.2
-_SLOWEST_BYTES_PER_S = 1000
-_DEAD_AFTER_S = 5.0
 
 
 class Ping(NamedTuple):
@@ -44,7 +36,7 @@ class LinkEstimator:
         self._index = 0
         self._num_pongs = 0
         self._busy_until = np.full(len(_RATES), -np.inf)
-        self._residuals: deque[NDArray[np.float64]] = deque(maxlen=_NUM_PINGS)
+        self._residuals: deque[NDArray[np.float64]] = deque(maxlen=Tuning.NUM_PINGS)
         self._unanswered: deque[Ping] = deque()
         self._pinged_at = -math.inf
         self._num_sent_bytes = self._num_delivered_bytes = 0
@@ -70,7 +62,7 @@ class LinkEstimator:
 
     def wants_ping(self, now: float) -> bool:
         ping_s = (_PING_BYTES + PACKET_OVERHEAD_BYTES) / self.uplink_bytes_per_s
-        return now - self._pinged_at >= max(_PING_INTERVAL_S, ping_s / _PING_SHARE)
+        return now - self._pinged_at >= max(Tuning.PING_INTERVAL_S, ping_s / Tuning.PING_SHARE)
 
     def count_ping(self, now: float) -> None:
         self.count_sent(now, _PING_BYTES)
@@ -86,8 +78,8 @@ class LinkEstimator:
         rtts = np.median(residuals, axis=0)
         deviations = np.abs(residuals - rtts)
         spreads = np.where(rtts >= 0, deviations.mean(axis=0), np.inf)
-        margin_s = _SIGNIFICANT_S / len(residuals) ** 2  # some rate fits any two pings exactly
-        self._choose_rate(spreads <= spreads.min() * _SIGNIFICANT_FACTOR + margin_s)
+        margin_s = Tuning.SIGNIFICANT_S / len(residuals) ** 2
+        self._choose_rate(spreads <= spreads.min() * Tuning.SIGNIFICANT_FACTOR + margin_s)
         self.rtt_s = float(rtts[self._index])
         self.jitter_s = 1.48 * float(np.median(deviations[:, self._index]))  # untouched by a stall
 
@@ -108,15 +100,15 @@ class LinkEstimator:
             return False
         ping = self._unanswered[0]
         due_s = float(ping.queues_s[self._index]) + self.rtt_s + 4 * self.jitter_s
-        return now - ping.sent_at > due_s + _STALL_MARGIN_S
+        return now - ping.sent_at > due_s + Tuning.STALL_MARGIN_S
 
     def dead_at(self, heard_at: float) -> float:
         """Return when to give the link up, if nothing more is heard from it."""
         if self.is_answered:
             return math.inf
         ping = self._unanswered[0]
-        upload_s = (ping.num_bytes - self._num_delivered_bytes) / _SLOWEST_BYTES_PER_S
-        return max(ping.sent_at, heard_at) + _DEAD_AFTER_S + 4 * self.rtt_s + upload_s
+        upload_s = (ping.num_bytes - self._num_delivered_bytes) / Tuning.SLOWEST_BYTES_PER_S
+        return max(ping.sent_at, heard_at) + Tuning.DEAD_AFTER_S + 4 * self.rtt_s + upload_s
 
     def _choose_rate(self, fits: NDArray[np.bool_]) -> None:
         """While we keep to the true rate no queue forms, and any faster one fits too. So creep."""
@@ -124,5 +116,5 @@ class LinkEstimator:
         fastest = int(fits.argmax())
         if not fits[self._index]:
             self._index = fastest
-        elif self._num_pongs % _PONGS_PER_RISE == 0:
+        elif self._num_pongs % Tuning.PONGS_PER_RISE == 0:
             self._index = max(self._index - 1, fastest)

@@ -2,11 +2,13 @@
 
 import asyncio
 import copy
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Literal
 
 from edgespec._api.reply import Chunk, Reply
-from edgespec._draft.controller import DraftRequest
+from edgespec._draft.draft_request import DraftRequest
 from edgespec._parsers.reasoning import ReasoningParser
 from edgespec._parsers.tool_calls import ToolCallParser
 from edgespec_protocols.draft.source import DraftContext
@@ -19,6 +21,7 @@ from edgespec_protocols.wire.messages import (
     ChatMessage,
     Commit,
     Finished,
+    FinishReason,
     Generate,
     Logprobs,
     Started,
@@ -37,6 +40,8 @@ Event = Chunk | EdgespecError | None
 
 @dataclass(eq=False, slots=True)
 class Request:
+    """Turns the verifier's messages about one reply into chunks for its listener."""
+
     prompt: Prompt
     options: Options
     listener: Callable[[Event], None]
@@ -44,13 +49,16 @@ class Request:
     asked_at: float
     prompt_ids: tuple[int, ...] = ()
     request_id: int | None = None
-    """On the present channel, once it has been sent there."""
-    job: DraftRequest | None = None
+    """On the present connection, once it has been sent there."""
+    draft: DraftRequest | None = None
     lost_s: float = 0.0
     """The time spent on getting it going again, since its last token."""
     deadline: asyncio.TimerHandle | None = None
     on_predicted_call: Callable[[ToolCall], None] | None = None
     """Hears, perhaps many times, of each call that the reply and its draft spell between them."""
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    """Held while the reply changes, so that any thread can end it between two commits."""
+    is_over: bool = False
     _grammar: str | None = None
     _num_chars: int = 0
     _reasoning: ReasoningParser = field(default_factory=lambda: ReasoningParser("answering"))
@@ -105,26 +113,32 @@ class Request:
 
     def predict_calls(self) -> None:
         """Read on into the draft, for calls."""
-        if self._calls and self.on_predicted_call:
-            job = self.job
-            for call in self._read_on(job.guess(_MIN_CALL_SURVIVAL) if job else "").whole_calls:
+        if self._calls and self.on_predicted_call and not self.is_over:
+            draft = self.draft
+            for call in self._read_on(draft.guess(_MIN_CALL_SURVIVAL) if draft else "").whole_calls:
                 self.on_predicted_call(call)
-            if job:
-                job.follows_main_line = self._read_on(job.guess()).is_calling
+            if draft:
+                draft.follows_main_line = self._read_on(draft.guess()).is_calling
 
     def finish(self, finished: Finished) -> None:
         self._add(finished.text)
         calls = self._calls
         is_calling = finished.reason == "stop" and calls and calls.is_whole
-        self.reply.finish_reason = "tool_calls" if is_calling else finished.reason
+        self.end(None, "tool_calls" if is_calling else finished.reason)
 
-    def end(self, error: EdgespecError | None) -> None:
-        if self.deadline:
-            self.deadline.cancel()
-        self.reply.stats.is_reconnecting = False
-        reasoning, text = self._reasoning.flush()
-        self._deliver(Chunk((self._calls.flush() if self._calls else "") + text, reasoning))
-        self.listener(error)
+    def end(
+        self,
+        error: EdgespecError | None,
+        reason: FinishReason | Literal["tool_calls"] | None = None,
+    ) -> None:
+        """Settle the reply and tell the listener, unless that is done. Any thread may call this."""
+        with self.lock:
+            self.reply.stats.is_reconnecting = False
+            if not self.is_over:
+                self.is_over, self.reply.finish_reason = True, reason
+                reasoning, text = self._reasoning.flush()
+                self._deliver(Chunk((self._calls.flush() if self._calls else "") + text, reasoning))
+                self.listener(error)
 
     def _read_on(self, guess: str) -> ToolCallParser:
         assert self._calls is not None

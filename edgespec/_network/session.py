@@ -9,7 +9,9 @@ import itertools
 import logging
 import random
 import secrets
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Self
 
@@ -17,7 +19,8 @@ import msgspec
 
 from edgespec._api.reply import Chunk, Reply
 from edgespec._api.stats import count_commit, note_link
-from edgespec._draft.controller import DraftController, DraftRequest
+from edgespec._draft.controller import DraftController, describe_draft_failure
+from edgespec._draft.draft_request import DraftRequest
 from edgespec._network.connection import Connection
 from edgespec._network.dial import Address, UnreachableError
 from edgespec._network.request import Event, Prompt, Request
@@ -30,6 +33,7 @@ from edgespec_protocols.errors import (
     RequestError,
 )
 from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire import codec
 from edgespec_protocols.wire.block import Block
 from edgespec_protocols.wire.messages import (
@@ -45,6 +49,7 @@ from edgespec_protocols.wire.messages import (
 
 logger = logging.getLogger("edgespec")
 
+CLOSED = "The client is closed. Make a new one."
 PATIENCE_S = 120
 """Long enough for a daemon to restart and load its model."""
 _MIN_BACKOFF_S = 0.05
@@ -52,7 +57,7 @@ _MAX_BACKOFF_S = 4.0
 
 
 class Session:
-    """Everything here runs on one event loop."""
+    """Holds the open replies, and keeps a connection for them. It runs on one event loop."""
 
     def __init__(
         self,
@@ -65,6 +70,8 @@ class Session:
         self.connection: Connection | None = connection
         self.is_lost = False
         """Whether the verifier that it knew has gone for good."""
+        self.draft_problem: str | None = None
+        """Why replies go without the draft model, if they do."""
         self._address = address
         self._id = session_id
         self._controller = controller
@@ -73,9 +80,10 @@ class Session:
         self._request_ids = itertools.count()
         self._requests: list[Request] = []
         self._has_requests = asyncio.Event()
-        self._tasks = [asyncio.create_task(self._stay_connected())]
+        self._lock = threading.Lock()
+        self._tasks = [spawn(self._stay_connected(), self._give_up)]
         if controller:
-            self._tasks.append(asyncio.create_task(controller.run()))
+            self._tasks.append(spawn(controller.run(), self._stop_drafting))
 
     @classmethod
     async def open(cls, address: Address, controller: DraftController | None) -> Self:
@@ -93,22 +101,20 @@ class Session:
         listener: Callable[[Event], None],
         timeout_s: float | None = None,
     ) -> Request:
-        """Ask for a reply, which fills in as the listener hears of each chunk."""
-        if not self._tasks:
-            raise LinkError("The client is closed. Make a new one.")
-        reply = Reply(options.seed)
-        if self._controller:
-            self._controller.report(reply.stats)
-        request = Request(prompt, options, listener, reply, self._loop.time())
-        # What cannot be sent is refused now, link or no link.
-        codec.encode(request.to_message(0, self.target))
-        if timeout_s is not None:
-            error = ReplyTimeoutError(f"The reply took over {timeout_s:g} s. Allow it more time.")
-            request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
-        reply.stats.is_reconnecting = self.connection is None
-        self._requests.append(request)
-        self._has_requests.set()
-        self._ask(request)
+        """Ask for a reply, which fills in as the listener hears of each chunk.
+
+        Any thread may call this, and `cancel`. Neither waits for the session's loop.
+        """
+        request = Request(prompt, options, listener, Reply(options.seed), self._loop.time())
+        codec.to_payload(request.to_message(0, self.target))  # refused now, link or no link
+        stats = request.reply.stats
+        stats.is_reconnecting, stats.draft_problem = self.connection is None, self.draft_problem
+        if controller := self._controller:
+            controller.report(stats)
+        with self._lock:  # so that whatever gets in is ahead of the loop's closing
+            if not self._tasks:
+                raise LinkError(CLOSED)
+            self._loop.call_soon_threadsafe(self._open, request, timeout_s)
         return request
 
     async def chat(self, prompt: Prompt, options: Options) -> Request:
@@ -126,20 +132,35 @@ class Session:
 
     def cancel(self, request: Request, error: EdgespecError | None = None) -> None:
         """End a request now. What the verifier still sends for it is dropped."""
-        if request in self._requests:
-            if request.request_id is not None:
-                self._send(request, Cancel(request.request_id))
-            request.reply.finish_reason = "cancelled"
-            self._end(request, error)
+        request.end(error, "cancelled")
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._withdraw, request)
 
     async def close(self) -> None:
-        tasks, self._tasks = self._tasks, []
-        self._fail(LinkError("The client is closed. Make a new one."))
+        with self._lock:
+            tasks, self._tasks = self._tasks, []
+        self._fail(LinkError(CLOSED))
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         if self.connection:
             await self.connection.close()
+
+    def _open(self, request: Request, timeout_s: float | None) -> None:
+        if not self._tasks or self._tasks[0].done():
+            return request.end(LinkError(CLOSED))
+        if timeout_s is not None:
+            error = ReplyTimeoutError(f"The reply took over {timeout_s:g} s. Allow it more time.")
+            request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
+        self._requests.append(request)
+        self._has_requests.set()
+        return self._ask(request)
+
+    def _withdraw(self, request: Request, error: EdgespecError | None = None) -> None:
+        if request in self._requests:
+            if request.request_id is not None:
+                self._send(request, Cancel(request.request_id))
+            self._end(request, error)
 
     async def _stay_connected(self) -> None:
         while True:
@@ -148,12 +169,9 @@ class Session:
                 for request in list(self._requests):
                     self._ask(request)
                 await self.connection.listen(self._handle, lambda: bool(self._requests))
-            except EdgespecError as error:
-                self.is_lost = self.connection is None
-                self._fail(error)
             except Exception as error:  # a reply that never ends would be worse
-                logger.exception("The session failed")
-                self._fail(EdgespecError(f"edgespec has a fault: {error!r}. Please report it."))
+                self.is_lost = self.connection is None
+                self._fail(_as_ours(error))
             if self.connection:
                 self.connection.abort()
                 self.connection = None
@@ -218,6 +236,14 @@ class Session:
         request = next((r for r in self._requests if r.request_id == message.request_id), None)
         if request is None:
             return
+        try:
+            with request.lock:
+                if not request.is_over:
+                    self._apply(request, message, num_bytes)
+        except Exception as error:  # the other replies are none the worse for it
+            self._withdraw(request, _as_ours(error))
+
+    def _apply(self, request: Request, message: ReplyMessage, num_bytes: int) -> None:
         assert self.connection is not None
         reply = request.reply
         reply.stats.bytes_down += num_bytes
@@ -230,8 +256,8 @@ class Session:
                 request.check(message, self.target)
                 request.lost_s = 0
                 count_commit(reply.stats, message, self._loop.time() - request.asked_at)
-                if self._controller and request.job:
-                    self._controller.commit(request.job, message)
+                if self._controller and request.draft:
+                    self._controller.commit(request.draft, message)
                 if reply.stats.state in ("resting", "retrieving"):
                     reply.stats.state = "retrieving" if message.num_drafted else "resting"
                 request.commit(message)
@@ -249,33 +275,51 @@ class Session:
 
     def _begin_drafting(self, request: Request, request_id: int, connection: Connection) -> None:
         if self._controller:
-            task, reply = request.to_context(self.target), request.reply
+            context, reply = request.to_context(self.target), request.reply
             send = partial(self._send_block, request, request_id)
-            request.job = DraftRequest(
-                task,
-                list(reply.token_ids),
+            request.draft = DraftRequest(
+                context,
+                [*reply.token_ids],
                 reply.stats,
-                connection.link,
-                connection.verifier_timing,
+                connection.timing,
                 send,
                 request.predict_calls,
             )
-            self._controller.begin(request.job)
+            self._controller.begin(request.draft)
 
     def _send_block(self, request: Request, request_id: int, block: Block) -> int:
         return self._send(request, Draft(request_id, block.pack()))
 
     def _detach(self, request: Request) -> None:
         """The verifier no longer has it, nor any of its drafts."""
-        if self._controller and request.job:
-            self._controller.end(request.job)
-        request.request_id = request.job = None
+        if self._controller and request.draft:
+            self._controller.end(request.draft)
+        request.request_id = request.draft = None
 
     def _end(self, request: Request, error: EdgespecError | None) -> None:
         self._requests.remove(request)
         self._detach(request)
+        if request.deadline:
+            request.deadline.cancel()
         request.end(error)
 
     def _fail(self, error: EdgespecError) -> None:
         for request in list(self._requests):
             self._end(request, error)
+
+    def _give_up(self, error: BaseException) -> None:
+        self.is_lost = True
+        self._fail(_as_ours(error))
+
+    def _stop_drafting(self, error: BaseException) -> None:
+        self._controller, self.draft_problem = None, describe_draft_failure(error)
+        for stats in (request.reply.stats for request in self._requests):
+            stats.state, stats.reason = "resting", "no draft model"
+            stats.draft_problem = self.draft_problem
+
+
+def _as_ours(error: BaseException) -> EdgespecError:
+    if isinstance(error, EdgespecError):
+        return error
+    logger.error("The session met a fault", exc_info=error)
+    return EdgespecError(f"edgespec has a fault: {error!r}. Please report it.")

@@ -1,11 +1,9 @@
 """Background threads: one with an event loop for blocking code to drive, and one for a call."""
 
 import asyncio
-import sys
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from edgespec_protocols.errors import LinkError
@@ -36,18 +34,6 @@ class BackgroundLoop:
             raise LinkError(_CLOSED) from None
         finally:
             future.cancel()
-
-    def call(self, function: Callable[..., None], *args: object) -> None:
-        """Run a function on the loop, if there still is one. Safe even in a finalizer."""
-
-        async def call() -> None:
-            function(*args)
-
-        if threading.current_thread() is self._thread:
-            self._loop.call_soon(function, *args)
-        elif not sys.is_finalizing():  # by then the loop's thread is frozen
-            with suppress(LinkError):
-                self.run(call())
 
     def close(self) -> None:
         with self._lock:

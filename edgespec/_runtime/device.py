@@ -15,8 +15,8 @@ from functools import cache
 from edgespec._draft.controller import DraftController
 from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._network.dial import Address
-from edgespec._network.request import Event, Prompt, Request
 from edgespec._network.session import Session
 from edgespec._runtime.background_loop import BackgroundLoop
 from edgespec._runtime.embedded_verifier import EmbeddedVerifier, check_not_embedded
@@ -26,10 +26,7 @@ from edgespec_engines.machine.cores import default_draft_threads
 from edgespec_engines.machine.gpu import explain_idle_card
 from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, RETRIEVAL, Dtype, EngineName
 from edgespec_engines.models.files import Progress
-from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.errors import ModelError, RequestError
-from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.wire.messages import Welcome
 
 logger = logging.getLogger("edgespec")
 
@@ -67,7 +64,7 @@ class ClientSettings:
 class Device:
     def __init__(self, settings: ClientSettings) -> None:
         """Load the models and connect. On an error, nothing is left running."""
-        self.draft_problem: str | None = None
+        self._draft_problem: str | None = None
         self._settings = settings
         self._draft_threads = settings.draft_threads or default_draft_threads()
         with ExitStack() as resources:
@@ -82,43 +79,19 @@ class Device:
                     resources.callback(model.engine.close)
                     resources.callback(thread.shutdown)  # a running pass must end first
                 controller = DraftController(
-                    Drafter(model, Retrieval()), thread, settings.draft_duty
+                    Drafter(make_sources(model)), thread, settings.draft_duty
                 )
-            self._session = self._loop.run(Session.open(find_address(), controller))
-            if controller and (note := describe_pair(controller.drafter.model, self.target)):
+            self.session = self._loop.run(Session.open(find_address(), controller))
+            self.session.draft_problem = self._draft_problem
+            if controller and (
+                note := describe_pair(controller.drafter.model, self.session.target)
+            ):
                 logger.warning("%s", note)
-            placement = self.target.placement if settings.server is None else None
+            placement = self.session.target.placement if settings.server is None else None
             if placement and (note := explain_idle_card(placement)):
                 logger.warning("%s", note)
-            resources.callback(lambda: self._loop.run(self._session.close()))
+            resources.callback(lambda: self._loop.run(self.session.close()))
             self._resources = resources.pop_all()
-
-    @property
-    def target(self) -> Welcome:
-        return self._session.target
-
-    @property
-    def is_lost(self) -> bool:
-        return self._session.is_lost
-
-    def start(
-        self,
-        prompt: Prompt,
-        options: Options,
-        listener: Callable[[Event], None],
-        timeout_s: float | None,
-    ) -> Request:
-        """The listener is called on the session's thread."""
-
-        async def start() -> Request:
-            request = self._session.start(prompt, options, listener, timeout_s)
-            request.reply.stats.draft_problem = self.draft_problem
-            return request
-
-        return self._loop.run(start())
-
-    def cancel(self, request: Request) -> None:
-        self._loop.call(self._session.cancel, request)
 
     def close(self) -> None:
         self._resources.close()
@@ -153,5 +126,5 @@ class Device:
             return thread.submit(DraftModel.load, model, self._draft_threads).result()
         except Exception as error:  # a broken native library can raise anything
             is_expected = isinstance(error, ModelError)
-            self.draft_problem = str(error) if is_expected else f"It did not load: {error!r}."
+            self._draft_problem = str(error) if is_expected else f"It did not load: {error!r}."
             return None

@@ -41,9 +41,9 @@ class EarlyCalls:
         if is_allowed and epoch is not None and key and key not in self._started:
             self._budget -= 1
             self._records.append(record := EarlyCall(*key, predictor))
-            self._started[key] = _Started(
-                record, epoch, asyncio.create_task(self._runner.run(call))
-            )
+            # Whatever goes wrong in it becomes its result.
+            task = asyncio.create_task(self._runner.run(call))  # noqa: TID251
+            self._started[key] = _Started(record, epoch, task)
 
     def stop_guessing(self) -> None:
         self._budget = 0

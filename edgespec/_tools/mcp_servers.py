@@ -16,6 +16,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from edgespec._tools.tool import Tool, ToolFailedError, ToolLostError
 from edgespec_protocols.errors import LinkError, RequestError
+from edgespec_protocols.tasks import report_failure
 from edgespec_protocols.tools import ToolSpec
 
 _CONNECT_S = 60  # its command may first have to fetch it
@@ -52,10 +53,11 @@ class McpServer:
         listed: asyncio.Future[list[Tool]] = self._loop.create_future()
         # Its log must not reach our terminal, but may say why it did not start.
         with tempfile.TemporaryFile("w+", errors="replace") as log:
-            task = self._task = asyncio.create_task(self._serve(listed, log))
+            task = self._task = asyncio.create_task(self._serve(listed, log))  # noqa: TID251
             either: list[asyncio.Future[Any]] = [listed, task]
             await asyncio.wait(either, timeout=_CONNECT_S, return_when=asyncio.FIRST_COMPLETED)
-            if listed.done():
+            if listed.done():  # from now on, nobody waits for the task
+                report_failure(task, lambda _: self._closing.set())
                 return listed.result()
             cause = (
                 _first_cause(task.exception()) if task.done() else f"no answer in {_CONNECT_S} s"

@@ -5,12 +5,13 @@ hanging below its end. Nodes are those of a `DraftTree` whose root stands for th
 """
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Protocol, Self, runtime_checkable
+from typing import Protocol, Self
 
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
+from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.sampling.sampler import Logits, Sampler
 from edgespec_protocols.tools import ToolSpec
@@ -55,6 +56,8 @@ class SequenceInput:
     """Given this, the output can pick tokens, and logits need not leave their device."""
     reply: Sequence[int] = ()
     """For the sampler: the reply down to the root."""
+    has_head: bool = True
+    """False if the model's head will not draft for this sequence, and so need not read along."""
 
     @property
     def size(self) -> int:
@@ -126,26 +129,6 @@ class Tokenizer(Protocol):
         """Return what a token adds to a reply's text: nothing, if it is a special token."""
 
 
-class Proposal(Protocol):
-    """One block of a DSpark drafter: guesses for the tokens after its anchor."""
-
-    depth: int
-
-    def guess(self, index: int, previous: int) -> tuple[Logits, float | None]:
-        """Return the log-probabilities of a token, given the one before, and any confidence."""
-
-
-@runtime_checkable
-class Proposing(Protocol):
-    """An engine that may have a DSpark drafter beside its model."""
-
-    proposes: bool
-    """Turn this on only while no sequence is cached."""
-
-    def propose(self, sequence: int, anchor: int) -> Proposal:
-        """Guess on from a sequence's trunk and the token after it."""
-
-
 class Engine(Protocol):
     """A loaded model and its KV cache. One thread at a time may use it."""
 
@@ -155,6 +138,10 @@ class Engine(Protocol):
     placement: Placement
     backend: str
     """The build of what runs the model, as far as that bears on its speed."""
+
+    @property
+    def head_source(self) -> Callable[[], Source] | None:
+        """Makes a source that drafts from this model's hidden states, if it has such a head."""
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
         """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.

@@ -29,6 +29,7 @@ from edgespec_protocols.errors import EdgespecError
 from edgespec_protocols.wire.block import Block, BlockNode
 from edgespec_protocols.wire.messages import ChatMessage, Generate
 from edgespec_server.request.request import Request
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 
 _CAPACITY = Capacity(1024, cache_tokens=4096, max_sequences=8, max_nodes=128, max_batch=512)
@@ -93,18 +94,15 @@ class _EagerVerifier(Verifier):
     """Every node looks free to its scheduler, whatever the passes take."""
 
     def __init__(self, engine: Engine, cost: PassCost) -> None:
-        super().__init__(engine, cost)
+        super().__init__(engine, cost, VerifierSettings())
         self.cost = PassCost({1: 1, cost.max_size: 1})
 
 
 def _start(verifier: Verifier, count: int, max_tokens: int) -> list[Request]:
     chat = (ChatMessage("user", "Tell a long story."),)
     message = Generate(0, chat, {"seed": 0, "temperature": 0, "max_tokens": max_tokens})
-    tokenizer, length = verifier.engine.tokenizer, verifier.engine.capacity.context_length
-    requests = [
-        Request(message, tokenizer, length, verifier.calibration.fork(), lambda _: None)
-        for _ in range(count)
-    ]
+    forks = (verifier.calibration.fork() for _ in range(count))
+    requests = [verifier.make_request(message, fork, lambda _: None) for fork in forks]
     for request in requests:
         verifier.submit(request)
     while not all(request.tree.committed for request in requests):

@@ -1,1 +1,1 @@
-"""What the device and the verifier agree on. No sockets, clocks or models live here."""
+"""What the device and the verifier share. No sockets, clocks or models live here."""

@@ -23,7 +23,7 @@ class BusyError(EdgespecError):
 
 
 class ProtocolError(EdgespecError):
-    """The peer sent something that the protocol does not allow."""
+    """The other end sent something that the protocol does not allow."""
 
     code = "protocol"
 

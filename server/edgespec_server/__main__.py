@@ -15,6 +15,7 @@ from edgespec_engines.models.files import Model
 from edgespec_protocols.errors import EdgespecError
 from edgespec_server.daemon.access import Access, Keys
 from edgespec_server.daemon.listener import listen
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 
 
@@ -23,7 +24,7 @@ def main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         model = Model(**settings["model"] | {"path": Path(settings["model"]["path"])})
-        verifier = Verifier.load(model, settings["threads"])
+        verifier = Verifier.load(model, settings["threads"], VerifierSettings())
         asyncio.run(_serve(verifier, settings["api_key"]))
     except EdgespecError as error:
         print(json.dumps({"error": str(error)}), flush=True)

@@ -47,7 +47,7 @@ def make_cases(model):
 
 async def converse(url, rng, cases, deadline, tally):
     while time.monotonic() < deadline:
-        controller = DraftController(Drafter(None, Retrieval()))
+        controller = DraftController(Drafter([Retrieval()]))
         session = await Session.open(Address(url, rng.choice(KEYS)), controller)
         for _ in range(rng.randint(1, 8)):
             await reply(session, rng, *rng.choice(cases), tally)
@@ -59,13 +59,13 @@ async def reply(session, rng, chat, options, truth, tally):
     guesser.begin(None)
     request = session.start(chat, options, events.put_nowait)
     while isinstance(event := await events.get(), Chunk):
-        guesser.commit(event.token_ids)
+        guesser.update(event.token_ids)
         if (luck := rng.random()) < 0.004:
             session.cancel(request)
         elif luck < 0.008 and session.connection:
             session.connection.abort()
         elif luck < 0.3 and request.job:
-            request.job.send(guesser.step(None))
+            request.job.send(guesser.propose(None))
     result = request.reply
     expected = truth[: len(result.token_ids)] if result.finish_reason == "cancelled" else truth
     tally.update(

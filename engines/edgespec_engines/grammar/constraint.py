@@ -14,6 +14,10 @@ from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.wire.messages import MAX_GRAMMAR_CHARS
 
 
+def mask(logits: Logits, allowed: NDArray[np.bool_]) -> Logits:
+    return np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
+
+
 class Constraint:
     """A grammar's state after some tokens. It never changes, so each branch can have its own.
 
@@ -34,9 +38,6 @@ class Constraint:
         """Raise `RequestError` at a dead end."""
         if not self.allowed.any():
             raise refusal(self._matcher.get_error() or "no token fits")
-
-    def mask(self, logits: Logits) -> Logits:
-        return np.where(self.allowed[: len(logits)], logits, np.float32(-np.inf))
 
     def after(self, *tokens: int) -> "Constraint":
         """If the tokens break the grammar, the result is a dead end."""

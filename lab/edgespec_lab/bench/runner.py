@@ -11,19 +11,20 @@ from edgespec._draft.chance_estimator import ChanceEstimator
 from edgespec._draft.controller import DraftController
 from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._network.request import Event
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.draft_alone import draft_alone
 from edgespec_lab.bench.peers import Peer
 from edgespec_lab.bench.plan import DRAFTING_MODES, DSPARK_MODES, baseline_of, is_cold
-from edgespec_lab.bench.records import Results, Run, Trial
+from edgespec_lab.bench.records import Mode, Results, Run, Trial
 from edgespec_lab.bench.stop_and_wait import ChainPolicy, NeverResting, best_chain
 from edgespec_lab.bench.verifier_process import VerifierProcess
 from edgespec_lab.link.relay import connect_over
 from edgespec_lab.link.shape import parse_shape
 from edgespec_lab.sim.traces import trace
 from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.options import Options
@@ -66,48 +67,43 @@ class Bench:
             assert self._rivals.transformers is not None
             reply = self._rivals.transformers(chat, options)
         else:
-            drafter = Drafter(
-                None if trial.mode == "retrieval-only" else self._draft,
-                Retrieval()
-                if trial.mode in ("edgespec", "device-only", "retrieval-only")
-                else None,
-            )
-            length = self._set_up(trial, chat, options, drafter)
+            length = self._set_up(trial, chat, options)
+            policy = ChainPolicy(length, self._draft.can_expand) if length else None
             with ThreadPoolExecutor(1) as thread:
-                controller = (
-                    DraftController(drafter, thread) if trial.mode in DRAFTING_MODES else None
-                )
-                if controller and length:
-                    controller.fallback = NeverResting()
-                return asyncio.run(self._over_link(trial, chat, options, controller, length))
+                controller = DraftController(Drafter(self._sources(trial.mode), policy), thread)
+                if length:
+                    controller.credits[self._draft] = NeverResting(1)
+                drafting = controller if trial.mode in DRAFTING_MODES else None
+                return asyncio.run(self._over_link(trial, chat, options, drafting, length))
         return Run(trial, reply.token_ids, reply.stats, text=reply.text)
 
     def close(self) -> None:
         self._target.close()
 
-    def _set_up(
-        self, trial: Trial, chat: list[ChatMessage], options: Options, drafter: Drafter
-    ) -> int | None:
+    def _sources(self, mode: Mode) -> list[Source]:
+        sources = make_sources(None if mode == "retrieval-only" else self._draft)
+        has_retrieval = mode in ("edgespec", "device-only", "retrieval-only")
+        return [one for one in sources if has_retrieval or not isinstance(one, Retrieval)]
+
+    def _set_up(self, trial: Trial, chat: list[ChatMessage], options: Options) -> int | None:
         """Put both ends into the trial's mode. Returns the chain length, if the mode has one."""
         draft, waits = self._draft, trial.mode == "stop-and-wait"
         cold = is_cold(trial, self._settings)
-        proposes = bool(self._model.dspark) and trial.mode in DSPARK_MODES
+        uses_head = bool(self._model.dspark) and trial.mode in DSPARK_MODES
         cost, context = self._target.configure(
-            chat, options, waits=waits, is_cold=cold, proposes=proposes
+            chat, options, waits=waits, is_cold=cold, uses_head=uses_head
         )
         hits = self._guessed(trial, context) if waits else []
         if cold:
             draft.forget()
         elif trial.mode in DRAFTING_MODES:  # it gets the prompt, as the verifier has it
             draft.begin(context, DraftTree())
-            while draft.grow(tuple):
+            while draft.propose(Demand()):
                 pass
         if waits:
             rtt_s = parse_shape(trial.link).rtt / 1000
-            length = best_chain(hits, cost, draft.cost.seconds(1), rtt_s).length
-            drafter.policy = ChainPolicy(length)
-            return length
-        draft.chance = ChanceEstimator()  # an earlier trial has shown it this very reply
+            return best_chain(hits, cost, draft.cost.seconds(1), rtt_s).length
+        draft.estimator = ChanceEstimator()  # an earlier trial has shown it this very reply
         return None
 
     def _guessed(self, trial: Trial, context: DraftContext) -> Sequence[bool]:

@@ -1,12 +1,13 @@
 """The textbook baseline: draft a chain, send it, and wait for the verdict before drafting again."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from edgespec._draft.rest_reasons import Conditions, Fallback
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.resting import Credit
+from edgespec_protocols.draft.source import CanExpand
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_server.request.request import Request
 from edgespec_server.verify.scheduler import Admitted
@@ -19,14 +20,14 @@ _PATIENCE_S = 60  # only a drafter that has failed takes this long
 class ChainPolicy:
     """Follows the best token down to `length`, and sends nothing until the chain is whole."""
 
-    def __init__(self, length: int) -> None:
-        self._length = length
+    def __init__(self, length: int, can_expand: CanExpand) -> None:
+        self._length, self._can_expand = length, can_expand
 
-    def begin(self, tree: DraftTree, can_expand: Callable[[Node], bool]) -> None:
-        self._tree, self._can_expand = tree, can_expand
+    def begin(self, tree: DraftTree) -> None:
+        self._tree = tree
         self._sent_below = None if tree.committed else tree.root  # the first token gets no drafts
 
-    def to_expand(self, _outlook: DraftTiming, _cost: PassCost) -> list[Node]:
+    def to_expand(self, *_: object) -> list[Node]:
         chain = self._chain()
         return chain[-1:] if chain and not self._is_whole(chain) else []
 
@@ -49,9 +50,11 @@ class ChainPolicy:
         return len(chain) == self._length or not self._can_expand(chain[-1])
 
 
-class NeverResting(Fallback):
-    def update(self, now: float, conditions: Conditions) -> None:
-        """The verifier would wait in vain."""
+class NeverResting(Credit):
+    """For a drafter that the verifier would otherwise wait for in vain."""
+
+    def update(self, now: float, *, is_hopeless: bool = False) -> None:
+        pass
 
 
 class SwitchableVerifier(Verifier):

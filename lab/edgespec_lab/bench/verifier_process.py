@@ -4,11 +4,10 @@ import asyncio
 import multiprocessing
 import os
 import signal
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
-from edgespec_engines.interface import Proposing
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.stop_and_wait import SwitchableVerifier
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -18,6 +17,7 @@ from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_server.daemon.listener import listen
 from edgespec_server.verify.calibration import Calibration
+from edgespec_server.verify.settings import VerifierSettings
 
 
 class VerifierProcess:
@@ -37,11 +37,11 @@ class VerifierProcess:
         *,
         waits: bool,
         is_cold: bool,
-        proposes: bool = False,
+        uses_head: bool = False,
     ) -> tuple[PassCost, DraftContext]:
         """Set the verifier up for a request, while it is idle. Returns its cost curve too."""
         with suppress(OSError):  # receiving reports it
-            self._pipe.send((chat, waits, is_cold, proposes))
+            self._pipe.send((chat, waits, is_cold, uses_head))
         cost, prompt_ids = self._receive()
         return cost, DraftContext(
             prompt_ids, options, len(self._pieces), self._end_tokens, self._pieces
@@ -65,22 +65,27 @@ class VerifierProcess:
 def _main(pipe: Connection, model: Model, threads: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     try:
-        asyncio.run(_serve(pipe, SwitchableVerifier.load(model, threads)))
+        asyncio.run(_serve(pipe, SwitchableVerifier.load(model, threads, VerifierSettings())))
     except EdgespecError as error:
         pipe.send(error)
 
 
 async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
-    async with listen(verifier, "127.0.0.1", 0) as daemon:
-        with suppress(EOFError, OSError):
-            tokenizer = verifier.engine.tokenizer
-            pipe.send((daemon.port, tuple(tokenizer.pieces), tokenizer.end_tokens))
-            while True:
-                chat, verifier.waits, is_cold, proposes = await asyncio.to_thread(pipe.recv)
-                verifier.calibration = Calibration()  # earlier trials showed it this very reply
-                if isinstance(engine := verifier.engine, Proposing) and engine.proposes != proposes:
-                    engine.proposes, is_cold = proposes, True
-                if is_cold:
-                    verifier.forget()
-                pipe.send((verifier.cost, tokenizer.encode_chat(chat)))
-        os._exit(0)  # the parent has gone
+    tokenizer, serving = verifier.engine.tokenizer, AsyncExitStack()
+    port = (await serving.enter_async_context(listen(verifier, "127.0.0.1", 0))).port
+    with suppress(EOFError, OSError):
+        pipe.send((port, tuple(tokenizer.pieces), tokenizer.end_tokens))
+        while True:
+            chat, waits, is_cold, uses_head = await asyncio.to_thread(pipe.recv)
+            if verifier.engine.head_source and uses_head != verifier.settings.uses_head:
+                await serving.aclose()
+                verifier.forget()
+                settings = VerifierSettings(uses_head=uses_head)
+                verifier = SwitchableVerifier(verifier.engine, verifier.cost, settings)
+                await serving.enter_async_context(listen(verifier, "127.0.0.1", port))
+            verifier.waits = waits
+            verifier.calibration = Calibration()  # earlier trials showed it this very reply
+            if is_cold:
+                verifier.forget()
+            pipe.send((verifier.cost, tokenizer.encode_chat(chat)))
+    os._exit(0)  # the parent has gone

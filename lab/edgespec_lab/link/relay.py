@@ -14,6 +14,7 @@ from edgespec._network.dial import Address, UnreachableError
 from edgespec._network.link_estimator import PACKET_OVERHEAD_BYTES
 from edgespec._network.session import Session
 from edgespec_lab.link.shape import LinkShape
+from edgespec_protocols.tasks import spawn
 
 _PACKET_BYTES = 1400
 _STALL_S = (0.3, 1.7)
@@ -44,6 +45,7 @@ async def relay(
 ) -> AsyncIterator[int]:
     """Yield a local port that leads to `port` over a link of that shape."""
     connections: list[asyncio.Task[None]] = []
+    failures: list[BaseException] = []
 
     async def join(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, number: int) -> None:
         with closing(writer), suppress(OSError):
@@ -53,7 +55,7 @@ async def relay(
                 await path.carry((reader, far_writer, shape.up), (far_reader, writer, shape.down))
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        connections.append(asyncio.create_task(join(reader, writer, len(connections))))
+        connections.append(spawn(join(reader, writer, len(connections)), failures.append))
 
     with closing(await asyncio.start_server(accept, "127.0.0.1", 0)) as server:
         try:
@@ -62,6 +64,8 @@ async def relay(
             for connection in connections:
                 connection.cancel()
             await asyncio.gather(*connections, return_exceptions=True)
+    if failures:  # they would have passed for faults of the link
+        raise failures[0]
 
 
 Direction = tuple[asyncio.StreamReader, asyncio.StreamWriter, float]

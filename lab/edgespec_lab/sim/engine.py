@@ -58,7 +58,10 @@ class _Place(NamedTuple):
 
 
 class TraceEngine:
+    """An `Engine` that stands in for the target or for the draft model."""
+
     name = "trace"
+    head_source = None
     backend = "simulated"
     placement = Placement("simulated", "no device", "no precision")
 

@@ -17,6 +17,7 @@ from edgespec_lab.sim.traces import Table, Traces
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_server.daemon.listener import listen
 from edgespec_server.request.request import Request
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import MAX_BATCH, MAX_SEQUENCES, Verifier
 
 
@@ -51,7 +52,7 @@ class World:
         )
         engine = self._engine(capacity, table, is_draft=False)
         self.verifier = Verifier(
-            engine, to_cost(table, MAX_BATCH), None, fingerprint, self._loop.time
+            engine, to_cost(table, MAX_BATCH), VerifierSettings(), fingerprint, self._loop.time
         )
         daemon = listen(self.verifier, "127.0.0.1", self._port, start_worker=_LoopWorker)
         self._port = (await self._daemon.enter_async_context(daemon)).port
@@ -72,7 +73,7 @@ class World:
         model = DraftModel(
             self._engine(capacity, table, is_draft=True), to_cost(table), self._loop.time
         )
-        drafter = Drafter(model, clock=self._loop.time)  # traces hold no text to retrieve
+        drafter = Drafter([model], clock=self._loop.time)  # traces hold no text to retrieve
         controller = DraftController(drafter, duty=self._setup.draft_duty) if drafts else None
         return connect_over(self._port, self._setup.link, seed, controller)
 
@@ -86,12 +87,14 @@ class World:
 class _LoopWorker:
     """Steps the verifier as the daemon's thread does, in a way that the virtual loop can time."""
 
-    is_healthy = True
-
     def __init__(self, verifier: Verifier) -> None:
         self.verifier = verifier
         self._has_work = asyncio.Event()
-        self._task = asyncio.create_task(self._run())
+        self._task = asyncio.create_task(self._run())  # noqa: TID251 (`stop` raises its failure)
+
+    @property
+    def is_healthy(self) -> bool:
+        return not self._task.done()
 
     def submit(self, request: Request) -> None:
         self.verifier.submit(request)

@@ -80,8 +80,8 @@ class Trainee(nn.Module):
         """Return the loss of some blocks, at random anchors."""
         anchors = torch.randperm(len(answer.top_tokens), device=answer.tokens.device)
         blocks = self.run(answer, anchors[:_MAX_ANCHORS])
-        logits, trust = self.model.refine(blocks.logits, blocks.hidden, blocks.previous)
-        assert trust is not None
+        logits, confidence_logits = self.model.refine(blocks.logits, blocks.hidden, blocks.previous)
+        assert confidence_logits is not None
         columns = self.columns[answer.top_tokens[blocks.places]]
         logprobs = logits.float().log_softmax(-1).gather(2, columns.clamp(min=0)) * (columns >= 0)
         # One minus the total variation, as far as the target's likeliest tokens go.
@@ -93,7 +93,7 @@ class Trainee(nn.Module):
             + _L1_WEIGHT * 2 * (1 - shared)
             + _CONFIDENCE_WEIGHT
             * binary_cross_entropy_with_logits(
-                trust, shared.detach().clamp(max=1), reduction="none"
+                confidence_logits, shared.detach().clamp(max=1), reduction="none"
             )
         )
         depths = torch.arange(losses.shape[1], device=losses.device)

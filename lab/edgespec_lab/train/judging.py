@@ -6,13 +6,13 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from edgespec_engines.backends.torch.dspark.head import BlockProposal
+from edgespec_engines.backends.torch.dspark.head import HeadOutput
+from edgespec_engines.backends.torch.dspark.source import DSparkSource
 from edgespec_lab.train.answers import Answer, Answers
 from edgespec_lab.train.dspark import Blocks, Trainee
+from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Sampler
-from edgespec_server.verify.local_drafter import grow
 
 NUM_NODES = 8
 _MAX_ANSWERS = 200
@@ -25,18 +25,20 @@ _NUM_BINS = 15
 def fit_temperatures(trainee: Trainee, answers: Answers) -> list[float]:
     model, rows = trainee.model, []
     for answer, blocks in _run_all(trainee, answers):
-        logits, trust = model.refine(blocks.logits, blocks.hidden, blocks.previous)
-        assert trust is not None
+        logits, confidence_logits = model.refine(blocks.logits, blocks.hidden, blocks.previous)
+        assert confidence_logits is not None
         hits = logits.argmax(-1) == trainee.columns[answer.top_tokens[blocks.places, 0]]
-        rows.append(torch.stack((trust, hits, blocks.is_inside)).cpu())
-    trust, hits, is_inside = torch.cat(rows, dim=1)
-    return scale_sequentially(trust, hits.cumprod(1), is_inside.bool())
+        rows.append(torch.stack((confidence_logits, hits, blocks.is_inside)).cpu())
+    confidence_logits, hits, is_inside = torch.cat(rows, dim=1)
+    return scale_sequentially(confidence_logits, hits.cumprod(1), is_inside.bool())
 
 
-def scale_sequentially(trust: Tensor, survived: Tensor, is_inside: Tensor) -> list[float]:
+def scale_sequentially(
+    confidence_logits: Tensor, survived: Tensor, is_inside: Tensor
+) -> list[float]:
     """Sequential Temperature Scaling: left to right, make the product of confidences come true."""
-    temperatures, above = [], torch.ones(len(trust))
-    for logits, outcomes, kept in zip(trust.T, survived.T, is_inside.T, strict=True):
+    temperatures, above = [], torch.ones(len(confidence_logits))
+    for logits, outcomes, kept in zip(confidence_logits.T, survived.T, is_inside.T, strict=True):
         products = above * torch.sigmoid(logits / _TEMPERATURES[:, None])
         errors = torch.stack([_calibration_error(one[kept], outcomes[kept]) for one in products])
         best = int(errors.argmin()) if kept.any() else len(_TEMPERATURES) // 2
@@ -55,25 +57,29 @@ def tokens_per_pass(trainee: Trainee, answers: Answers) -> dict[str, float]:
         for shape in num_passes:
             done = 1
             while done < len(reply):
-                proposal = BlockProposal(trainee.model, blocks.hidden[done], blocks.logits[done])
+                output = HeadOutput(trainee.model, blocks.hidden[done], blocks.logits[done])
                 count = _accepted_of_tree if shape == "tree" else _accepted_of_chain
-                done += 1 + count(proposal, reply[done - 1], reply[done:])
+                done += 1 + count(output, reply[done - 1], reply[done:])
                 num_passes[shape] += 1
     return {shape: num_tokens / max(count, 1) for shape, count in num_passes.items()}
 
 
-def _accepted_of_tree(proposal: BlockProposal, anchor: int, rest: list[int]) -> int:
+def _accepted_of_tree(output: HeadOutput, anchor: int, rest: list[int]) -> int:
     tree = DraftTree()
     tree.commit(anchor)
-    grow(tree, proposal, Sampler(Options(seed=0, temperature=0), []), floor=0.05)
+    source = DSparkSource(lambda *_: output)
+    source.begin(
+        DraftContext([], Options(seed=0, temperature=0), vocab_size=0, end_tokens=()), tree
+    )
+    source.propose(Demand(price=0.05))
     scored = {node for _, node in islice(tree.by_survival(), NUM_NODES)}
     return len(scored.intersection(tree.root.follow(rest)))
 
 
-def _accepted_of_chain(proposal: BlockProposal, anchor: int, rest: list[int]) -> int:
-    pairs = list(zip([anchor, *rest], rest, strict=False))[: min(proposal.depth, NUM_NODES)]
+def _accepted_of_chain(output: HeadOutput, anchor: int, rest: list[int]) -> int:
+    pairs = list(zip([anchor, *rest], rest, strict=False))[: min(output.depth, NUM_NODES)]
     misses = (
-        n for n, (one, token) in enumerate(pairs) if proposal.guess(n, one)[0].argmax() != token
+        n for n, (one, token) in enumerate(pairs) if output.guess(n, one)[0].argmax() != token
     )
     return next(misses, len(pairs))
 

@@ -1,19 +1,14 @@
 """Finding the earlier text that a reply is repeating, at a fixed cost per token.
 
 A few cursors follow the places where the latest tokens have occurred before. One that has matched
-for long survives a mismatch with some credit, so a copy is picked up again right after an edit.
+for long carries some strength over a mismatch, so a copy is picked up again right after an edit.
 """
 
 import heapq
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-_GRAM_LENGTHS = (1, 2, 4)
-_PLACES_PER_GRAM = 3
-_NUM_CURSORS = 8
-_MIN_EDIT_STRENGTH = 8
-_MAX_CREDIT = 32
-_MAX_SKIPPED = 6
+from edgespec_protocols.draft.tuning import MatchTuning as Tuning
 
 
 class Cursor(NamedTuple):
@@ -21,16 +16,16 @@ class Cursor(NamedTuple):
     """Where in the text the token is that it expects next."""
     run: int
     """How many tokens it has matched in a row."""
-    credit: int
+    carried: int
     """What is left of its runs before that."""
 
     @property
     def strength(self) -> int:
-        return self.run + self.credit
+        return self.run + self.carried
 
     @property
     def is_copying(self) -> bool:
-        return self.strength >= _MIN_EDIT_STRENGTH
+        return self.strength >= Tuning.MIN_EDIT_STRENGTH
 
 
 class Match(NamedTuple):
@@ -47,7 +42,7 @@ class Matcher:
         self._places: dict[tuple[int, ...], tuple[int, ...]] = {}
         for token in tokens:
             self._index(token)
-        tail = tuple(self.tokens[-_GRAM_LENGTHS[-1] :])
+        tail = tuple(self.tokens[-Tuning.GRAM_LENGTHS[-1] :])
         self.match = self._settle(tail, ())
         """That at the end of the text."""
 
@@ -58,40 +53,43 @@ class Matcher:
     def advance(self, match: Match, token: int) -> Match:
         """Return the state after one more token, which need not be in the text."""
         moved = [
-            Cursor(place + 1, run + 1, credit)
-            for place, run, credit in match.cursors
+            Cursor(place + 1, run + 1, carried)
+            for place, run, carried in match.cursors
             if self.tokens[place] == token
         ]
         if match.cursors and self.tokens[(best := match.cursors[0]).place] != token:
             moved += self._past_edit(best, token)
-        return self._settle((*match.tail, token)[-_GRAM_LENGTHS[-1] :], moved)
+        return self._settle((*match.tail, token)[-Tuning.GRAM_LENGTHS[-1] :], moved)
 
     def _past_edit(self, cursor: Cursor, token: int) -> Iterator[Cursor]:
         if cursor.is_copying:
-            place, credit = cursor.place, min(cursor.strength * 3 // 4, _MAX_CREDIT)
+            place, carried = cursor.place, min(cursor.strength * 3 // 4, Tuning.MAX_CARRIED)
             # The first strange token replaces one, and any more are inserted.
-            yield Cursor(place + bool(cursor.run), 0, credit)
-            ahead = self.tokens[place : place + _MAX_SKIPPED + 1]
+            yield Cursor(place + bool(cursor.run), 0, carried)
+            ahead = self.tokens[place : place + Tuning.MAX_SKIPPED + 1]
             if token in ahead:
-                yield Cursor(place + ahead.index(token) + 1, 1, credit)
+                yield Cursor(place + ahead.index(token) + 1, 1, carried)
 
     def _settle(self, tail: tuple[int, ...], moved: Iterable[Cursor]) -> Match:
         found = (
             Cursor(place, min(length, len(tail)), 0)
-            for length in _GRAM_LENGTHS
+            for length in Tuning.GRAM_LENGTHS
             for place in self._places.get(tail[-length:], ())
         )
         ranked = sorted((*found, *moved), key=_rank)
         best = {cursor.place: cursor for cursor in ranked if cursor.place < len(self.tokens)}
-        return Match(tail, tuple(heapq.nlargest(_NUM_CURSORS, best.values(), key=_rank)))
+        return Match(tail, tuple(heapq.nlargest(Tuning.NUM_CURSORS, best.values(), key=_rank)))
 
     def _index(self, token: int) -> None:
         """A gram is listed once a token follows it."""
         place = len(self.tokens)
-        for length in _GRAM_LENGTHS:
+        for length in Tuning.GRAM_LENGTHS:
             if length <= place:
                 gram = tuple(self.tokens[-length:])
-                self._places[gram] = (*self._places.get(gram, ())[1 - _PLACES_PER_GRAM :], place)
+                self._places[gram] = (
+                    *self._places.get(gram, ())[1 - Tuning.PLACES_PER_GRAM :],
+                    place,
+                )
         self.tokens.append(token)
 
 

@@ -1,14 +1,15 @@
 """How long a pass takes by its number of tokens, and so how many are worth putting in."""
 
+import heapq
 import math
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Mapping
+from typing import TypeVar
 
 import numpy as np
 
-_DRIFT_RATE = 0.25
-_SHAPE_RATE = 0.1
-_NEIGHBOURHOOD = 0.1  # sizes within this fraction of each other learn from each other
+from edgespec_protocols.draft.tuning import CostTuning as Tuning
+
+T = TypeVar("T")
 
 
 class PassCost:
@@ -46,10 +47,11 @@ class PassCost:
     def observe(self, size: int, seconds: float) -> None:
         """Correct the curve by a pass that has just run. One stall moves it only a little."""
         error = math.log(min(max(seconds / self.seconds(size), 0.5), 2))
-        is_near = np.abs(self._sizes - size) <= _NEIGHBOURHOOD * size
-        self._seconds *= np.exp(error * (_DRIFT_RATE + _SHAPE_RATE * is_near))
+        is_near = np.abs(self._sizes - size) <= Tuning.NEIGHBOURHOOD * size
+        self._seconds *= np.exp(error * (Tuning.DRIFT_RATE + Tuning.SHAPE_RATE * is_near))
 
-    def best_size(self, gains: Iterable[float]) -> int:
-        """Given what each next token would gain, return the size that gains most per second."""
-        totals = np.cumsum(list(islice(gains, self.max_size)))
-        return int(np.argmax(totals / self._seconds[: len(totals)])) + 1
+    def best_of(self, values: Mapping[T, float]) -> list[T]:
+        """Return the most valuable candidates, as many as gives one pass most value per second."""
+        best = heapq.nlargest(self.max_size, values, key=values.__getitem__)
+        rates = np.cumsum([values[one] for one in best]) / self._seconds[: len(best)]
+        return best[: rates.argmax() + 1] if best else []

@@ -1,11 +1,21 @@
-"""What it takes to be a source of drafts. Any number of sources grow one tree."""
+"""What it takes to be a source of drafts, on the device or on the verifier.
 
-from collections.abc import Callable, Collection, Sequence
+A reply goes round four stages. Sources *propose* guesses, which all hang in one tree. The target
+*scores* some of them in a pass, and *samples* its own tokens. Then the sources *update* by those.
+The two middle stages are the verifier's, so nothing that a source does can change a token.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
+from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.sampling.options import Options
+
+CanExpand = Callable[[Node], bool]
+"""Says whether a source is able to guess below a node, and has not yet done so."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,17 +37,61 @@ class DraftContext:
         return token not in self.end_tokens and (limit is None or reply_length + 1 < limit)
 
 
-class Source(Protocol):
-    """Each keeps its own record of hits, and states its chances by it."""
+class Demand(NamedTuple):
+    """What the side that runs a source wants of it just now."""
+
+    price: float = 0
+    """The survival that a node needs to be worth its place in a pass."""
+    choose_leaves: Callable[[CanExpand, PassCost], Sequence[Node]] = lambda *_: ()
+    """For a source that pays for each node that it expands: returns those that are worth it."""
+    sequence: int = 0
+    """On the verifier: where the target caches the reply. A head reads its hidden states there."""
+
+
+class Source(ABC):
+    """Guesses how a reply goes on, and states the chance of each guess by its own record.
+
+    A subclass needs only `propose`. docs/extending.md has an example.
+    """
+
+    trust = 0.0
+    """The share of its own chance that a guess keeps, whatever others say. See pooling.py."""
+    is_free = True
+    """Whether its work takes next to no time. Any other source rests unless it pays: resting.py."""
+    cost_s = 0.0
+    """The least that a proposal takes, if that is known beforehand."""
+
+    @property
+    def lag(self) -> int:
+        """How many tokens it must still read before it can guess. Until then it is not judged."""
+        return 0
 
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
         """Start on a reply, of which `tree` may have committed some."""
+        self.context, self.tree = context, tree
 
-    def commit(self, tokens: Sequence[int]) -> None:
-        """Learn of new tokens. The tree's root moves down to them afterwards."""
+    @abstractmethod
+    def propose(self, demand: Demand) -> bool:
+        """Do one short piece of work, and return whether there was any.
 
-    def grow(self, choose: Callable[[], Sequence[Node]]) -> bool:
-        """Do one short piece of work on the tree, and return whether there was any.
-
-        A source whose guesses take time lets `choose` say which leaves are worth it.
+        Guesses go to `self.tree.propose`, below the root or below the nodes of any source.
         """
+
+    def update(self, old_root: Node, tokens: Sequence[int]) -> None:  # noqa: B027
+        """Learn of committed tokens, along which the tree's root has just left `old_root`."""
+
+    def likely_nodes(self, min_survival: float, max_depth: int) -> Iterator[Node]:
+        """Yield the root, and then the nodes that are worth guessing below, likeliest first.
+
+        What the caller proposes below one of them is walked too, down to guesses at `max_depth`.
+        """
+        lengths = {self.tree.root: len(self.tree.committed)}
+        yield self.tree.root
+        for survival, node in self.tree.by_survival(max_depth=max_depth - 1):
+            if survival < min_survival:
+                return
+            if node.parent in lengths:
+                length = lengths[node.parent] + 1
+                if self.context.wants_guess_after(node.token, length):
+                    lengths[node] = length
+                    yield node

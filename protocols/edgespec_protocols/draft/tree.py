@@ -4,31 +4,39 @@ The drafter grows one, and the verifier rebuilds its own from the blocks that ar
 """
 
 import heapq
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+import numpy as np
+from numpy.typing import NDArray
+
+from edgespec_protocols.draft.pooling import Chances, Guesser, pool
 from edgespec_protocols.wire.block import Block, BlockNode
 
 MAX_TREE_NODES = 2048
 
-_MIN_CHANCE = 0.004  # the wire's smallest step
-_MIN_PROPOSED_SHARE = 0.5
+
+class _Device:
+    """On the verifier, the one source that stands for all those of the device."""
+
+    trust = 1.0
+
+
+_DEVICE = _Device()
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A guess at the token that follows its parent."""
+
     token: int
     chance: float = 1.0
+    """That the target picks this token, given that it picks the parent. Pooled over the sources."""
     parent: "Node | None" = field(default=None, repr=False)
     children: "dict[int, Node]" = field(default_factory=dict, repr=False)
-    claim: float = field(default=0.0, repr=False)
-    """Its confidence before any hints are mixed in."""
-    hints: Mapping[int, float] | None = field(default=None, repr=False)
-    """The chances that a second source gives to some of its children."""
-    proposals: Mapping[int, float] = field(default_factory=dict, repr=False)
-    """Those that a model beside the target gives."""
+    guesses: dict[Guesser, dict[int, float]] = field(default_factory=dict, repr=False)
+    """The chances that each source has given to its children."""
 
     def path(self) -> "list[Node]":
         """Return the nodes from the root's child down to this one. The root's path is empty."""
@@ -47,6 +55,10 @@ class Node:
             path.append(path[-1].children[token])
         return path[1:]
 
+    def verdicts(self, tokens: Sequence[int]) -> "Iterator[tuple[Node, int]]":
+        """Yield this node and those that `tokens` run through, each with the token after it."""
+        return zip([self, *self.follow(tokens)], tokens, strict=False)
+
     def descendants(self) -> "list[Node]":
         """Return every node below this one, parents first."""
         nodes = list(self.children.values())
@@ -55,67 +67,49 @@ class Node:
         return nodes
 
 
-Chances = Callable[[Node, int], Iterable[float]]
+Correction = Callable[[Node, int], Iterable[float]]
 """From a node and the depth of its children to the chance of each child."""
 
 
-def _as_claimed(parent: Node, _depth: int) -> Iterable[float]:
+def _uncorrected(parent: Node, _depth: int) -> Iterable[float]:
     return (child.chance for child in parent.children.values())
 
 
-def _mix(parent: Node) -> None:
-    """Settle the children's confidences, if there are hints as well as claims.
-
-    A hint raises its token to the mean of both log-odds, so either source can cast doubt on it.
-    It never lowers a claim: a model has seen all that a weak hint goes by. A proposal is a hint
-    from another model, which may be the better one, so no claim can take more than half of it.
-    """
-    hints, proposals, children = parent.hints or {}, parent.proposals, parent.children
-    if not (hints or proposals):
-        return
-    pooled = {one: max(hints.get(one, 0), proposals.get(one, 0)) for one in (*hints, *proposals)}
-    if any(child.claim for child in children.values()):
-        for token, chance in pooled.items():
-            claim = children[token].claim
-            odds = math.sqrt(_odds(chance) * _odds(claim))
-            least = _MIN_PROPOSED_SHARE * proposals.get(token, 0)
-            pooled[token] = max(claim, odds / (1 + odds), least)
-    claimed = sum(children[token].claim for token in pooled)
-    scale = max(1 - sum(pooled.values()), 0) / max(1 - claimed, _MIN_CHANCE)
-    for token, child in children.items():
-        child.chance = pooled.get(token, min(scale, 1) * child.claim)
-
-
-def _odds(chance: float) -> float:
-    return max(chance, _MIN_CHANCE) / max(1 - chance, _MIN_CHANCE)
+def _settle(parent: Node) -> None:
+    chances = pool(parent.guesses)
+    for token, child in parent.children.items():
+        child.chance = chances.get(token, 0)
 
 
 class DraftTree:
+    """A reply so far, and all guesses at how it goes on."""
+
     def __init__(self) -> None:
         self.committed: list[int] = []
         """The reply so far."""
         self.root = Node(token=-1)
         self.num_nodes = 0
+        self.allowed: Callable[[Node], NDArray[np.bool_]] | None = None
+        """If a source follows the reply's grammar: which tokens may come after a node."""
+
+    def propose(self, source: Guesser, parent: Node, chances: Chances) -> bool:
+        """Hang a source's legal guesses below `parent`, in place of its earlier ones there.
+
+        Returns whether there were any.
+        """
+        mask = self.allowed(parent) if self.allowed and chances else None
+        legal = {token: one for token, one in chances.items() if mask is None or mask[token]}
+        parent.guesses[source] = legal
+        for token in legal:
+            self._child(parent, token)
+        _settle(parent)
+        return bool(legal)
 
     def add(self, parent: Node, token: int, chance: float) -> Node:
-        """Hang a guess below `parent`, or update the confidence of the same guess."""
-        node = self._claim(parent, token, chance)
-        _mix(parent)
+        """Hang one guess below `parent`, as if the device had sent it."""
+        node = self._receive(parent, token, chance)
+        _settle(parent)
         return node
-
-    def hint(self, parent: Node, chances: Mapping[int, float]) -> None:
-        """Hang the guesses of a second source below `parent`. Their chances sum to at most 1."""
-        parent.hints = chances
-        for token in chances:
-            self._child(parent, token)
-        _mix(parent)
-
-    def propose(self, parent: Node, chances: Mapping[int, float]) -> None:
-        """As `hint`, for a model beside the target. These replace its earlier guesses there."""
-        parent.proposals = chances
-        for token in chances:
-            self._child(parent, token)
-        _mix(parent)
 
     def commit(self, *tokens: int) -> None:
         """Move the root down to the last of `tokens`. What was drafted below it stays."""
@@ -126,7 +120,7 @@ class DraftTree:
         self.num_nodes = len(self.root.descendants())
 
     def by_survival(
-        self, chances: Chances = _as_claimed, max_depth: int = MAX_TREE_NODES
+        self, chances: Correction = _uncorrected, max_depth: int = MAX_TREE_NODES
     ) -> Iterator[tuple[float, Node]]:
         """Yield each node with the chance that the reply runs through it, likeliest first.
 
@@ -167,16 +161,15 @@ class DraftTree:
                 place = self._place(above + 1)
             elif isinstance(above, Node) and token < vocab_size:
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
-                place = self._claim(above, token, chance) if has_room else None
+                place = self._receive(above, token, chance) if has_room else None
             places.append(place)
         for above in {place.parent for place in places if isinstance(place, Node)}:
             if above:  # once each, or a wide tree would cost the square of its width
-                _mix(above)
+                _settle(above)
 
-    def _claim(self, parent: Node, token: int, chance: float) -> Node:
-        node = self._child(parent, token)
-        node.claim = node.chance = chance
-        return node
+    def _receive(self, parent: Node, token: int, chance: float) -> Node:
+        parent.guesses.setdefault(_DEVICE, {})[token] = chance
+        return self._child(parent, token)
 
     def _child(self, parent: Node, token: int) -> Node:
         if token not in parent.children:

@@ -1,9 +1,9 @@
 """The messages of the wire protocol. docs/protocol.md is the specification.
 
 Each is a msgpack array: its tag, then its fields in order. A later release may only append fields
-that have defaults, since older peers skip what they do not know.
+that have defaults, since older releases skip what they do not know.
 
-A byte of msgpack can become a whole Python object, so whatever a peer can repeat has a bound.
+A byte of msgpack can become a whole Python object, so whatever a sender can repeat has a bound.
 """
 
 from collections.abc import Sequence
@@ -16,6 +16,7 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 MAX_CONTEXT_LENGTH = 2**21
 MAX_ERROR_CHARS = 4096
 MAX_GRAMMAR_CHARS = 2**19
+MAX_MESSAGES = 4096
 MAX_TOOL_CALLS = 1024
 
 Count = Annotated[int, Meta(ge=0, le=2**32 - 1)]

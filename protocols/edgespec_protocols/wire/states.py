@@ -87,8 +87,15 @@ class ProtocolState:
         return frame
 
     def receive(self, frame: bytes | str) -> Message | None:
-        """Return the message, or None if it came too late to matter. May raise `ProtocolError`."""
-        message = codec.decode(frame)
+        """Return the message, or None if it came too late to matter. May raise `ProtocolError`.
+
+        After an `UnreadableRequestError` the connection can go on, and that request is open.
+        """
+        try:
+            message = codec.decode(frame)
+        except codec.UnreadableRequestError as error:
+            self._advance(Generate(error.request_id, (), {}))
+            raise
         if _sender(message) is self._role:
             raise ProtocolError(f"Only a {self._role.value} may send {_name(message)}.")
         has_ended = self._advance(message) is State.ENDED
@@ -96,12 +103,14 @@ class ProtocolState:
 
     def _advance(self, message: Message) -> State:
         if isinstance(message, Hello | Welcome | Fatal) or self._state is not State.OPEN:
-            self._state = _step(CONNECTION_TRANSITIONS, self._state, message, "the connection")
+            self._state = _transition(
+                CONNECTION_TRANSITIONS, self._state, message, "the connection"
+            )
             return self._state
         request_id = message.request_id
         absent = State.UNUSED if request_id > self._last_request_id else State.ENDED
         state = self._requests.get(request_id, absent)
-        state = _step(REQUEST_TRANSITIONS, state, message, f"request {request_id}")
+        state = _transition(REQUEST_TRANSITIONS, state, message, f"request {request_id}")
         self._last_request_id = max(self._last_request_id, request_id)
         self._requests[request_id] = state
         if state is State.ENDED:
@@ -109,7 +118,7 @@ class ProtocolState:
         return state
 
 
-def _step(table: Transitions, state: State, message: Message, subject: str) -> State:
+def _transition(table: Transitions, state: State, message: Message, subject: str) -> State:
     if (state, type(message)) not in table:
         raise ProtocolError(f"{_name(message)} is not allowed while {subject} is {state.value}.")
     return table[state, type(message)]

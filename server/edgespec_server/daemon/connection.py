@@ -10,10 +10,11 @@ from functools import partial
 from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
-from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError
+from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError, RequestError
+from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire import codec
 from edgespec_protocols.wire.block import Block
+from edgespec_protocols.wire.codec import UnreadableRequestError
 from edgespec_protocols.wire.features import FEATURES
 from edgespec_protocols.wire.messages import (
     MAX_ERROR_CHARS,
@@ -24,7 +25,6 @@ from edgespec_protocols.wire.messages import (
     Finished,
     Generate,
     Hello,
-    Message,
     Refused,
     ReplyMessage,
     ServerMessage,
@@ -80,12 +80,12 @@ class Connection:
 
     async def serve(self) -> None:
         """Serve until the connection ends. Whatever it leaves unfinished is cancelled."""
-        writer = asyncio.create_task(self._write())
+        writer = spawn(self._write(), self._abort)
         try:
             async for frame in self.socket:
                 self._rate_limiter.spend(self._loop.time(), codec.payload_bytes(frame))
                 if not self._is_dismissed:
-                    await self._handle(self._state.receive(frame))
+                    await self._handle(frame)
                 await asyncio.sleep(0)  # a full socket would otherwise keep the loop to itself
         except ProtocolError as error:
             self.socket.note_refusal("protocol")
@@ -94,7 +94,7 @@ class Connection:
             with suppress(ConnectionClosed):  # a client that is stuck in sending hears nothing
                 async for _ in self.socket:
                     await asyncio.sleep(0)
-            await writer
+            await asyncio.wait([writer])
         except ConnectionClosed as closed:
             if closed.sent and closed.sent.code == CloseCode.MESSAGE_TOO_BIG:
                 self.socket.note_refusal("frame_size")
@@ -123,7 +123,17 @@ class Connection:
             for request in self._requests.values():
                 request.cancel()
 
-    async def _handle(self, message: Message | None) -> None:
+    def _abort(self, _failure: BaseException) -> None:
+        """The client reconnects, and resumes its replies."""
+        self.socket.transport.abort()
+
+    async def _handle(self, frame: bytes | str) -> None:
+        """A fault that is one request's fails that request alone."""
+        try:
+            message = self._state.receive(frame)
+        except UnreadableRequestError as error:
+            await self._generate(error)
+            return
         match message:
             case Hello():
                 self._take_over(message.session_id)
@@ -133,7 +143,12 @@ class Connection:
             case Generate():
                 await self._generate(message)
             case Draft() if message.request_id in self._requests:
-                self._requests[message.request_id].receive(Block.unpack(message.block))
+                request = self._requests[message.request_id]
+                try:
+                    request.receive(Block.unpack(message.block))
+                except ProtocolError as error:
+                    self.socket.note_refusal("protocol")
+                    request.cancel(error)
             case Cancel() if message.request_id in self._requests:
                 self._requests[message.request_id].cancel()
 
@@ -162,18 +177,20 @@ class Connection:
             fingerprint=verifier.fingerprint,
             pass_seconds=verifier.cost.table(_NUM_TOLD_SIZES),
             pieces=tuple(tokenizer.pieces) if differs else None,
-            draft=verifier.draft,
+            draft=verifier.recommended_draft,
             features=FEATURES,
             placement=self._engine.placement,
         )
 
-    async def _generate(self, message: Generate) -> None:
+    async def _generate(self, message: Generate | UnreadableRequestError) -> None:
         facts = self.socket.facts
         facts["request"] = label = f"{facts['connection']}-{message.request_id}"
         request_log = RequestLog(self._metrics, facts, self._loop.time)
         refusing = partial(self._refusing, message.request_id, facts, request_log)
         self._count_requests(+1)
         with refusing():
+            if isinstance(message, UnreadableRequestError):
+                raise RequestError(str(message))
             if self._account.num_requests > self._max_requests:
                 raise BusyError(f"This key has {self._max_requests} requests open. Wait for some.")
             request = await asyncio.to_thread(self._make_request, message, request_log)
@@ -183,7 +200,7 @@ class Connection:
             if self._is_dismissed:
                 request.cancel()
             if request.prompt.grammar_spec:  # the connection's other replies need their drafts read
-                task = asyncio.create_task(self._constrain(request, refusing()))
+                task = spawn(self._constrain(request, refusing()), self._abort)
                 self._compiling.add(task)
                 task.add_done_callback(self._compiling.remove)
             else:
@@ -218,14 +235,7 @@ class Connection:
         verifier = self._worker.verifier
         # Its requests share one record, so that a new request wipes no slate clean.
         self._calibration = self._calibration or verifier.calibration.fork()
-        return Request(
-            message,
-            self._engine.tokenizer,
-            self._engine.capacity.context_length,
-            self._calibration,
-            partial(self._post, request_log),
-            [Retrieval()] if verifier.retrieves else [],
-        )
+        return verifier.make_request(message, self._calibration, partial(self._post, request_log))
 
     def _count_requests(self, change: int) -> None:
         self.num_requests += change

@@ -17,27 +17,22 @@ class GrammarCache:
         """In the order of their last use."""
         self._trying = asyncio.Lock()
 
-    async def compile(
-        self, grammar_spec: GrammarSpec, compiler: GrammarCompiler
-    ) -> tuple[str, Constraint]:
+    async def compile(self, spec: GrammarSpec, compiler: GrammarCompiler) -> tuple[str, Constraint]:
         """Return the grammar and its state at a reply's start. Raises an `EdgespecError`."""
-        task = self._known.pop(grammar_spec, None) or asyncio.create_task(
-            self._try(grammar_spec, compiler)
-        )
-        self._known[grammar_spec] = task
+        task = self._known.pop(spec, None)
+        task = task or asyncio.create_task(self._try(spec, compiler))  # noqa: TID251 (awaited)
+        self._known[spec] = task
         if len(self._known) > _MAX_KNOWN:
             del self._known[next(iter(self._known))]
         try:
             grammar = await task
         except Exception:
-            self._known.pop(grammar_spec, None)  # a busy moment may have been the cause
+            self._known.pop(spec, None)  # a busy moment may have been the cause
             raise
         loop = asyncio.get_running_loop()
         return grammar, await loop.run_in_executor(_threads, compiler.start, grammar)
 
-    async def _try(self, grammar_spec: GrammarSpec, compiler: GrammarCompiler) -> str:
+    async def _try(self, spec: GrammarSpec, compiler: GrammarCompiler) -> str:
         async with self._trying:
             loop = asyncio.get_running_loop()
-            return await loop.run_in_executor(
-                _threads, lambda: compiler.vet(write_grammar(grammar_spec))
-            )
+            return await loop.run_in_executor(_threads, lambda: compiler.vet(write_grammar(spec)))

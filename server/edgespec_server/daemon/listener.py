@@ -15,6 +15,7 @@ from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
 from edgespec_protocols.errors import VerifierError
+from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire.codec import MAX_FRAME_BYTES
 from edgespec_server.daemon import limits
 from edgespec_server.daemon.access import Access
@@ -39,11 +40,15 @@ class Daemon:
         self._access = access
         self._connections: set[Connection] = set()
         self._sessions: Sessions = {}
-        self._is_draining = False
+        self._is_draining = self._has_failed = False
 
     @property
     def is_healthy(self) -> bool:
-        return self._worker.is_healthy
+        return self._worker.is_healthy and not self._has_failed
+
+    def fail(self, _failure: BaseException) -> None:
+        """Without its watchdog it would hold nobody to the limits, so health turns red."""
+        self._has_failed = True
 
     async def drain(self, timeout_s: float) -> None:
         """Admit nobody more, and let each client go once its replies are whole, or time is up.
@@ -120,7 +125,7 @@ class Daemon:
         return refusal
 
     def _why_not_ready(self, socket: Socket, minds_draining: bool) -> Response | None:
-        if not self._worker.is_healthy:
+        if not self.is_healthy:
             return socket.respond(503, "The verifier has failed or is stuck.\n")
         if minds_draining and self._is_draining:
             return socket.respond(503, "The verifier is shutting down.\n")
@@ -162,7 +167,7 @@ async def listen(
             raise cannot_listen(host, port, error) from None
         daemon.port = server.sockets[0].getsockname()[1]
         async with server:
-            watchdog = asyncio.create_task(daemon.watch())
+            watchdog = spawn(daemon.watch(), daemon.fail)
             try:
                 yield daemon
             finally:

@@ -131,7 +131,7 @@ class Socket(ServerConnection):
         if isinstance(event, Frame) and self.account:
             if event.fin and event.opcode in DATA_OPCODES:
                 self._count_unfinished(-self._unfinished_bytes)
-            else:  # the peer never sees these
+            else:  # the connection never sees these
                 if event.fin:
                     self._count_unfinished(
                         -min(len(event.data) + _CONTROL_HEADER_BYTES, self._unfinished_bytes)

@@ -1,11 +1,11 @@
-"""The acceptance rule."""
+"""The acceptance rule: a draft node is accepted if its token is the one that the target picks."""
 
 from collections.abc import Callable, Iterator, Mapping
 
 from edgespec_protocols.draft.tree import Node
 
 
-def walk(
+def accept(
     root: Node, rows: Mapping[Node, int], pick: Callable[[int], int]
 ) -> Iterator[tuple[int, int]]:
     """Follow the target's own picks for as long as a pass has scored them. Yields rows and tokens.

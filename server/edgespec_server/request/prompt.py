@@ -8,9 +8,8 @@ from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.tools import TOOL_FORMATS, parse_tools
-from edgespec_protocols.wire.messages import THINK_OPEN, ChatMessage, Generate
+from edgespec_protocols.wire.messages import MAX_MESSAGES, THINK_OPEN, ChatMessage, Generate
 
-_MAX_MESSAGES = 4096
 _MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt
 _LLAMA_CALL_TOKEN = b"<|python_tag|>"
 
@@ -53,8 +52,8 @@ class Prompt:
 def _encode(
     message: Generate, options: Options, tokenizer: Tokenizer, context_length: int
 ) -> list[int]:
-    if (count := len(message.messages)) > _MAX_MESSAGES:
-        raise RequestError(f"The chat has {count} messages. Send at most {_MAX_MESSAGES}.")
+    if (count := len(message.messages)) > MAX_MESSAGES:
+        raise RequestError(f"The chat has {count} messages. Send at most {MAX_MESSAGES}.")
     num_chars = len(message.text or "") + sum(map(_count_chars, message.messages))
     if num_chars > _MAX_CHARS_PER_TOKEN * context_length:
         raise _too_long(f"{num_chars} characters", context_length)

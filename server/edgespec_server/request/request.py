@@ -1,14 +1,14 @@
 """One reply in the making."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from edgespec_engines.grammar.constraint import Constraint
+from edgespec_engines.grammar.constraint import Constraint, mask
 from edgespec_engines.interface import Output, SequenceInput, Tokenizer
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree
-from edgespec_protocols.errors import RequestError, VerifierError
+from edgespec_protocols.errors import EdgespecError, RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens, log_softmax
 from edgespec_protocols.wire.block import Block
@@ -24,7 +24,7 @@ from edgespec_protocols.wire.messages import (
     ReplyMessage,
     Started,
 )
-from edgespec_server.request.acceptance import walk
+from edgespec_server.request.acceptance import accept
 from edgespec_server.request.detokenizer import Detokenizer
 from edgespec_server.request.prompt import Prompt
 from edgespec_server.verify.calibration import Calibration
@@ -35,7 +35,10 @@ _MAX_MERGED_NODES = 1024  # per pass, which all requests wait for
 
 
 class Request:
-    """`receive` and `cancel` may be called from any thread. The rest belongs to the verifier's."""
+    """One reply on the verifier: its tokens so far, its draft tree, and the way to its client.
+
+    Any thread may call `receive` and `cancel`. The rest belongs to the verifier's thread.
+    """
 
     owner: object = None
     """Cached tokens are shared only among requests with the same one."""
@@ -49,12 +52,12 @@ class Request:
         context_length: int,
         calibration: Calibration,
         send: Callable[[ReplyMessage], None],
-        sources: Sequence[Source] = (),
+        sources: Iterable[Source] = (),
     ) -> None:
         """Check and tokenize a request, or raise `RequestError`. `sources` draft on this side."""
         self.request_id = message.request_id
         self._send = send
-        self._calibration = calibration
+        self.calibration = calibration
         self._has_started = False
         self._tokenizer = tokenizer
         self._options = Options.parse(message.options)
@@ -62,7 +65,7 @@ class Request:
         self.prompt_ids = self.prompt.ids
         self._grammar: str | None = None
         self._constraint: Constraint | None = None
-        self._problem: RequestError | None = None
+        self._problem: EdgespecError | None = None
         room = context_length - len(self.prompt_ids)
         self._max_tokens = min(self._options.max_tokens or room, room)
         self.sampler = Sampler(self._options, self.prompt_ids)
@@ -71,12 +74,13 @@ class Request:
         self.tree = DraftTree()
         self.finish_reason: FinishReason | None = None
         self.has_met_failure = False
+        """Whether it has been in a pass that failed, since its last token."""
         self._resume(message.reply_ids)
-        self._sources = sources
+        self.sources = list(sources)
         context = DraftContext(
             self.prompt_ids, self._options, len(tokenizer.pieces), tokenizer.end_tokens
         )
-        for source in sources:
+        for source in self.sources:
             source.begin(context, self.tree)
 
     @property
@@ -94,7 +98,7 @@ class Request:
         return self._max_tokens - len(self.tree.committed) - 1
 
     def constrain(self, grammar: str, start: Constraint) -> None:
-        """If the prompt has a form, call this before submitting. Raises `RequestError`."""
+        """If the prompt has a grammar, call this before submitting. Raises `RequestError`."""
         self._grammar, self._constraint = grammar, start.after(*self.tree.committed)
         if not self.finish_reason:
             self._constraint.check()
@@ -102,22 +106,22 @@ class Request:
     def receive(self, block: Block) -> None:
         self._blocks.append(block)
 
-    def cancel(self) -> None:
-        self.finish_reason = self.finish_reason or "cancelled"
+    def cancel(self, problem: EdgespecError | None = None) -> None:
+        """Have it leave before the next pass. With a problem, the client hears of that."""
+        if not self.finish_reason:
+            self._problem, self.finish_reason = problem, "cancelled"
 
     def merge_drafts(self) -> None:
-        """Bring the blocks that have arrived into the tree, and add our own drafts."""
+        """Bring the blocks that have arrived into the tree."""
         blocks = [self._blocks.popleft() for _ in range(len(self._blocks))]
         excess = sum(len(block.nodes) for block in blocks) - _MAX_MERGED_NODES
         for block in blocks:
             if excess <= 0:
                 self.tree.merge(block, len(self._tokenizer.pieces))
             excess -= len(block.nodes)
-        for source in self._sources:
-            source.grow(tuple)
 
     def offer(self) -> Offer:
-        return self.tree.by_survival(self._calibration.chances, self.max_draft_depth)
+        return self.tree.by_survival(self.calibration.chances, self.max_draft_depth)
 
     def start(self, num_cached: int) -> None:
         """Join the batch. The client does not hear of it again after a preemption."""
@@ -127,16 +131,14 @@ class Request:
             facts = prompt.is_thinking, self._grammar, prompt.tool_format
             self._send(Started(self.request_id, tuple(prompt.ids), num_cached, *facts))
 
-    def commit(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
-        """Take a pass's output for the root and some nodes. Send and return what it settles."""
+    def sample(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
+        """Pick tokens from a pass's output for the root and some nodes. Send and return them."""
         root = self.tree.root
         rows = {node: row for row, node in enumerate([root, *seq_input.nodes])}
         draft_depth = max(len(node.path()) for node in rows)
         tokens, texts, logprobs, num_accepted = [], [], [], 0
-        for row, token in walk(root, rows, partial(self._pick, output)):
+        for row, token in accept(root, rows, partial(self._pick, output)):
             tokens.append(token)
-            for source in self._sources:
-                source.commit([token])
             texts.append(self._append(token))
             self._follow_grammar(token)
             num_accepted += self.tree.root in rows
@@ -156,28 +158,23 @@ class Request:
             num_accepted_chars=sum(map(len, texts[:num_accepted])),
         )
         self._send(commit)
-        self._calibration.observe(root, 1, *tokens)
+        self.has_met_failure = False
         return tokens
 
-    def refuse(self) -> None:
-        message = (
-            "The verifier failed on this request, perhaps for lack of memory. "
-            f"See its log, under {self.label}."
-        )
-        self._send(Refused(self.request_id, VerifierError.code, message))
-
-    def finish(self) -> None:
-        assert self.finish_reason is not None
-        if self._problem:
-            self._send(Refused(self.request_id, self._problem.code, str(self._problem)))
+    def finish(self, error: EdgespecError | None = None) -> None:
+        if problem := error or self._problem:
+            self._send(Refused(self.request_id, problem.code, str(problem)))
         else:
+            assert self.finish_reason is not None
             self._send(Finished(self.request_id, self.finish_reason, self._detokenizer.flush()))
 
     def _pick(self, output: Output, row: int) -> int:
         """The grammar sees only the target's own picks, so no draft can reach its state."""
         if self._constraint is None:
             return output.pick(row)
-        return self.sampler.pick(self._constraint.mask(output.logits[row]), self.tree.committed)
+        return self.sampler.pick(
+            mask(output.logits[row], self._constraint.allowed), self.tree.committed
+        )
 
     def _follow_grammar(self, token: int) -> None:
         if self._constraint and not self.finish_reason:
@@ -185,7 +182,7 @@ class Request:
             try:
                 self._constraint.check()
             except RequestError as error:
-                self._problem, self.finish_reason = error, "cancelled"
+                self.cancel(error)
 
     def _append(self, token: int) -> str:
         """Add a token to the reply, and return the text that it releases."""

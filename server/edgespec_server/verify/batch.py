@@ -10,12 +10,11 @@ from collections import deque
 from edgespec_engines.interface import Engine
 from edgespec_protocols.errors import BusyError
 from edgespec_server.request.request import Request
+from edgespec_server.tuning import BatchTuning
 from edgespec_server.verify.prefix_cache import PrefixCache, Trunk
 from edgespec_server.verify.scheduler import Scheduler
 
 MAX_QUEUED_REQUESTS = 256
-
-_HEADROOM_TOKENS = 16  # per running request, so that one that joins is not preempted at once
 
 
 class Batch:
@@ -72,6 +71,6 @@ class Batch:
         return self._cache_tokens - sum(request.length for request in self.running)
 
     def _can_join(self, request: Request) -> bool:
-        needed = request.length + _HEADROOM_TOKENS * len(self.running)
+        needed = request.length + BatchTuning.HEADROOM_TOKENS * len(self.running)
         fits = self.cache.has_idle_trunk and needed <= self._free_tokens()
         return fits and self._scheduler.has_room(len(self.running))

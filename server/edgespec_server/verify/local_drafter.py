@@ -1,106 +1,99 @@
-"""Drafts from a DSpark drafter beside the target: a block becomes a tree, whenever that pays."""
+"""Running the verifier's own sources between passes. Every reply waits while they work."""
 
-import heapq
-import math
+import logging
 from bisect import bisect
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from itertools import count, islice
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
 from statistics import median_low
 
-import numpy as np
-
-from edgespec_engines.interface import Proposal
-from edgespec_protocols.draft.tree import DraftTree, Node
-from edgespec_protocols.sampling.sampler import Sampler, best_tokens, log_softmax
+from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.resting import Credit
+from edgespec_protocols.draft.source import CanExpand, Demand, Source
+from edgespec_protocols.draft.tree import Node
 from edgespec_server.request.request import Request
+from edgespec_server.tuning import LocalDraftTuning as Tuning
 
-_NUM_CANDIDATES = 16
-_MAX_PARENTS = 16
-_MIN_CHANCE = 0.02
-_NUM_VALUED_NODES = 32
-_WORTH_BOUNDS = (0.1, 0.5, 1, 2)
-_MEMORY = 0.9
-_PROBE_EVERY = 16
-_NUM_TIMES = 5
+logger = logging.getLogger(__name__)
 
 
-def grow(tree: DraftTree, proposal: Proposal, sampler: Sampler, floor: float) -> None:
-    """Score children parent by parent (PCTree), below the likeliest nodes, whoever drafted them."""
-    order = count()
-    heap = [(-1.0, next(order), tree.root)]
-    for _ in range(_MAX_PARENTS):
-        if not heap:
-            break
-        negated, _, node = heapq.heappop(heap)
-        path = [above.token for above in node.path()]
-        tree.propose(node, _estimate(proposal, node, sampler, tree.committed + path))
-        for child in node.children.values() if len(path) + 1 < proposal.depth else ():
-            if (survival := -negated * child.chance) > floor:
-                heapq.heappush(heap, (-survival, next(order), child))
-
-
-def _estimate(
-    proposal: Proposal, node: Node, sampler: Sampler, reply: list[int]
-) -> dict[int, float]:
-    """The confidence head does not see the token, so it only has a say in how sure the best is."""
-    logprobs, confidence = proposal.guess(len(node.path()), node.token)
-    perturbed = sampler.perturb(logprobs, reply)
-    tokens = best_tokens(perturbed, _NUM_CANDIDATES)
-    chances = np.exp(log_softmax(perturbed[tokens])) * np.exp(logprobs[tokens]).sum()
-    if confidence is not None:
-        best = min(float(chances[0]), 0.999)
-        right, wrong = math.sqrt(best * confidence), math.sqrt((1 - best) * (1 - confidence))
-        pooled = right / (right + wrong)
-        chances = np.minimum(chances * (1 - pooled) / (1 - best), pooled)
-        chances[0] = pooled
-    pairs = zip(tokens.tolist(), chances.tolist(), strict=True)
-    return {token: chance for token, chance in pairs if chance >= _MIN_CHANCE}
-
-
-@dataclass(slots=True)
-class _Record:
-    gain: float | None = None
-    """The tokens by which a block has lately raised a tree's worth."""
-    num_skipped: int = 0
-
-
-class Proposer:
-    """Runs the drafter for a request if it is likely to gain more tokens than its time would.
-
-    That depends on the load, and on how much the device's drafts are worth already.
-    """
+class LocalDrafter:
+    """Applies the resting rule here: a source must gain more tokens than its time would have."""
 
     def __init__(self, clock: Callable[[], float]) -> None:
-        self._price = self._tokens_per_s = 0.0
         self._clock = clock
-        self._seconds: deque[float] = deque([0.0], maxlen=_NUM_TIMES)
-        """Their median is proof against a first call that warms kernels up."""
-        self._records = [_Record() for _ in range(len(_WORTH_BOUNDS) + 1)]
+        self._price = self._tokens_per_s = self._pass_s = 0.0
+        self._times = defaultdict[type, deque[float]](lambda: deque([0.0], Tuning.NUM_TIMES))
+        self._credits = defaultdict[object, Credit](lambda: Credit(Tuning.PROBE_SHARE))
+        """By kind of source and class of tree. They outlast any one request."""
+        self._elapsed_s = defaultdict[object, float](float)
+        """Each credit's own clock, which runs only in the passes that it applies to."""
 
     def observe(self, price: float, expected_tokens: float, seconds: float) -> None:
-        """Learn of a step."""
-        self._price = _blend(self._price, price)
-        self._tokens_per_s = _blend(self._tokens_per_s, expected_tokens / max(seconds, 1e-6))
+        """Learn of a pass."""
+        rate, self._pass_s = expected_tokens / max(seconds, 1e-6), seconds
+        self._price += (1 - Tuning.MEMORY) * (price - self._price)
+        self._tokens_per_s += (1 - Tuning.MEMORY) * (rate - self._tokens_per_s)
 
-    def draft(self, request: Request, propose: Callable[[], Proposal]) -> None:
-        before = self._worth(request)
-        record = self._records[bisect(_WORTH_BOUNDS, before)]
-        pays = record.gain is None or record.gain > median_low(self._seconds) * self._tokens_per_s
-        record.num_skipped = 0 if pays else (record.num_skipped + 1) % _PROBE_EVERY
-        if record.num_skipped == 0:
+    def propose(self, sequences: Mapping[Request, int], limit_s: float) -> float:
+        """Draft for each request, on its sequence. Returns the time that was not free.
+
+        Once that has reached `limit_s`, only free sources go on.
+        """
+        spent_s = 0.0
+        for request, sequence in sequences.items():
+            demand = Demand(self._price, partial(self._choose_leaves, request), sequence)
+            for source in list(request.sources) if request.max_draft_depth else ():
+                with _dropping_on_failure(request, source):
+                    if source.is_free:
+                        source.propose(demand)
+                    elif spent_s < limit_s:
+                        started = self._clock()
+                        self._propose_if_it_pays(request, source, demand, len(sequences))
+                        spent_s += self._clock() - started
+        return spent_s
+
+    def update(self, request: Request, old_root: Node, tokens: Sequence[int]) -> None:
+        for source in list(request.sources):
+            with _dropping_on_failure(request, source):
+                source.update(old_root, tokens)
+
+    def _propose_if_it_pays(
+        self, request: Request, source: Source, demand: Demand, num_requests: int
+    ) -> None:
+        before, times = self._worth(request), self._times[type(source)]
+        key = type(source), bisect(Tuning.WORTH_BOUNDS, before)
+        self._elapsed_s[key] += self._pass_s / num_requests
+        (credit := self._credits[key]).update(self._elapsed_s[key])
+        if credit.state != "resting":
             started = self._clock()
-            grow(request.tree, propose(), request.sampler, max(self._price, _MIN_CHANCE))
-            gain = self._worth(request) - before
-            record.gain = _blend(record.gain, gain)
-            self._seconds.append(self._clock() - started)
+            source.propose(demand)
+            times.append(self._clock() - started)
+            if not source.lag:
+                seconds = median_low(times)
+                credit.count_work(seconds)
+                credit.count_pass(self._worth(request) - before, seconds * self._tokens_per_s)
 
     def _worth(self, request: Request) -> float:
         """The tokens that its nodes would bring, beyond what their places in the pass cost."""
-        nodes = islice(request.offer(), _NUM_VALUED_NODES)
-        return sum(max(survival - self._price, 0) for survival, _ in nodes)
+        return sum(survival - self._price for survival in self._worthwhile(request).values())
+
+    def _choose_leaves(self, request: Request, can_expand: CanExpand, cost: PassCost) -> list[Node]:
+        survivals = self._worthwhile(request)
+        return cost.best_of({node: one for node, one in survivals.items() if can_expand(node)})
+
+    def _worthwhile(self, request: Request) -> dict[Node, float]:
+        offer = islice(request.offer(), Tuning.NUM_VALUED_NODES)
+        return {node: survival for survival, node in offer if survival > self._price}
 
 
-def _blend(mean: float | None, value: float) -> float:
-    return value if mean is None else _MEMORY * mean + (1 - _MEMORY) * value
+@contextmanager
+def _dropping_on_failure(request: Request, source: Source) -> Iterator[None]:
+    try:
+        yield
+    except Exception:
+        facts = {"request": request.label, "source": type(source).__name__}
+        logger.exception("A draft source failed, and the reply goes on without it", extra=facts)
+        request.sources.remove(source)

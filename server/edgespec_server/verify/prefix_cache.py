@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from edgespec_engines.interface import Engine, reusable_length
-
-_MAX_CUT_TOKENS = 32
+from edgespec_server.tuning import BatchTuning
 
 
 @dataclass(eq=False, slots=True)
@@ -43,10 +42,8 @@ class PrefixCache:
         }
         source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
         length = lengths[source]
-        # A trunk that would lose much is another chat's, which only shares a system prompt.
-        is_ours = source in self._idle and (
-            len(source.ids) - length <= min(length, _MAX_CUT_TOKENS) or length == len(token_ids) - 1
-        )
+        loses_little = len(source.ids) - length <= min(length, BatchTuning.MAX_CUT_TOKENS)
+        is_ours = source in self._idle and (loses_little or length == len(token_ids) - 1)
         trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
         self._idle.remove(trunk)
         trunk.owner = owner

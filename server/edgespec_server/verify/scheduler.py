@@ -6,24 +6,19 @@ worth their place.
 """
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
+from edgespec_server.tuning import BatchTuning as Tuning
 
 Offer = Iterable[tuple[float, Node]]
 """One request's nodes with their survivals, likeliest first and parents before children."""
 Admitted = dict[Node, float]
 """The part of an offer that joins a pass."""
-
-# A cancel takes effect between steps, so even with no reply to stall a step should be short. Below
-# the minimum, it would spend too much of its time on reading the weights.
-_PREFILL_STEP_S = 1.0
-_MIN_PREFILL_SIZE = 24
-_MAX_PREFILL_SLOWDOWN = 2  # of the replies that share the pass
-_MIN_JOINING_TOKENS = 4  # a request that could prefill fewer per pass had better wait
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,27 +26,27 @@ class Scheduler:
     cost: PassCost
     max_nodes: int
     token_latency_s: float | None = None
-    """A time per token that no user's reply is pushed beyond for the sake of others."""
 
     def has_room(self, num_running: int) -> bool:
         """Return whether one more request may join."""
         if num_running == 0 or self.token_latency_s is None:
             return True
-        return self.cost.size_within(self.token_latency_s) >= num_running + _MIN_JOINING_TOKENS
+        return (
+            self.cost.size_within(self.token_latency_s) >= num_running + Tuning.MIN_JOINING_TOKENS
+        )
 
-    def may_draft(self, num_running: int, spent_s: float) -> bool:
-        """Return whether a step that has spent so long on drafting has time for more."""
-        limit_s = self.token_latency_s
-        return limit_s is None or spent_s + self.cost.seconds(num_running) < limit_s
+    def draft_limit_s(self, num_running: int) -> float:
+        """Return how long the verifier's own sources may work before a pass."""
+        return (self.token_latency_s or math.inf) - self.cost.seconds(num_running)
 
     def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
         """Return how many of its pending tokens each request feeds. The oldest gets the most."""
         num_running = len(num_pending)
         if num_decoding:
-            limit_s = _MAX_PREFILL_SLOWDOWN * self.cost.seconds(num_running)
+            limit_s = Tuning.MAX_PREFILL_SLOWDOWN * self.cost.seconds(num_running)
             size = self.cost.size_within(min(limit_s, self.token_latency_s or limit_s))
         else:
-            size = max(self.cost.size_within(_PREFILL_STEP_S), _MIN_PREFILL_SIZE)
+            size = max(self.cost.size_within(Tuning.PREFILL_PASS_S), Tuning.MIN_PREFILL_SIZE)
         spare, shares = max(min(size, self.cost.max_size) - num_running, 0), []
         for count in num_pending:
             shares.append(min(count, 1 + spare))

@@ -1,29 +1,33 @@
-"""The loop that never waits: choose a batch, run it, commit the results.
+"""The loop that never waits. Each step runs one pass, in the four stages of speculation.
 
-A step takes whatever drafts have arrived. With none it is a plain decoding step, so there is no
-separate path to fall back to.
+*Propose*: gather the drafts, and choose those worth a place. *Score*: run the pass. *Sample*: pick
+the target's tokens, accepting the drafts that match. *Update*: bring the cache and the sources up
+to date. With no drafts it is plain decoding, so there is no separate path to fall back to.
 """
 
 import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Self
 
 from edgespec_engines.grammar.constraint import GrammarCompiler
-from edgespec_engines.interface import Capacity, Engine, Output, Proposing, SequenceInput
+from edgespec_engines.interface import Capacity, Engine, SequenceInput
 from edgespec_engines.loading import load
-from edgespec_engines.models.catalog import DEFAULT_CONTEXT_LENGTH, recommend_draft
+from edgespec_engines.models.catalog import AUTO, recommend_draft
 from edgespec_engines.models.files import Model
 from edgespec_engines.profiling import profile
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.wire.messages import PassReport
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.errors import VerifierError
+from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.verify.batch import Batch
 from edgespec_server.verify.calibration import Calibration
-from edgespec_server.verify.local_drafter import Proposer
+from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.scheduler import Admitted, Scheduler
+from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.verify.sources import make_sources
 
 logger = logging.getLogger(__name__)
 
@@ -31,59 +35,52 @@ MAX_SEQUENCES = 64
 MAX_NODES = 128
 MAX_BATCH = 512
 _PROFILE_BUDGET_S = 2.0
+_SHORT_OF_MEMORY = ", perhaps for lack of memory"
 
 
 class Verifier:
+    """Decodes all running requests together on one engine. One thread calls `step`."""
+
     def __init__(
         self,
         engine: Engine,
         cost: PassCost,
-        token_latency_s: float | None = None,
+        settings: VerifierSettings,
         fingerprint: str = "",
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.engine = engine
-        self.cost = cost
+        self.engine, self.cost, self.settings = engine, cost, settings
         self.fingerprint = fingerprint
-        tokenizer = engine.tokenizer
+        tokenizer, draft = engine.tokenizer, settings.recommended_draft
         texts = [tokenizer.reply_bytes(token) for token in range(len(tokenizer.pieces))]
         self.compiler = GrammarCompiler(texts, tokenizer.end_tokens)
-        self.draft = recommend_draft(tokenizer.pieces)
-        """The draft model that clients are told of."""
-        self.retrieves = False
-        """Whether it drafts by retrieval itself."""
+        self.recommended_draft = recommend_draft(tokenizer.pieces) if draft == AUTO else draft
         self.is_broken = False
         """Whether not even one token can be run. Each step then only tries that again."""
-        self._clock = clock
-        self._proposing = engine if isinstance(engine, Proposing) else None
-        self._proposer = Proposer(clock)
-        self._proposing_s = 0.0
-        """What the DSpark drafter has taken of this step."""
         self.calibration = Calibration()
         """What each connection forks its own from."""
-        self._scheduler = Scheduler(cost, engine.capacity.max_nodes, token_latency_s)
+        self._clock = clock
+        self._drafter = LocalDrafter(clock)
+        self._drafting_s = 0.0
+        """What our own sources have taken of this step."""
+        self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)
         self.batch = Batch(engine, self._scheduler)
 
     @classmethod
-    def load(
-        cls,
-        model: Model,
-        threads: int,
-        context_length: int = DEFAULT_CONTEXT_LENGTH,
-        cache_tokens: int | None = None,
-        token_latency_s: float | None = None,
-    ) -> Self:
+    def load(cls, model: Model, threads: int, settings: VerifierSettings) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
-        capacity = Capacity(
-            context_length=context_length,
-            cache_tokens=cache_tokens or 0,
-            max_sequences=MAX_SEQUENCES,
-            max_nodes=MAX_NODES,
-            max_batch=MAX_BATCH,
-        )
-        engine = load(model, capacity, threads)
+        lengths = settings.context_length, settings.cache_tokens
+        engine = load(model, Capacity(*lengths, MAX_SEQUENCES, MAX_NODES, MAX_BATCH), threads)
         seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
-        return cls(engine, PassCost(seconds, MAX_BATCH), token_latency_s, model.fingerprint)
+        return cls(engine, PassCost(seconds, MAX_BATCH), settings, model.fingerprint)
+
+    def make_request(
+        self, message: Generate, calibration: Calibration, send: Callable[[ReplyMessage], None]
+    ) -> Request:
+        """Check and tokenize a request, or raise `RequestError`. Any thread may call this."""
+        engine, sources = self.engine, make_sources(self.engine, self.settings)
+        length = engine.capacity.context_length
+        return Request(message, engine.tokenizer, length, calibration, send, sources)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""
@@ -98,22 +95,26 @@ class Verifier:
         if self.is_broken or not requests:
             return False
         try:
-            inputs, admitted = self._plan(requests)
-            started = self._clock()
-            outputs = self.engine.forward(inputs)
+            inputs, admitted = self._propose(requests)
+        except Exception:
+            self._fail(self._find_culprit(requests))
+            return True
+        started = self._clock()
+        try:
+            outputs = self.engine.forward(inputs)  # score
         except Exception:
             self._recover(requests)
             return True
-        steps = self._describe(inputs, admitted, self._clock() - started)
-        for request, seq_input, output, step in zip(requests, inputs, outputs, steps, strict=True):
+        reports = self._report(inputs, admitted, self._clock() - started)
+        for request, one, output, report in zip(requests, inputs, outputs, reports, strict=True):
             try:
-                self._settle(request, seq_input, output, step)
+                old_root = request.tree.root
+                tokens = request.sample(one, output, report) if one.needs_logits else []
+                self._update(request, one, old_root, tokens)
             except Exception:
                 self._fail(request)
-        if all(
-            len(seq_input.tokens) == 1 for seq_input in inputs
-        ):  # prefill rows skip the output layer
-            self.cost.observe(sum(seq_input.size for seq_input in inputs), self._clock() - started)
+        if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
+            self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
         return True
 
     def forget(self) -> None:
@@ -122,18 +123,19 @@ class Verifier:
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
-        return self._scheduler.admit(
-            [request.offer() for request in decoding], num_tokens, self._proposing_s
-        )
+        offers = [request.offer() for request in decoding]
+        return self._scheduler.admit(offers, num_tokens, self._drafting_s)
 
-    def _plan(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
+    def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
         trunks = self.batch.running
         pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
         for request in requests:
             request.merge_drafts()
         # The first token goes without drafts, which would only delay it.
         decoding = [one for one in requests if one.tree.committed and len(pending[one]) == 1]
-        self._propose(decoding)
+        sequences = {request: trunks[request].sequence for request in decoding}
+        limit_s = self._scheduler.draft_limit_s(len(requests))
+        self._drafting_s = self._drafter.propose(sequences, limit_s)
         shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
         inputs = [
@@ -144,39 +146,24 @@ class Verifier:
                 needs_logits=share == len(ids),
                 sampler=request.sampler,
                 reply=request.tree.committed,
+                has_head=self.settings.uses_head,
             )
             for (request, ids), share in zip(pending.items(), shares, strict=True)
         ]
         return inputs, [nodes.get(request, {}) for request in requests]
 
-    def _propose(self, decoding: Sequence[Request]) -> None:
-        self._proposing_s, started = 0, self._clock()
-        if not ((engine := self._proposing) and engine.proposes):
-            return
-        for request in (one for one in decoding if one.max_draft_depth):
-            if not self._scheduler.may_draft(len(self.batch.running), self._proposing_s):
-                return
-            sequence, anchor = self.batch.running[request].sequence, request.tree.root.token
-            try:
-                self._proposer.draft(request, partial(engine.propose, sequence, anchor))
-            except Exception:
-                logger.exception("The DSpark drafter failed, and stays off until a restart")
-                engine.proposes = False
-                return
-            self._proposing_s = self._clock() - started
-
-    def _describe(
+    def _report(
         self, inputs: Sequence[SequenceInput], admitted: Sequence[Admitted], seconds: float
     ) -> list[PassReport]:
-        size = sum(seq_input.size for seq_input in inputs)
-        price = self._scheduler.price(admitted, sum(len(seq_input.tokens) for seq_input in inputs))
+        size = sum(one.size for one in inputs)
+        price = self._scheduler.price(admitted, sum(len(one.tokens) for one in inputs))
         scale = seconds / self.cost.seconds(size)
-        if all(len(seq_input.tokens) == 1 for seq_input in inputs):
+        if all(len(one.tokens) == 1 for one in inputs):
             expected = len(inputs) + sum(sum(nodes.values()) for nodes in admitted)
-            self._proposer.observe(price, expected, seconds + self._proposing_s)
+            self._drafter.observe(price, expected, seconds + self._drafting_s)
         return [
             PassReport(
-                seconds + self._proposing_s,
+                seconds + self._drafting_s,
                 plain_seconds=scale * self.cost.seconds(size - len(nodes)),
                 expected_accepted=sum(nodes.values()),
                 price=price,
@@ -185,23 +172,33 @@ class Verifier:
             for nodes in admitted
         ]
 
-    def _settle(
-        self, request: Request, seq_input: SequenceInput, output: Output, step: PassReport
+    def _update(
+        self, request: Request, seq_input: SequenceInput, old_root: Node, tokens: Sequence[int]
     ) -> None:
-        trunk, root = self.batch.running[request], request.tree.root
+        trunk = self.batch.running[request]
         trunk.ids += seq_input.tokens
-        if seq_input.needs_logits:
-            # The last token stays out of the cache: it is the next pass's input.
-            *accepted, _ = request.commit(seq_input, output, step)
-            self.engine.keep(trunk.sequence, root.follow(accepted))
+        if tokens:
+            accepted = tokens[:-1]  # the last stays out of the cache: it is the next pass's input
+            self.engine.keep(trunk.sequence, old_root.follow(accepted))
             trunk.ids += accepted
             self.batch.cache.cut(trunk, len(trunk.ids))
+            request.calibration.observe(old_root, 1, *tokens)
+            self._drafter.update(request, old_root, tokens)
+
+    def _find_culprit(self, requests: Sequence[Request]) -> Request:
+        """Return the request for which no pass can be planned even alone, or else the youngest."""
+        for request in requests:
+            try:
+                self._propose([request])
+            except Exception:
+                break
+        return request
 
     def _recover(self, requests: Sequence[Request]) -> None:
         """Start over after a failed pass, with more memory.
 
-        The idle trunks give way first, or else the youngest request. If a pass fails again, the
-        longest request is the likelier cause, and would go on failing all others.
+        The idle trunks give way first, or else the youngest request. If a pass fails again before
+        the longest request has got a token, that is the likelier cause, and would fail all others.
         """
         cache, longest = self.batch.cache, max(requests, key=lambda request: request.length)
         had_idle_tokens = cache.num_idle_tokens > 0
@@ -209,11 +206,11 @@ class Verifier:
         for trunk in self.batch.running.values():
             cache.cut(trunk, 0)
         if longest.has_met_failure:
-            self._fail(longest)
+            self._fail(longest, _SHORT_OF_MEMORY)
         elif had_idle_tokens:
             logger.exception("A pass failed, and is tried again with an empty cache")
         else:
-            self._fail(requests[-1])
+            self._fail(requests[-1], _SHORT_OF_MEMORY)
         for request in requests:
             request.has_met_failure = True
         self._test_engine()
@@ -227,8 +224,9 @@ class Verifier:
         self.engine.rewind(0, 0)
         self.is_broken = not has_run
 
-    def _fail(self, request: Request) -> None:
+    def _fail(self, request: Request, cause: str = "") -> None:
         logger.exception("A request failed", extra={"request": request.label})
         self.batch.cache.cut(self.batch.running[request], 0)
         self.batch.remove(request)
-        request.refuse()
+        message = f"The verifier failed on this request{cause}. See its log, under {request.label}."
+        request.finish(VerifierError(message))

@@ -1,12 +1,15 @@
 """What steps the verifier: a thread, so that a long pass never blocks the event loop."""
 
 import asyncio
+import logging
 import threading
 import time
 from typing import Protocol
 
 from edgespec_server.request.request import Request
 from edgespec_server.verify.verifier import Verifier
+
+logger = logging.getLogger(__name__)
 
 # Steps are cut to about a second, but a first one may compile kernels.
 _STUCK_AFTER_S = 120
@@ -52,9 +55,12 @@ class ThreadWorker:
         await asyncio.to_thread(self._thread.join)
 
     def _run(self) -> None:
-        while not self._is_stopping:
-            self._step_started_at = time.monotonic()
-            if not self.verifier.step():
-                self._step_started_at = None
-                self._has_work.wait(_RETRY_BROKEN_S if self.verifier.is_broken else None)
-                self._has_work.clear()
+        try:
+            while not self._is_stopping:
+                self._step_started_at = time.monotonic()
+                if not self.verifier.step():
+                    self._step_started_at = None
+                    self._has_work.wait(_RETRY_BROKEN_S if self.verifier.is_broken else None)
+                    self._has_work.clear()
+        except Exception:  # health turns red
+            logger.exception("The verifier's thread failed")

@@ -123,9 +123,8 @@ def test_reasoning_is_kept_apart_from_the_text(start_daemon, open_engine, make_g
 def test_the_guess_of_a_perfect_drafter_is_the_text_to_come(
     url, verifier, target_path, monkeypatch
 ):
-    monkeypatch.setattr(
-        "edgespec._runtime.device.Retrieval", lambda: None
-    )  # whose guesses may be wrong
+    # Retrieval's guesses may be wrong.
+    monkeypatch.setattr("edgespec._draft.sources.Retrieval", lambda: None)
     spy_on(verifier.engine, delay_s=0.05)
     with Client(url, draft=str(target_path)) as client:
         stream = client.stream(PROMPT, temperature=0, max_tokens=80)

@@ -38,10 +38,10 @@ def test_a_commit_keeps_the_surviving_subtree_and_its_cache(open_engine, target_
     begin(drafter, temperature=0)
     inputs = spy_on(drafter.model.engine)
     for _ in range(8):
-        drafter.step(DraftTiming())
+        drafter.propose(DraftTiming())
     num_passes = len(inputs)
-    drafter.commit(truth)
-    blocks = [drafter.step(DraftTiming()) for _ in range(3)]
+    drafter.update(truth)
+    blocks = [drafter.propose(DraftTiming()) for _ in range(3)]
     assert {block.position for block in blocks} == {2}
     assert not any(seq_input.tokens for seq_input in inputs[num_passes:])
     nodes = [node for seq_input in inputs for node in seq_input.nodes]
@@ -52,19 +52,19 @@ def test_the_next_turn_reuses_the_cache(open_engine, draft_path):
     drafter = make_drafter(open_engine(draft_path))
     first = begin(drafter)
     for _ in range(4):
-        drafter.step(DraftTiming())
+        drafter.propose(DraftTiming())
     inputs = spy_on(drafter.model.engine)
     second = begin(drafter, [*CHAT, ChatMessage("assistant", "Noon."), *CHAT])
-    drafter.step(DraftTiming())
+    drafter.propose(DraftTiming())
     assert inputs[0].tokens == second[len(first) :]
 
 
 def test_the_drafter_rests_when_nothing_is_worth_drafting(open_engine, draft_path):
     drafter = make_drafter(open_engine(draft_path))
     begin(drafter)
-    assert None in [drafter.step(DraftTiming()) for _ in range(60)]
-    drafter.commit([200, 201, 202])
-    assert drafter.step(DraftTiming()).position == 3
+    assert None in [drafter.propose(DraftTiming()) for _ in range(60)]
+    drafter.update([200, 201, 202])
+    assert drafter.propose(DraftTiming()).position == 3
 
 
 def test_a_chat_beyond_the_drafter_s_context_refills_it_seldom(verifier, open_engine, draft_path):
@@ -80,11 +80,11 @@ def test_turns_beyond_the_drafter_s_context_share_its_cache(open_engine, draft_p
     drafter = make_drafter(open_engine(draft_path, context_length=128))
     chat = [ChatMessage("user", "abcdefg " * 17)]
     begin(drafter, chat)
-    while drafter.step(DraftTiming()):
+    while drafter.propose(DraftTiming()):
         pass
     inputs = spy_on(drafter.model.engine)
     begin(drafter, [*chat, ChatMessage("assistant", "a")])
-    drafter.step(DraftTiming())
+    drafter.propose(DraftTiming())
     assert [len(seq_input.tokens) for seq_input in inputs] == [14]
 
 
@@ -116,42 +116,42 @@ def test_the_width_of_a_pass_follows_its_cost(seconds_for_four, expected):
     tree, policy = DraftTree(), TreePolicy()
     for token, chance in [(2, 0.3), (1, 0.5), (3, 0.1), (4, 0.001)]:
         tree.add(tree.root, token, chance)
-    policy.begin(tree, lambda _: True)
+    policy.begin(tree)
     cost = PassCost({1: 1.0, 4: seconds_for_four})
-    assert [node.token for node in policy.to_expand(DraftTiming(), cost)] == expected
+    assert [node.token for node in policy.to_expand(DraftTiming(), bool, cost)] == expected
 
 
 def test_leaves_must_be_worth_a_pass_together_and_less_on_a_long_link():
     tree, policy, cost = DraftTree(), TreePolicy(), PassCost({1: 1.0, 4: 1.0})
-    policy.begin(tree, lambda _: True)
+    policy.begin(tree)
     first = tree.add(tree.root, 1, 0.2)
-    assert policy.to_expand(DraftTiming(), cost) == []
-    assert policy.to_expand(DraftTiming(delay_s=2), cost) == [first]
+    assert policy.to_expand(DraftTiming(), bool, cost) == []
+    assert policy.to_expand(DraftTiming(delay_s=2), bool, cost) == [first]
     second = tree.add(tree.root, 2, 0.19)
-    assert policy.to_expand(DraftTiming(), cost) == [first, second]
+    assert policy.to_expand(DraftTiming(), bool, cost) == [first, second]
 
 
 @pytest.mark.parametrize("scatter", [0.2, 1.0, 2.5])
-def test_confidence_learns_how_often_the_best_guess_is_right(scatter):
-    rng, chance, claimed, hits = np.random.default_rng(0), ChanceEstimator(), [], []
+def test_the_estimator_learns_how_often_the_best_guess_is_right(scatter):
+    rng, estimator, stated, hits = np.random.default_rng(0), ChanceEstimator(), [], []
     for _ in range(1500):
         scores = 3 * rng.normal(size=100)
         picked = int(np.argmax(scores + scatter * rng.gumbel(size=100)))
         candidates = Candidates.best_of(scores, Sampler(Options(seed=0, temperature=0), []), [])
-        claimed.append(chance.estimate(candidates)[0])
+        stated.append(estimator.estimate(candidates)[candidates.tokens[0]])
         hits.append(candidates.tokens[0] == picked)
-        chance.observe(candidates, picked)
-    assert np.mean(claimed[300:]) == pytest.approx(np.mean(hits[300:]), abs=0.04)
+        estimator.observe(candidates, picked)
+    assert np.mean(stated[300:]) == pytest.approx(np.mean(hits[300:]), abs=0.04)
 
 
-def policy_over(confidences):
+def policy_over(chances):
     """Return a policy, and the chain below its one committed token."""
     tree, policy = DraftTree(), TreePolicy()
     tree.commit(0)
     chain = [tree.root]
-    for chance in confidences:
+    for chance in chances:
         chain.append(tree.add(chain[-1], 1, chance))
-    policy.begin(tree, lambda node: not node.children)
+    policy.begin(tree)
     return policy, chain[1:]
 
 
@@ -164,7 +164,7 @@ def test_nodes_that_the_verifier_will_have_passed_are_not_sent_alone():
     assert policy.to_send(far) == []
 
 
-def test_a_node_is_sent_again_once_its_confidence_has_changed_much():
+def test_a_node_is_sent_again_once_its_chance_has_changed_much():
     policy, chain = policy_over([0.9] * 3)
     assert policy.to_send(DraftTiming()) == chain
     for chance, expected in [(0.85, []), (0.3, chain[:2]), (0.3, [])]:

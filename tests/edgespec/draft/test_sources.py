@@ -8,7 +8,7 @@ from edgespec._runtime import device, pairing
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import recommend_draft
 from edgespec_protocols.draft.retrieval import Retrieval
-from tests.harness import converse, make_drafter, plain_reply, script, spy_on
+from tests.harness import converse, make_drafter, make_verifier, plain_reply, script, spy_on
 from tests.pretend import pretend_missing
 
 TEXT = "A quick brown fox jumps over my lazy dog, 0123456789 ABCDEFGHIJKLMNOPQRSTUVWXYZ!"
@@ -17,9 +17,9 @@ LOOPING = {"temperature": 0.05, "max_tokens": 200, "presence_penalty": -2}
 
 @pytest.mark.parametrize("has_model", [False, True])
 def test_retrieval_changes_no_token(verifier, open_engine, draft_path, has_model):
-    drafter = Drafter(None, Retrieval())
+    drafter = Drafter([Retrieval()])
     if has_model:
-        drafter = make_drafter(open_engine(draft_path), retrieval=Retrieval())
+        drafter = make_drafter(open_engine(draft_path), retrieves=True)
     transcript = converse(verifier, drafter, **LOOPING)
     assert transcript.tokens == plain_reply(verifier.engine, **LOOPING)
     assert 10 < transcript.num_accepted < transcript.num_drafted
@@ -28,11 +28,11 @@ def test_retrieval_changes_no_token(verifier, open_engine, draft_path, has_model
 @pytest.mark.parametrize(
     ("draft", "on_verifier"), [("retrieval", False), ("./missing", False), (None, True)]
 )
-def test_an_edit_takes_few_passes_without_any_model(url, verifier, draft, on_verifier):
+def test_an_edit_takes_few_passes_without_any_model(start_daemon, verifier, draft, on_verifier):
+    verifier = make_verifier(verifier.engine, uses_retrieval=on_verifier)
     script(verifier, edited := TEXT.replace("lazy", "idle"))
     spy_on(verifier.engine, delay_s=0.02)
-    verifier.retrieves = on_verifier
-    with Client(url, draft=draft) as client:
+    with Client(start_daemon(verifier), draft=draft) as client:
         stream = client.stream(TEXT)
         states = {stream.reply.stats.state for _ in stream}
     assert (stream.reply.text, "retrieving" in states) == (edited, True)
@@ -70,9 +70,9 @@ def fetched(monkeypatch, draft_path):
     ],
 )
 def test_a_recommended_model_is_downloaded_only_with_consent(
-    url, verifier, fetched, name, answer, problem
+    start_daemon, verifier, fetched, name, answer, problem
 ):
-    verifier.draft = name
+    url = start_daemon(make_verifier(verifier.engine, recommended_draft=name))
     with Client(
         url, confirm=None if answer is None else lambda asked: asked == name and answer
     ) as client:
@@ -90,9 +90,9 @@ def test_a_recommended_model_is_downloaded_only_with_consent(
     ],
 )
 def test_without_llama_a_recommended_gguf_file_gives_way(
-    url, verifier, fetched, monkeypatch, caplog, name, stand_in
+    start_daemon, verifier, fetched, monkeypatch, caplog, name, stand_in
 ):
-    verifier.draft, asked = name, []
+    url, asked = start_daemon(make_verifier(verifier.engine, recommended_draft=name)), []
     monkeypatch.setattr(pairing, "is_installed", lambda _: False)
     pretend_missing(monkeypatch, "torch", "mlx")
     with Client(url, confirm=lambda model: not asked.append(model)) as client:

@@ -73,7 +73,7 @@ def test_a_reply_that_moves_to_an_older_verifier_ends_if_it_needs_more(url, veri
         needy, modest = (client.stream("Hi", max_tokens=60, min_p=one) for one in (0.1, 0))
         older = tuple(name for name in FEATURES if name != "options.min_p")
         monkeypatch.setattr("edgespec_server.daemon.connection.FEATURES", older)
-        client._device._loop.call(client._device._session.connection.abort)
+        client._device.session._loop.call_soon_threadsafe(client._device.session.connection.abort)
         with pytest.raises(RequestError, match="too old for min_p"):
             list(needy)
         assert sum(len(chunk.token_ids) for chunk in modest) == 60

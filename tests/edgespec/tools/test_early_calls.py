@@ -34,7 +34,7 @@ class World:
 
     def __init__(self, plan, rng):
         self.plan, self.rng, self.store, self.log, self.tasks = plan, rng, Counter(), [], []
-        self.num_whole_replies = 0
+        self.num_whole_replies, self.session = 0, self
 
     async def get(self, key) -> str:
         value = self.store[repr(key)]
@@ -64,10 +64,10 @@ class World:
             rest, other = text[done:], FORM.spell(random_calls(rng))
             guesses = [rest, other[done:], rest.replace("get", "put"), rest[:-12] + "}" + other]
             guesses += ['"}}' + other, other.replace("get", "nothing"), '{"' * 9 + "}" * 9]
-            request.job = SimpleNamespace(guess=partial(first, rng.choice(guesses)))
+            request.draft = SimpleNamespace(guess=partial(first, rng.choice(guesses)))
             request.predict_calls()
             await asyncio.sleep(1)
-            request.job = None
+            request.draft = None
             if rng.random() < 0.1:  # as after a reconnect
                 request.start(started)
             part = text[done : done + rng.randint(1, 40)]
@@ -75,7 +75,6 @@ class World:
             request.commit(Commit(0, (0,), part, 0, 0, 0))
         self.num_whole_replies += 1
         request.finish(Finished(0, "stop", ""))
-        request.end(None)
 
 
 async def play(world, toolbox):

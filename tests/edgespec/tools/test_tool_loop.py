@@ -197,8 +197,8 @@ def test_the_transcript_is_the_same_with_early_calls_and_across_reconnects(
         device, early_calls, count = client._device, [], iter(range(10**6))
 
         def cut(_):
-            if cuts and next(count) % 50 == 20 and (connection := device._session.connection):
-                device._loop.call(connection.abort)
+            if cuts and next(count) % 50 == 20 and (connection := device.session.connection):
+                device.session._loop.call_soon_threadsafe(connection.abort)
 
         for seed in range(6):
             choice = {"tool_choice": "add"} if seed % 3 == 1 else {"tool_choice": "peek"}

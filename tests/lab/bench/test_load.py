@@ -15,6 +15,7 @@ from edgespec_lab.bench.records import BenchSettings
 from edgespec_lab.prompts import Prompt
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.wire.messages import Commit
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_tui.cli import main
 from edgespec_tui.commands.bench import load as load_command
 from tests.harness import chain, make_drafter
@@ -43,7 +44,9 @@ def simulate(open_engine, target_path, make_gguf):
 
         engine.forward = timed
         cost = PassCost({size: curve.seconds(size) for size in range(1, 257)})
-        target = ReplayVerifier(SETTINGS, FixedLengthVerifier(engine, cost, clock=lambda: clock[0]))
+        target = ReplayVerifier(
+            SETTINGS, FixedLengthVerifier(engine, cost, VerifierSettings(), clock=lambda: clock[0])
+        )
         drafter = make_drafter(open_engine(make_gguf(noise=0.04)), width=1)
         recordings = [
             Recording(

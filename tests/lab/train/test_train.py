@@ -82,11 +82,13 @@ def test_with_any_device_drafts_beside_it_the_reply_is_exact(
         assert (transcript.tokens, transcript.num_drafted > 0) == (truth, True)
 
 
-def test_a_broken_drafter_is_turned_off_and_fails_no_reply(dspark, target_folder, open_engine):
+def test_a_broken_drafter_is_left_out_and_fails_no_reply(
+    dspark, target_folder, open_engine, caplog
+):
     verifier = make_verifier(open_engine(beside(target_folder, dspark)))
     verifier.engine._head._model.norm.weight.data = torch.full((64,), torch.nan)
     assert converse(verifier, max_tokens=9).tokens == plain_reply(verifier.engine, max_tokens=9)
-    assert not verifier.engine.proposes
+    assert [record.source for record in caplog.records] == ["DSparkSource"]
 
 
 def test_a_run_that_diverges_saves_nothing(train, tmp_path, monkeypatch, capsys):

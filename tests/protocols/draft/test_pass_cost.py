@@ -5,8 +5,9 @@ from edgespec_protocols.draft.pass_cost import PassCost
 
 def test_the_best_size_is_found_beyond_a_dip():
     cost = PassCost({1: 1.0, 2: 2.0, 3: 2.0, 4: 2.0, 5: 4.0})
-    assert cost.best_size([1, 0.9, 0.9, 0.9, 0.9, 0.9]) == 4
-    assert cost.best_size([1, 0.3, 0.3, 0.3]) == 1
+    assert cost.best_of({"a": 0.9, "b": 1, **dict.fromkeys("cdef", 0.9)}) == [*"bacd"]
+    assert cost.best_of({"a": 1, **dict.fromkeys("bcd", 0.3)}) == ["a"]
+    assert cost.best_of({}) == []
 
 
 def test_a_general_slowdown_moves_sizes_that_never_ran():
@@ -35,3 +36,9 @@ def test_the_curve_goes_on_as_a_line():
     cost = PassCost({1: 1.0, 4: 1.0, 8: 3.0}, max_size=100)
     assert cost.seconds(100) == pytest.approx(49)
     assert (cost.size_within(0.5), cost.size_within(1.0), cost.size_within(5.2)) == (0, 4, 12)
+
+
+def test_further_tokens_are_priced_at_the_cheapest_stretch_ahead():
+    cost = PassCost({1: 1.0, 2: 2.0, 5: 2.0})
+    assert cost.table(3) == (1, 2, 2)
+    assert (cost.marginal_seconds(1), cost.marginal_seconds(2)) == (0.25, 0)

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.sampling.options import Options
 
@@ -19,9 +19,10 @@ class Reader:
         )
 
     def read(self, *tokens):
-        self.retrieval.commit(tokens)
+        old_root = self.tree.root
         self.tree.commit(*tokens)
-        self.retrieval.grow(tuple)
+        self.retrieval.update(old_root, tokens)
+        self.retrieval.propose(Demand())
         return self
 
     def depth_along(self, tokens):
@@ -32,7 +33,7 @@ def test_it_reaches_further_the_longer_a_copy_has_held():
     reader = Reader(TEXT).read(*TEXT[:2])
     assert 0 < reader.depth_along(TEXT[2:]) < 5
     assert reader.read(*TEXT[2:150]).depth_along(TEXT[150:]) > 60
-    assert not reader.retrieval.grow(tuple)
+    assert not reader.retrieval.propose(Demand())
 
 
 @pytest.mark.parametrize(
@@ -51,7 +52,7 @@ def test_a_replacement_is_foreseen_the_second_time():
 def test_it_goes_on_below_another_source_s_guess():
     reader = Reader(TEXT).read(1)
     reader.tree.add(reader.tree.add(reader.tree.root, TEXT[9], 0.9), TEXT[10], 0.9)
-    assert reader.retrieval.grow(tuple)
+    assert reader.retrieval.propose(Demand())
     assert reader.depth_along(TEXT[9:]) > 2
 
 
@@ -67,29 +68,10 @@ def test_it_stops_at_an_end_token_and_at_the_limit():
 
 def test_its_chances_follow_its_record():
     rng = random.Random(0)
-    reader, claimed, hits = Reader(rng.choices(range(1, 6), k=200)), 0, 0
+    reader, stated, hits = Reader(rng.choices(range(1, 6), k=200)), 0, 0
     for index, token in enumerate(rng.choices(range(1, 6), k=1200)):
-        hints = reader.tree.root.hints or {}
-        claimed += (index > 400) * sum(hints.values())
-        hits += (index > 400) * (token in hints)
+        chances = reader.tree.root.guesses.get(reader.retrieval, {})
+        stated += (index > 400) * sum(chances.values())
+        hits += (index > 400) * (token in chances)
         reader.read(token)
-    assert claimed == pytest.approx(hits, rel=0.2)
-
-
-@pytest.mark.parametrize(
-    ("hint", "claims", "expected"),
-    [
-        (0.3, {}, [0.3]),
-        (0.3, {1: 0.8}, [0.8]),
-        (0.3, {2: 0.8}, [0.04, 0.77]),
-        (0.99, {1: 0.02, 2: 0.9}, [0.59, 0.38]),
-        (0.99, {1: 0.9, 2: 0.05}, [0.97, 0.02]),
-    ],
-)
-def test_hints_and_claims_are_pooled(hint, claims, expected):
-    tree = DraftTree()
-    tree.hint(tree.root, {1: hint})
-    for token, claim in claims.items():
-        tree.add(tree.root, token, claim)
-    confidences = [one.chance for one in tree.root.children.values()]
-    assert confidences == pytest.approx(expected, abs=0.01)
+    assert stated == pytest.approx(hits, rel=0.2)

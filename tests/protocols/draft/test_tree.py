@@ -1,5 +1,7 @@
+import numpy as np
 import pytest
 
+from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.tree import MAX_TREE_NODES, DraftTree
 from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.wire.block import Block, BlockNode
@@ -44,6 +46,10 @@ def test_a_commit_keeps_the_subtree_below_it():
     tree = grown(BLOCK)
     assert [node.token for node in tree.root.follow([10, 11, 99, 12])] == [10, 11]
     assert [node.token for node in tree.root.follow([20])] == [20]
+    assert [(node.token, after) for node, after in tree.root.verdicts([10, 99, 12])] == [
+        (-1, 10),
+        (10, 99),
+    ]
     tree.commit(10)
     assert (paths(tree), tree.num_nodes) == ({(11,), (11, 12)}, 2)
     tree.commit(99)
@@ -79,15 +85,20 @@ def test_a_block_carries_the_ancestors_of_its_nodes():
     assert paths(grown(block)) == {(10,), (10, 11), (10, 11, 12)}
 
 
-def test_a_peer_cannot_grow_a_tree_without_bound():
+def test_a_client_cannot_grow_a_tree_without_bound():
     assert grown(*(chain(0, [token] * 200) for token in range(20))).num_nodes == MAX_TREE_NODES
 
 
-def test_a_proposal_replaces_the_last_and_keeps_half_its_weight_against_a_claim():
-    tree = DraftTree()
-    tree.propose(tree.root, {1: 0.8})
-    tree.propose(tree.root, {2: 0.9})
+def test_a_source_s_guesses_replace_its_earlier_ones():
+    tree, source = DraftTree(), Retrieval()
+    tree.propose(source, tree.root, {1: 0.8})
+    tree.propose(source, tree.root, {2: 0.9})
     assert [child.chance for child in tree.root.children.values()] == [0, 0.9]
-    claimed = tree.add(tree.root, 3, 0.6)
-    assert tree.root.children[2].chance == 0.45 > claimed.chance
-    assert tree.root.hints is None
+
+
+def test_a_guess_that_breaks_the_grammar_never_enters_the_tree():
+    tree = DraftTree()
+    tree.allowed = lambda node: np.array([True, False, node is tree.root])
+    assert tree.propose(Retrieval(), tree.root, {1: 0.5, 2: 0.4})
+    assert not tree.propose(Retrieval(), tree.root.children[2], {1: 0.5, 2: 0.4})
+    assert paths(tree) == {(2,)}

@@ -3,13 +3,14 @@ from pathlib import Path
 import pytest
 
 from edgespec_protocols.errors import ProtocolError
-from edgespec_protocols.wire.codec import encode
+from edgespec_protocols.wire.codec import UnreadableRequestError, encode
 from edgespec_protocols.wire.messages import (
     Cancel,
     Draft,
     Finished,
     Generate,
     Hello,
+    Refused,
     Started,
     Welcome,
 )
@@ -74,3 +75,15 @@ def test_the_documented_diagrams_are_the_tables():
         for (source, kind), target in (CONNECTION_TRANSITIONS | REQUEST_TRANSITIONS).items()
     }
     assert {line.strip() for line in page.splitlines() if " --> " in line} == arrows
+
+
+def test_a_request_that_cannot_be_read_is_open_and_can_be_refused():
+    server = ProtocolState(Role.SERVER)
+    server.receive(encode(Hello((1,))))
+    server.send(Welcome(1, "model", 64, 256, (), "", (0.1,)))
+    with pytest.raises(UnreadableRequestError, match="Expected `array`") as caught:
+        server.receive(encode(Generate(7, "no list", {})))
+    assert caught.value.request_id == 7
+    assert server.receive(encode(Cancel(7))) == Cancel(7)
+    server.send(Refused(7, "invalid_request", "No."))
+    assert server.receive(encode(Cancel(7))) is None

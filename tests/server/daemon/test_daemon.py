@@ -10,16 +10,21 @@ from websockets.sync.client import connect
 from edgespec import Client, LinkError
 from edgespec_protocols.wire.codec import decode, encode
 from edgespec_protocols.wire.messages import (
+    Commit,
     Draft,
     Fatal,
     Finished,
     Generate,
     Hello,
     Refused,
+    Started,
     Welcome,
 )
+from edgespec_server.daemon import listener
+from edgespec_server.daemon.access import Keys
+from edgespec_server.daemon.connection import Connection
 from edgespec_server.verify import worker
-from tests.harness import CHAT, plain_reply, spy_on, wait_until
+from tests.harness import CHAT, Transcript, make_verifier, plain_reply, spy_on, wait_until
 
 GENERATE = Generate(0, CHAT, {"seed": 0, "max_tokens": 200})
 
@@ -61,7 +66,7 @@ def test_a_bad_frame_gets_one_clear_error_and_the_daemon_serves_on(
         assert bystander.chat(CHAT[0].content, seed=0, max_tokens=8).token_ids == truth
 
 
-@pytest.mark.parametrize("farewell", [None, Draft(0, b"cut")], ids=["closed", "bad block"])
+@pytest.mark.parametrize("farewell", [None, b"\x07"], ids=["closed", "bad frame"])
 def test_a_connection_that_ends_mid_reply_frees_the_verifier(url, verifier, farewell):
     inputs = spy_on(verifier.engine, delay_s=0.05)
     with connect(url, proxy=None, max_queue=None) as socket:
@@ -69,8 +74,8 @@ def test_a_connection_that_ends_mid_reply_frees_the_verifier(url, verifier, fare
         socket.send(encode(GENERATE))
         wait_until(lambda: len(inputs) > 3)
         if farewell:
-            socket.send(encode(farewell))
-            assert "draft block" in receive(socket, Fatal).message
+            socket.send(farewell)
+            assert "first byte" in receive(socket, Fatal).message
     wait_until(lambda: not verifier.batch.running)
     assert len(inputs) < 100
 
@@ -157,3 +162,67 @@ def test_web_pages_are_turned_away(url):
         connect(url, origin="http://localhost", proxy=None),
     ):
         pass
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (Generate(1, CHAT * 65_537, {"seed": 0}), "length <= 65536"),
+        (Generate(1, CHAT, {"seed": 0, "stop": [["nested"]]}), "got `array`"),
+        (Generate(1, ({"role": "user", "content": "", "new": 1},), {}), "unknown field `new`"),
+        (Draft(1, b"cut"), "draft block"),
+    ],
+    ids=["messages", "option", "field", "block"],
+)
+def test_what_one_request_does_wrong_fails_it_alone(
+    start_daemon, open_engine, target_path, fault, complaint
+):
+    """Release 0.1 sends such a chat without checking it."""
+    verifier = make_verifier(open_engine(target_path, cache_tokens=1000))
+    truth = plain_reply(verifier.engine, max_tokens=200)
+    spy_on(verifier.engine, delay_s=0.003)
+    with connect(start_daemon(verifier), proxy=None, max_queue=None) as socket:
+        socket.send(encode(Hello((1,))))
+        socket.send(encode(GENERATE))
+        heard = Transcript([])
+
+        def read_until(is_enough):
+            while not is_enough():
+                heard.messages.append(decode(socket.recv(timeout=30)))
+
+        if isinstance(fault, Draft):
+            socket.send(encode(Generate(1, CHAT, GENERATE.options)))
+            read_until(lambda: len(heard.of(Started)) == 2)
+        socket.send(encode(fault))
+        read_until(lambda: heard.of(Refused) and heard.of(Finished))
+    (refused,) = heard.of(Refused)
+    assert (refused.request_id, complaint in refused.message) == (1, True)
+    assert [
+        token for one in heard.of(Commit) if not one.request_id for token in one.tokens
+    ] == truth
+
+
+def test_a_writer_that_fails_ends_its_connection_and_the_reply_resumes(
+    url, verifier, monkeypatch, caplog
+):
+    truth, send, faults = plain_reply(verifier.engine, max_tokens=8), Connection._send, [KeyError]
+
+    async def failing_once(connection, message):
+        if isinstance(message, Commit) and faults:
+            raise faults.pop()
+        await send(connection, message)
+
+    monkeypatch.setattr(Connection, "_send", failing_once)
+    with Client(url, draft=None) as client:
+        reply = client.chat(CHAT[0].content, seed=0, max_tokens=8, timeout=30)
+    assert (reply.token_ids, reply.stats.reconnects) == (truth, 1)
+    assert "KeyError" in caplog.text
+
+
+def test_health_turns_red_if_the_watchdog_fails(start_daemon, verifier, monkeypatch, caplog):
+    monkeypatch.setattr(listener, "_WATCH_INTERVAL_S", 0.01)
+    url = start_daemon(verifier)
+    assert health(url) == 200
+    monkeypatch.setattr(Keys, "refresh", lambda _: 1 / 0)
+    wait_until(lambda: health(url) == 503)
+    assert "ZeroDivisionError" in caplog.text

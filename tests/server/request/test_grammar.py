@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 
 from edgespec import Client, RequestError
-from edgespec._draft.drafter import Drafter
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.grammar import compile_check, constraint, sandbox
 from edgespec_engines.grammar.lark_writer import GrammarSpec, write_grammar
@@ -81,7 +80,7 @@ def test_json_is_exact_and_valid_under_drafts_that_break_it(
     options = {"json_schema": json.dumps(schema), "seed": seed}
     options |= SAMPLING if seed % 3 else {"temperature": 0.7}
     truth = plain_constrained(verifier, **options)
-    guided = make_drafter(open_engine(draft_path), retrieval=Retrieval())
+    guided = make_drafter(open_engine(draft_path), retrieves=True)
     for drafter in (None, always_wrong(truth), at_random(truth), ending_early(truth), guided):
         transcript = converse(verifier, drafter, **options)
         assert (transcript.tokens, transcript.reason) == (truth, "stop")
@@ -119,32 +118,32 @@ def test_forced_text_is_drafted_without_a_pass_of_the_model(open_engine, draft_p
     engine = open_engine(draft_path)
     drafter, inputs = make_drafter(engine), spy_on(engine)
     begin(drafter, regex="in the hall [0-9]")
-    block = drafter.step(DraftTiming(), is_resting=True)
+    block = drafter.propose(DraftTiming(), resting=[drafter.model])
     pieces = [engine.tokenizer.pieces[node.token] for node in block.nodes]
     assert (pieces[:2], b"".join(pieces), inputs) == ([b"in", b" the"], b"in the hall ", [])
 
 
 @pytest.mark.parametrize("name", ["optional", "any of", "enum", "recursive"])
 def test_each_branch_of_the_drafter_has_a_fresh_matcher_s_mask(open_engine, draft_path, name):
-    drafter = Drafter(make_drafter(open_engine(draft_path)).model, Retrieval())
+    drafter = make_drafter(open_engine(draft_path), retrieves=True)
     grammar = begin(drafter, json_schema=json.dumps(SCHEMAS[name]), temperature=1)
-    texts = drafter.model.compiler().texts
-    tokenizer, tree, num_branches = (
-        compile_check.make_tokenizer(texts, {tiny.END_TOKEN}),
-        drafter._tree,
-        0,
-    )
+    texts = [drafter.model.bridge.text_of(token) for token in range(tiny.VOCAB_SIZE)]
+    tokenizer = compile_check.make_tokenizer(texts, {tiny.END_TOKEN})
+    tree, num_branches = drafter.tree, 0
     while tiny.END_TOKEN not in tree.committed and len(tree.committed) < 30:
         for _ in range(6):
-            drafter.step(DraftTiming())
+            drafter.propose(DraftTiming())
+        # The model may be sure of every token, so another source branches too.
+        first = drafter.main_line()[0]
+        rivals = np.flatnonzero(tree.allowed(first))[:2].tolist()
+        tree.propose(Retrieval(), first, dict.fromkeys(rivals, 0.5))
         for survival, node in tree.by_survival():
             if survival >= 0.02 and node.token != tiny.END_TOKEN:
                 matcher = compile_check.make_matcher(tokenizer, grammar)
                 assert matcher.consume_tokens(tree.committed + [one.token for one in node.path()])
-                masked = drafter._guide.mask(node, np.zeros(len(texts), np.float32))
-                assert list(masked == 0) == [bool(one) for one in matcher.compute_logit_bias()]
+                assert list(tree.allowed(node)) == [*map(bool, matcher.compute_logit_bias())]
                 num_branches += len(node.children) > 1
-        drafter.commit([drafter.main_line()[0].token])
+        drafter.update([drafter.main_line()[0].token])
     assert num_branches
 
 
@@ -204,7 +203,7 @@ def test_a_constrained_reply_resumes_where_it_was(verifier, url):
         stream, device = client.stream("Go.", **options), client._device
         while len(stream.reply.token_ids) < 5:
             time.sleep(0.001)
-        device._loop.call(device._session.connection.abort)
+        device.session._loop.call_soon_threadsafe(device.session.connection.abort)
         assert "".join(chunk.text for chunk in stream) == truth.text
         assert stream.reply.stats.reconnects == 1
 

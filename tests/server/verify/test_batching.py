@@ -30,13 +30,20 @@ class User:
 
     def draft(self):
         self._drafter.begin(None)
-        self._drafter.commit(self.transcript.tokens)
-        self.request.receive(self._drafter.step(DraftTiming()))
+        self._drafter.update(self.transcript.tokens)
+        self.request.receive(self._drafter.propose(DraftTiming()))
 
 
 def sequences_of(engine):
     holder = getattr(engine, "_slots", None) or getattr(engine, "_cache", engine)
     return holder.sequences if hasattr(holder, "sequences") else holder._sequences
+
+
+def raising(error):
+    def function(*_):
+        raise error
+
+    return function
 
 
 def drain(verifier, users=()):
@@ -167,3 +174,44 @@ def test_chats_with_a_long_system_prompt_do_not_evict_each_other(open_engine, ta
         converse(verifier, None, chat, max_tokens=2).of(Started) for chat in chats * 2
     )
     assert started.num_cached == len(started.prompt_ids) - 1
+
+
+def test_a_failure_that_a_request_has_outlived_is_not_held_against_it(open_engine, target_path):
+    engine = open_engine(target_path, cache_tokens=2000)
+    verifier, forward, user = make_verifier(engine), engine.forward, User(engine, 0, max_tokens=150)
+    user.join(verifier)
+    for _ in range(2):
+        while len(user.transcript.tokens) < 30:
+            verifier.step()
+        _, youngest = submit(verifier, [ChatMessage("user", "x")])
+        engine.forward = raising(MemoryError)
+        verifier.step()
+        engine.forward, num_tokens = forward, len(user.transcript.tokens)
+        assert "memory" in youngest.of(Refused)[0].message
+        while len(user.transcript.tokens) == num_tokens:
+            assert verifier.step()
+    drain(verifier)
+    assert user.transcript.tokens == user.truth
+
+
+@pytest.mark.parametrize("culprit", [0, 1, 2])
+@pytest.mark.parametrize("broken", ["merge_drafts", "offer"])
+def test_an_error_in_planning_fails_its_request_and_costs_no_cache(
+    open_engine, target_path, culprit, broken
+):
+    engine = open_engine(target_path, cache_tokens=2000)
+    verifier, users = make_verifier(engine), [User(engine, number) for number in range(3)]
+    converse(verifier, None, [ChatMessage("system", "x" * 100)], max_tokens=2)
+    for user in users:
+        user.join(verifier)
+    while not all(user.transcript.tokens for user in users):
+        verifier.step()
+    num_idle_tokens, inputs = verifier.batch.cache.num_idle_tokens, spy_on(engine)
+    setattr(users[culprit].request, broken, raising(KeyError))
+    verifier.step()
+    assert verifier.batch.cache.num_idle_tokens == num_idle_tokens > 100
+    drain(verifier)
+    (refused,) = users.pop(culprit).transcript.of(Refused)
+    assert (refused.code, "memory" in refused.message) == ("internal", False)
+    assert all(user.transcript.tokens == user.truth for user in users)
+    assert {len(one.tokens) for one in inputs} == {1}

@@ -1,81 +1,105 @@
-"""From a block to a tree, and whether it is worth its time."""
+"""The verifier's own sources: any kind runs there, and only while it pays."""
 
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
+from edgespec._draft.draft_model import DraftModel
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import DraftTree
-from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Sampler
-from edgespec_server.verify.local_drafter import Proposer, grow
+from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.scheduler import Scheduler
-
-GREEDY = Sampler(Options(seed=0, temperature=0), [])
-
-
-class Counting:
-    """After token n comes n + 1, or else n + 10."""
-
-    depth = 3
-
-    def __init__(self, confidence=None):
-        self._confidence = confidence
-
-    def guess(self, _index, previous):
-        chances = np.full(100, 1e-6, np.float32)
-        chances[[previous + 1, previous + 10]] = 0.7, 0.3
-        return np.log(chances), self._confidence
+from tests.harness import FlatCost, converse, plain_reply
 
 
-def rooted():
-    tree = DraftTree()
-    tree.commit(0)
-    return tree
+class Counting(Source):
+    """After token n comes n + 1, or else n + 10. A proposal takes `seconds` on its own clock."""
+
+    trust, is_free = 0.5, False
+
+    def __init__(self, seconds):
+        self.seconds, self.now, self.num_runs = seconds, 0.0, 0
+
+    def propose(self, demand):
+        self.now, self.num_runs = self.now + self.seconds, self.num_runs + 1
+        for node in self.likely_nodes(demand.price, max_depth=3):
+            self.tree.propose(self, node, {node.token + 1: 0.7, node.token + 10: 0.3})
+        return True
 
 
-def paths(tree):
-    return {tuple(one.token for one in node.path()): share for share, node in tree.by_survival()}
+class FakeRequest:
+    """Its device has drafted the likeliest chain with that chance, unless it is 0."""
+
+    max_draft_depth = 9
+
+    def __init__(self, source, chance):
+        self.sources, self.tree = [source], DraftTree()
+        self.offer = self.tree.by_survival
+        self.tree.commit(0)
+        node = self.tree.root
+        for token in (1, 2, 3) if chance else ():
+            node = self.tree.add(node, token, chance)
+        source.begin(SimpleNamespace(wants_guess_after=lambda *_: True), self.tree)
 
 
-def test_children_depend_on_their_parent_also_below_the_device_s_nodes():
-    tree = rooted()
-    tree.add(tree.root, 50, 0.6)
-    grow(tree, Counting(), GREEDY, floor=0.01)
-    assert {(1, 2, 3), (1, 11, 12), (10, 11), (50, 51, 52)} <= paths(tree).keys()
-    assert max(map(len, paths(tree))) == 3
-
-
-@pytest.mark.parametrize("confidence", [0.01, 0.5, 0.99])
-def test_the_confidence_head_moves_the_best_child_but_never_ranks_siblings(confidence):
-    tree = rooted()
-    grow(tree, Counting(confidence), GREEDY, floor=1)
-    best, second = paths(tree)[1,], paths(tree).get((10,), 0)
-    assert min(confidence, 0.7) < best < max(confidence, 0.7)
-    assert second <= best <= 1 - second + 1e-6
-
-
-@pytest.mark.parametrize(
-    ("seconds", "claim", "runs"), [(0.1, 0, 64), (3, 0, 5), (0.5, 0, 64), (0.5, 0.99, 5)]
-)
-def test_it_runs_only_while_it_gains_more_than_its_time_would(seconds, claim, runs):
-    times = [0.0]
-    proposer = Proposer(lambda: times[-1])
+def runs(source, chances, limit_s=float("inf")):
+    """Return whether the source ran before each pass. A pass takes a second for one token."""
+    drafter, seen = LocalDrafter(lambda: source.now), []
     for _ in range(100):
-        proposer.observe(price=0.1, expected_tokens=1, seconds=1)
-    for _ in range(64):
-        tree = rooted()
-        node = tree.root
-        for token in (1, 2, 3) if claim else ():
-            node = tree.add(node, token, claim)
-        request = SimpleNamespace(tree=tree, sampler=GREEDY, offer=tree.by_survival)
-        proposer.draft(request, lambda: times.append(times[-1] + seconds) or Counting())
-    assert len(times) - 1 == runs
+        drafter.observe(price=0.1, expected_tokens=1, seconds=1)
+    for chance in chances:
+        before = source.num_runs
+        drafter.propose({FakeRequest(source, chance): 0}, limit_s)
+        seen.append(source.num_runs > before)
+    return seen
+
+
+@pytest.mark.parametrize(("seconds", "chance"), [(0.1, 0), (0.5, 0)])
+def test_a_source_runs_while_it_gains_more_than_its_time_would(seconds, chance):
+    assert all(runs(Counting(seconds), [chance] * 300))
+
+
+@pytest.mark.parametrize(("seconds", "chance"), [(3, 0), (0.5, 0.99)])
+def test_otherwise_it_only_probes_for_a_fiftieth_of_the_time(seconds, chance):
+    seen = runs(Counting(seconds), [chance] * 1500)
+    assert 0 < seconds * sum(seen[500:]) / 1000 < 0.025
+
+
+def test_it_runs_where_the_device_has_nothing_and_rests_where_it_has_much():
+    seen = runs(Counting(0.5), [0, 0.99] * 300)
+    assert all(seen[::2])
+    assert sum(seen[1::2]) < 20
+
+
+def test_past_the_limit_on_latency_only_free_sources_run():
+    source = Counting(0.1)
+    assert not any(runs(source, [0] * 5, limit_s=0))
+    source.is_free, source.seconds = True, 3
+    assert all(runs(source, [0] * 50, limit_s=0))
 
 
 def test_the_time_spent_on_drafting_makes_more_nodes_worth_their_place():
-    tree, scheduler = rooted(), Scheduler(PassCost({1: 1.0, 21: 5.0}), max_nodes=16)
-    grow(tree, Counting(), GREEDY, floor=0.01)
-    few, many = (len(scheduler.admit([tree.by_survival()], 1, spent)[0]) for spent in (0, 3))
+    request, scheduler = (
+        FakeRequest(source := Counting(0), 0),
+        Scheduler(PassCost({1: 1, 21: 5}), 16),
+    )
+    LocalDrafter(lambda: source.now).propose({request: 0}, limit_s=1)
+    few, many = (len(scheduler.admit([request.offer()], 1, spent)[0]) for spent in (0, 3))
     assert 0 < few < many
+
+
+def test_the_device_s_draft_model_is_a_source_here_too(verifier, open_engine, draft_path):
+    model = DraftModel(open_engine(draft_path), FlatCost(3))
+    model.is_free = True  # so that no clock decides
+    transcript = converse(verifier, sources=[model], max_tokens=80)
+    assert transcript.tokens == plain_reply(verifier.engine, max_tokens=80)
+    assert 10 < transcript.num_accepted < transcript.num_drafted
+
+
+@pytest.mark.parametrize("stage", ["propose", "update"])
+def test_a_source_that_fails_is_dropped_and_the_reply_goes_on(verifier, stage, caplog):
+    setattr(source := Counting(0), stage, lambda *_: 1 / 0)
+    transcript = converse(verifier, sources=[source], max_tokens=9)
+    assert transcript.tokens == plain_reply(verifier.engine, max_tokens=9)
+    assert [record.source for record in caplog.records] == ["Counting"]

@@ -19,7 +19,7 @@ from edgespec_tui.chat.rendering.markdown import Blocks
 from edgespec_tui.chat.store import Store
 from tests.edgespec.tools import mcp_server
 from tests.edgespec.tools.test_tool_loop import calling
-from tests.harness import script, spy_on, wait_until
+from tests.harness import make_verifier, script, spy_on, wait_until
 from tests.tui.chat.test_store import make_chat, texts
 
 HOSTILE = "[/INST] [/ [bold x[0] <b> \x1b]0;title\x07"
@@ -253,9 +253,9 @@ async def test_a_server_that_turns_us_away_is_explained_and_the_prompt_kept(
     assert (prompt.text, "API key" in reply.details.error) == ("Hello", True)
 
 
-async def test_the_chat_asks_before_it_downloads_what_a_server_names(chat, verifier):
-    verifier.draft = "owner/not-downloaded"
-    async with chat("--draft", "auto") as user:
+async def test_the_chat_asks_before_it_downloads_what_a_server_names(chat, verifier, start_daemon):
+    url = start_daemon(make_verifier(verifier.engine, recommended_draft="owner/not-downloaded"))
+    async with chat("--draft", "auto", "--server", url) as user:
         await user.sees("recommends owner/not-downloaded")
         await user.press("enter")
         await user.sees("Going on without the draft model")

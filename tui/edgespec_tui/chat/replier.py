@@ -6,12 +6,14 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from textual.message import Message as Event
 
 from edgespec import AsyncClient, AsyncStream, Chunk, EdgespecError, Toolbox, ToolResult
 from edgespec._tools.tool_loop import DEFAULT_MAX_STEPS, ToolLoop
+from edgespec_protocols.tasks import spawn
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.chat.tools import Tools
 from edgespec_tui.commands.client_setup import activity, client_arguments
@@ -90,7 +92,7 @@ class Replier:
         """Write the branch's last message."""
         self.reply, self.stream = branch[-1], None
         self._save(chat, branch)
-        self._task = asyncio.create_task(self._write(chat, branch))
+        self._task = spawn(self._write(chat, branch), partial(_note_fault, branch[-1]))
         self._task.add_done_callback(lambda _: self._end(chat, branch))
 
     async def stop(self) -> None:
@@ -169,3 +171,7 @@ class Replier:
 
     def _report(self, label: str, done: int, total: int) -> None:
         self._post(Loading(label, done, total) if done < total else Loading(self._activity))
+
+
+def _note_fault(reply: Message, error: BaseException) -> None:
+    reply.details.error = f"edgespec has a fault: {error!r}. Please report it."

@@ -12,6 +12,7 @@ from edgespec import Stats, __version__
 from edgespec._draft.controller import DraftController
 from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._network.dial import Address
 from edgespec._network.request import Request
 from edgespec._network.session import Session
@@ -28,7 +29,6 @@ from edgespec_lab.link.shape import LinkShape
 from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_lab.sim.diagnosis import Diagnosis, diagnose, measure_link
 from edgespec_lab.sim.recording import to_traces
-from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage, Welcome
@@ -100,7 +100,7 @@ async def _try_out(
     address: Address, model: DraftModel, progress: Progress
 ) -> tuple[Welcome, list[Request], LinkShape]:
     with ThreadPoolExecutor(1) as thread:
-        session = await Session.open(address, DraftController(Drafter(model, Retrieval()), thread))
+        session = await Session.open(address, DraftController(Drafter(make_sources(model)), thread))
         try:
             target, requests = session.target, list[Request]()
             _report("Pair", describe_pair(model, target) or "the vocabularies match")

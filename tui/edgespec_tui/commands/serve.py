@@ -14,12 +14,14 @@ from functools import cache
 from edgespec_engines.loading import prepare_target
 from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.machine.gpu import explain_idle_card
-from edgespec_engines.models.catalog import DEFAULT_TARGET
+from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET
 from edgespec_protocols.errors import RequestError, VerifierError
+from edgespec_protocols.tasks import spawn
 from edgespec_server.daemon.access import Access, Keys
 from edgespec_server.daemon.listener import Daemon, cannot_listen, check_port, listen
 from edgespec_server.daemon.tls import Tls
 from edgespec_server.telemetry.logs import start_logging
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 from edgespec_tui.output.progress import show_progress
 
@@ -57,6 +59,13 @@ def main(args: Namespace) -> None:
 
 
 def _load(args: Namespace) -> Verifier:
+    settings = VerifierSettings(
+        context_length=args.context,
+        cache_tokens=args.cache_tokens or 0,
+        token_latency_s=args.token_latency and args.token_latency / 1000,
+        recommended_draft=None if args.recommend == "none" else args.recommend or AUTO,
+        uses_retrieval=args.retrieval,
+    )
     log_once = cache(logger.info)
     with (
         show_progress("Loading and profiling the model")
@@ -64,17 +73,7 @@ def _load(args: Namespace) -> Verifier:
         else nullcontext(lambda label, _done, _total: log_once("%s", label))
     ) as progress:
         model = prepare_target(args.model, args.dspark, args.dtype, progress, args.engine)
-        verifier = Verifier.load(
-            model,
-            args.threads or num_cores(),
-            args.context,
-            args.cache_tokens,
-            args.token_latency and args.token_latency / 1000,
-        )
-    verifier.retrieves = args.retrieval
-    if args.recommend:
-        verifier.draft = None if args.recommend == "none" else args.recommend
-    return verifier
+        return Verifier.load(model, args.threads or num_cores(), settings)
 
 
 async def _serve(
@@ -96,7 +95,7 @@ async def _serve(
         )
         for warning in filter(None, warnings):
             logger.warning("%s", warning)
-        watchdog = asyncio.create_task(_exit_if_it_stays_down(daemon))
+        watchdog = spawn(_exit_if_it_stays_down(daemon), lambda _: os._exit(1))
         try:
             await terminated.wait()
         finally:

@@ -134,7 +134,7 @@ def _record(args: Namespace) -> None:
 async def _fetch(
     args: Namespace, address: Address, model: DraftModel, prompts: list[Prompt], progress: Progress
 ) -> tuple[Welcome, list[Request]]:
-    paired = await Session.open(address, DraftController(Drafter(model)))  # learns the vocabulary
+    paired = await Session.open(address, DraftController(Drafter([model])))  # learns the vocabulary
     await paired.close()
     session = await Session.open(address, None)
     try:

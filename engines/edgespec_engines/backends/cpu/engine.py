@@ -49,6 +49,10 @@ class _WordStage(NamedTuple):
 
 
 class CpuEngine(KVCache):
+    """An `Engine` that runs each pass in one call to our kernel."""
+
+    head_source = None
+
     def __init__(self, model: Model, capacity: Capacity, threads: int) -> None:
         """Raises `ModelError`."""
         self.name, self._dtype, self._threads = model.name, model.dtype or "bf16", threads

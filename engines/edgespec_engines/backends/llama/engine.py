@@ -21,6 +21,10 @@ from edgespec_protocols.wire.messages import Placement
 
 
 class LlamaEngine:
+    """An `Engine` that runs a GGUF file on llama.cpp."""
+
+    head_source = None
+
     def __init__(self, path: Path, capacity: Capacity, threads: int) -> None:
         native.initialize()
         with ExitStack() as resources:

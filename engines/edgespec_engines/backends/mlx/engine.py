@@ -28,6 +28,10 @@ _GROUP_SIZE = 64
 
 
 class MlxEngine:
+    """An `Engine` that runs a model of mlx-lm's."""
+
+    head_source = None
+
     def __init__(self, model: Model, capacity: Capacity) -> None:
         """Raises `ModelError`."""
         guard_thread()

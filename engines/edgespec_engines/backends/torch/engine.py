@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 from importlib.util import find_spec
 from typing import Self
 
 import torch
-from edgespec_engines.backends.torch.dspark.head import DSparkHead
+from edgespec_engines.backends.torch.dspark.head import DSparkHead, HeadOutput
 from edgespec_engines.backends.torch.dspark.model import DSpark
+from edgespec_engines.backends.torch.dspark.source import DSparkSource
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.picking import pick_on_device
 from edgespec_engines.backends.torch.plain import PlainRunner
@@ -15,7 +17,6 @@ from edgespec_engines.backends.torch.weights import load_dspark, load_network
 from edgespec_engines.interface import (
     Capacity,
     Output,
-    Proposal,
     SequenceInput,
     Tokenizer,
     split_logits,
@@ -52,7 +53,7 @@ class TorchEngine:
         self.placement = _place(network)
         self.backend = f"torch {torch.__version__} {self.placement} {dspark is not None}"
         self._threads = threads
-        self.proposes = dspark is not None
+        self.head_source = partial(DSparkSource, self.run_head) if dspark else None
         self._head = DSparkHead(dspark, network, capacity.max_batch) if dspark else None
         self._cache = KVCache([*network.stages, *([self._head.stage] if self._head else [])])
         self._is_fused = False
@@ -90,7 +91,7 @@ class TorchEngine:
         try:
             layout = self._cache.extend(inputs)
             logits = self.runner(layout)
-            if self._head and self.proposes:
+            if self._head and any(one.has_head for one in inputs):
                 self._head.read(layout)
             if self._is_fused:
                 return pick_on_device(inputs, logits)
@@ -102,9 +103,10 @@ class TorchEngine:
             )
 
     @torch.inference_mode()
-    def propose(self, sequence: int, anchor: int) -> Proposal:
+    def run_head(self, sequence: int, anchor: int) -> HeadOutput:
+        """Guess on from a sequence's trunk and the token after it."""
         assert self._head is not None
-        return self._head.propose(self._cache.sequences[sequence], anchor)
+        return self._head.run(self._cache.sequences[sequence], anchor)
 
     @torch.inference_mode()
     def keep(self, sequence: int, path: Sequence[Node]) -> None:

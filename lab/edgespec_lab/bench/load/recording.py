@@ -10,7 +10,7 @@ from edgespec_lab.bench.load.replay_verifier import ReplayVerifier
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_server.verify.calibration import Calibration
 
-_STEPS_PER_TOKEN = 8  # a device that lacks the time for them falls behind in the replay
+_PROPOSALS_PER_TOKEN = 8  # a device that lacks the time for them falls behind in the replay
 _BATCH_SIZE = 12
 
 
@@ -39,14 +39,14 @@ def record(
             drafts = []
             for token in request.tree.committed:
                 drafts.append(list(_draft(drafter)))
-                drafter.commit([token])
+                drafter.update([token])
             yield Recording(prompt, temperature, request.tree.committed, drafts)
 
 
 def _draft(drafter: Drafter) -> Iterator[tuple[float, bytes]]:
     started = time.perf_counter()
-    for _ in range(_STEPS_PER_TOKEN):
-        if (block := drafter.step(DraftTiming())) is None:
+    for _ in range(_PROPOSALS_PER_TOKEN):
+        if (block := drafter.propose(DraftTiming())) is None:
             return
         if block.nodes:
             yield round(time.perf_counter() - started, 4), block.pack()

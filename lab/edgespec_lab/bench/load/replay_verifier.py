@@ -43,8 +43,8 @@ class _HeldOutput:
 class _HeldRequest(Request):
     held_to: Sequence[int] = ()
 
-    def commit(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
-        return super().commit(
+    def sample(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
+        return super().sample(
             seq_input,
             _HeldOutput(output, seq_input, self.held_to) if self.held_to else output,
             report,

@@ -34,7 +34,7 @@ def beside(target_folder, folder, dtype="f32"):
     return prepare_target(str(target_folder), str(folder), dtype, no_progress, None)
 
 
-def propose_after_a_detour(engine, stray=1):
+def run_head_after_a_detour(engine, stray=1):
     """The context comes from a fork, a rewind and a path out of a tree, in shared passes.
 
     `stray` is the token in all the places that must leave no trace.
@@ -48,20 +48,20 @@ def propose_after_a_detour(engine, stray=1):
         nodes.append(tree.add(nodes[-1] if nodes[1:] else tree.root, token, 1))
     engine.forward([SequenceInput(1, [stray]), SequenceInput(0, TOKENS[12:17], nodes)])
     engine.keep(0, nodes[1:])
-    return engine.propose(0, TOKENS[-1])
+    return engine.run_head(0, TOKENS[-1])
 
 
-def read_guesses(proposal, first_row=0):
+def read_guesses(output, first_row=0):
     """Return the log-probabilities `[rows, vocab]` and each row's confidence."""
-    assert proposal.depth == BLOCK - first_row
-    guesses = [proposal.guess(index, token) for index, token in enumerate(PREVIOUS[first_row:])]
+    assert output.depth == BLOCK - first_row
+    guesses = [output.guess(index, token) for index, token in enumerate(PREVIOUS[first_row:])]
     return np.stack([scores for scores, _ in guesses]), [confidence for _, confidence in guesses]
 
 
-def compare(proposal, folder, target_folder, first_row=0):
+def compare(output, folder, target_folder, first_row=0):
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
     logprobs, confidences = reference(folder, target, TOKENS, PREVIOUS)
-    our_logprobs, our_confidences = read_guesses(proposal, first_row)
+    our_logprobs, our_confidences = read_guesses(output, first_row)
     error = np.abs(our_logprobs - logprobs[first_row:].numpy()).max()
     assert error < TOLERANCE, "the log-probabilities differ"
     assert our_confidences == pytest.approx(confidences[first_row:], abs=TOLERANCE)
@@ -122,7 +122,7 @@ def check_block(request, open_engine, tmp_path, monkeypatch):
     def check(has_heads=True):
         target = make_lossless(tiny.write_model(tmp_path / "target"))
         folder = make_lossless(write_checkpoint(tmp_path / "drafter", target, has_heads=has_heads))
-        compare(propose_after_a_detour(open_engine(beside(target, folder, dtype))), folder, target)
+        compare(run_head_after_a_detour(open_engine(beside(target, folder, dtype))), folder, target)
 
     return check
 
@@ -189,7 +189,7 @@ def test_in_torch_s_own_bf16_dropped_tokens_change_no_bit_of_a_block(
         monkeypatch.setattr(KVSequence, "keep", keep_without_moving)
     model = beside(target_folder, write_checkpoint(tmp_path / "drafter", target_folder), "bf16")
     first, second = (
-        read_guesses(propose_after_a_detour(open_engine(model), stray))[0] for stray in (1, 9)
+        read_guesses(run_head_after_a_detour(open_engine(model), stray))[0] for stray in (1, 9)
     )
     assert np.isfinite([first, second]).all()
     assert np.array_equal(first, second) != is_stale
@@ -200,7 +200,7 @@ def test_it_reads_the_fused_path_too(open_engine, target_folder, tmp_path):
     plain, network = open_engine(model), load_network(model)
     dspark = load_dspark(model, network)
     fused = TorchEngine("", network, plain.tokenizer, plain.capacity, 1, True, dspark)
-    compare(propose_after_a_detour(fused), tmp_path / "drafter", target_folder)
+    compare(run_head_after_a_detour(fused), tmp_path / "drafter", target_folder)
 
 
 def test_in_the_original_dflash_layout_the_anchor_guesses_nothing(
@@ -212,8 +212,8 @@ def test_in_the_original_dflash_layout_the_anchor_guesses_nothing(
         del config[key]
     config["dflash_config"] = {"mask_token_id": MASK, "target_layer_ids": LAYER_IDS}
     (folder / "config.json").write_text(json.dumps(config))
-    proposal = propose_after_a_detour(open_engine(beside(target_folder, folder)))
-    compare(proposal, folder, target_folder, first_row=1)
+    output = run_head_after_a_detour(open_engine(beside(target_folder, folder)))
+    compare(output, folder, target_folder, first_row=1)
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def main(args: Namespace) -> None:
     )
     if args.clients:
         longest = max(num_tokens(prompt.text) for prompt in settings.prompts)
-        load.main(args, settings, target, Drafter(model), longest)
+        load.main(args, settings, target, Drafter([model]), longest)
     else:
         assisted = None
         if "transformers" in args.modes:

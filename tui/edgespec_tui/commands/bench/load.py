@@ -18,6 +18,7 @@ from edgespec_lab.bench.load.replay_verifier import FixedLengthVerifier, ReplayV
 from edgespec_lab.bench.load.run import run
 from edgespec_lab.bench.load.summary import Comparison, Row, summarize
 from edgespec_lab.bench.records import BenchSettings, open_results, save
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import MAX_NODES
 from edgespec_tui.output.plotting import save_plot
 from edgespec_tui.output.progress import show_progress
@@ -51,11 +52,11 @@ def _complete(
         return
     wanted = [(n, value) for value in settings.temperatures for n in range(len(settings.prompts))]
     # All prompts stay cached beside the running replies, so that no run has to prefill.
-    room = (max(args.clients) + len(wanted)) * (prompt_tokens + 2 * settings.max_tokens + 16)
+    length = prompt_tokens + 2 * settings.max_tokens + 16
+    room = VerifierSettings(cache_tokens=(max(args.clients) + len(wanted)) * length)
     with show_progress("Loading the verifier") as progress:
-        target = ReplayVerifier(
-            settings, FixedLengthVerifier.load(model, settings.threads, cache_tokens=room)
-        )
+        verifier = FixedLengthVerifier.load(model, settings.threads, room)
+        target = ReplayVerifier(settings, verifier)
         if missing := wanted[len(results.recordings) :]:
             progress("Recording replies and drafts", len(results.recordings), len(wanted))
             for recording in record(target, drafter, missing):

@@ -1,4 +1,4 @@
-"""The drafter beside a running target.
+"""The DSpark head beside a running target.
 
 What it reads of each token is keys and values too. They lie in a further stage of the target's own
 sequences, so they are kept, cut and forked with them.
@@ -15,8 +15,8 @@ from edgespec_protocols.sampling.sampler import Logits
 from torch import Tensor
 
 
-class BlockProposal:
-    """A `Proposal`, from one block's `hidden` states and `logits`."""
+class HeadOutput:
+    """What one run of the head gives: guesses for each of the `depth` tokens after its anchor."""
 
     def __init__(self, model: DSpark, hidden: Tensor, logits: Tensor) -> None:
         self._model, self._hidden, self._logits = model, hidden, logits
@@ -24,15 +24,18 @@ class BlockProposal:
 
     @torch.inference_mode()
     def guess(self, index: int, previous: int) -> tuple[Logits, float | None]:
+        """Return a token's log-probabilities given the one before, and the head's confidence."""
         model, config, hidden = self._model, self._model.config, self._hidden[index]
         token = torch.tensor(previous, device=hidden.device)
-        logits, trust = model.refine(self._logits[index], hidden, token)
+        logits, confidence_logits = model.refine(self._logits[index], hidden, token)
         scores = logits.float().log_softmax(-1).cpu().numpy()
         if model.draft_tokens is not None:
             scores, known = np.full(config.backbone.vocab_size, -np.inf, np.float32), scores
             scores[model.draft_tokens.cpu().numpy()] = known
         (temperature,) = config.confidence_temperatures[index : index + 1] or [1.0]
-        return scores, None if trust is None else float(torch.sigmoid(trust / temperature))
+        return scores, None if confidence_logits is None else float(
+            torch.sigmoid(confidence_logits / temperature)
+        )
 
 
 class DSparkHead:
@@ -56,10 +59,10 @@ class DSparkHead:
             slots = slice(sequence.num_slots - len(rows), sequence.num_slots)
             sequence.arrays[-1][:, :, :, slots] = context[:, :, :, rows.start : rows.stop]
 
-    def propose(self, sequence: KVSequence, anchor: int) -> BlockProposal:
+    def run(self, sequence: KVSequence, anchor: int) -> HeadOutput:
         model, device, length = self._model, self.stage.device, sequence.trunk_length
         embedded = self._target.embed(model.block_tokens(torch.tensor([anchor], device=device))[0])
         starts = torch.tensor([length], device=device)
         (hidden,) = model(embedded[None], starts, sequence.arrays[-1][:, :, :, :length])
         head = self._target.unembed if model.draft_tokens is None else model.lm_head
-        return BlockProposal(model, hidden, head(hidden))
+        return HeadOutput(model, hidden, head(hidden))

@@ -1,0 +1,123 @@
+"""The numbers behind the device's policies. They bear on speed, never on a token.
+
+Each says where it came from. *Simulated* ones were tried in the simulator, where
+`python -m benchmarks.tuning` shows what each is worth. *Judged* ones were chosen for the reason
+given, and no other value has been measured.
+"""
+
+
+class TreeTuning:
+    """Which leaves are expanded, and which nodes are sent (_draft/tree_policy.py)."""
+
+    VALUE_PER_LATE_PASS = 0.7
+    """Simulated. Children that will be late still lead to nodes that are in time, but slowly."""
+    VALUE_PER_EARLY_PASS = 0.6
+    """Simulated. Those that are not due yet can be drafted later, knowing more."""
+    MIN_VALUE = 0.002
+    """Simulated. It bounds the part of the tree that is weighed at all."""
+    MIN_PASS_VALUE = 0.2
+    """Simulated: it cuts the draft model's work by two fifths, for under 2% of the speed. That
+    spares a battery, and the memory bandwidth of a verifier on the same machine."""
+    MIN_PASS_VALUE_PER_DELAY = 0.5
+    """Simulated. That floor's factor for each pass in a round trip, as all leaves lose value."""
+    SENT_SHARE_OF_PRICE = 0.25
+    """Simulated. Passes seldom end where expected, so a node is sent if it might come near."""
+    MIN_SENT_CHANCE = 0.03
+    """Simulated. The floor where nodes cost the verifier next to nothing."""
+    CHANGE_WORTH_TELLING = 0.1
+    """Judged. A node is sent again if a second source moves its chance by more than this."""
+    MAX_MAIN_LINE_DEPTH = 64
+    """Judged. Following a tool call to its end leaves the draft model 32 nodes for branches."""
+
+
+class SendTuning:
+    """When drafts must leave, and how many may (_draft/verifier_timing.py)."""
+
+    NUM_PASSES = 7
+    """Simulated. The median of so many passes is proof against a few that carry a prefill."""
+    JITTER_MARGIN = 0.5
+    """Simulated. Drafts aim to arrive early by this many standard deviations of the RTT."""
+    MAX_BYTES_PER_PASS = 1900
+    """Judged: 2 kB, less the pings. The best nodes go first, so more would add unlikely ones."""
+    MAX_BACKLOG_PASSES = 0.5
+    """Simulated. Drafts that queued for the uplink any longer would be stale."""
+    MIN_BACKLOG_S = 0.06
+    """Simulated. In this time the slowest useful uplink carries one small block."""
+
+
+class LinkTuning:
+    """How the link is judged from pings (_network/link_estimator.py)."""
+
+    NUM_PINGS = 16
+    """Simulated. The estimate rests on so many."""
+    PING_INTERVAL_S = 0.1
+    """Simulated. The least time between two pings."""
+    PING_SHARE = 0.1
+    """Simulated. The most that pings take of a slow uplink."""
+    SIGNIFICANT_FACTOR = 1.2
+    """Simulated. A slower uplink must explain the pings this much better, or it fits noise."""
+    SIGNIFICANT_S = 0.5
+    """Simulated. A further margin while there are few pings: some rate fits any two exactly."""
+    PONGS_PER_RISE = 8
+    """Simulated. How slowly the estimated rate creeps up while no queue shows."""
+    STALL_MARGIN_S = 0.2
+    """Simulated. A pong that is later than this means a stall, in which nothing is sent."""
+    DEAD_AFTER_S = 5.0
+    """Judged. Well past a stall of a second or two, and short for someone who opens a laptop."""
+    SLOWEST_BYTES_PER_S = 1000
+    """Judged. A long prompt may take this long to go up before the link counts as dead."""
+
+
+class DeviceRestTuning:
+    """What the resting rule goes by here, and which reason is given (_draft/rest_reasons.py)."""
+
+    COST = 0.05
+    """Judged. In tokens a pass: a smaller speed-up is not worth a core and a radio."""
+    PROBE_SHARE = 0.05
+    """Simulated. Probes delay no token here, and cost only power."""
+    HOPELESS_PRICE = 0.9
+    """Simulated. Hardly any node is this sure, so there is no need to probe."""
+    HIT_MEMORY = 0.9
+    """Judged. A source's hit rate covers about its last ten tokens."""
+    USELESS_HIT_RATE = 0.15
+    """Judged. Below this, whatever a pass gains is put down to the other sources."""
+    MAX_LAG = 128
+    """Judged. A source that is more tokens behind is refilling its context, and is not judged."""
+    HIGH_PRICE = 0.6
+    """Judged, as are the next two. They only choose which reason the user is given."""
+    POOR_HIT_RATE = 0.35
+    MIN_BYTES_PER_PASS = 150
+
+
+class ModelTuning:
+    """How the draft model runs, and the chances it states (_draft/chance_estimator.py)."""
+
+    MAX_WIDTH = 8
+    """Judged. Leaves in one pass: on a CPU, more cost almost in full."""
+    START_SHARE = 1 / 16
+    """Judged. Of a full context, for the chat's first tokens, on which models lean."""
+    MIN_CHANCE = 0.02
+    """Simulated. Less likely children are left out of the tree."""
+    REACH, NOISE_REACH = 6, 8
+    """Judged. In logits, and more per unit of temperature: a token further behind seldom wins."""
+    PRIOR_WEIGHT = 2.0
+    """Simulated. How firmly it starts from the model's own probabilities."""
+    MEMORY = 0.99
+    """Simulated. Per token, so that a change of subject shows within a reply or two."""
+
+
+class GrammarTuning:
+    """Drafting the text that a grammar forces (_draft/grammar_source.py). All judged."""
+
+    PRIOR = 0.95
+    """The text is certain, but the target may split it into other tokens."""
+    LAST_TOKEN_PRIOR = 0.7
+    """It may also join the end of that text with what follows."""
+    PRIOR_WEIGHT = 10
+    """In tries, after which the record counts as much."""
+    MIN_SURVIVAL = 0.02
+    """As low as the draft model's least likely guess, since forced text costs no pass."""
+    MAX_DEPTH = 96
+    """As for retrieval."""
+    MAX_TREE_NODES = 768
+    """More than retrieval's, which then cannot crowd it out."""

@@ -1,0 +1,82 @@
+"""The numbers behind the policies that both sides share. They bear on speed, never on a token.
+
+Each says where it came from. *Simulated* ones were tried in the simulator, where
+`python -m benchmarks.tuning` shows what each is worth. *Judged* ones were chosen for the reason
+given, and no other value has been measured.
+"""
+
+
+class RestTuning:
+    """When a source rests (resting.py). Credit is in tokens."""
+
+    PROBE_CREDIT = 0.25
+    """Simulated. On the device, a probe outlasts 5 useless passes."""
+    PROVEN_CREDIT = 0.75
+    """Simulated. A source starts with this much, and a probe that reaches it has succeeded."""
+    MAX_CREDIT = 1.5
+    """Simulated. On the device, a good source outlasts 30 useless passes."""
+    MIN_REST_S = 2.0
+    """Simulated. Any shorter, and a cheap source would hardly stop probing."""
+
+
+class CostTuning:
+    """How a cost curve follows the passes that it is shown (pass_cost.py). All judged."""
+
+    DRIFT_RATE = 0.25
+    """The share of an error that moves all sizes: a longer context shows within a few passes."""
+    SHAPE_RATE = 0.1
+    """The further share that moves the pass's own size. It is less, as shapes seldom change."""
+    NEIGHBOURHOOD = 0.1
+    """Sizes within this fraction of each other learn together, since large ones are run rarely."""
+
+
+class RetrievalTuning:
+    """What retrieval guesses, and with what chance (retrieval.py). All judged."""
+
+    RUN_BOUNDS = (1, 2, 3, 4, 6, 10, 20, 40)
+    """Matches keep a record by their length, in classes that widen as the chance levels off."""
+    PRIORS = (0.05, 0.15, 0.3, 0.45, 0.6, 0.72, 0.85, 0.93, 0.97)
+    """The chance in each class, until its record says otherwise."""
+    CARRIED_LEVELS = 3
+    """A match that was long before an edit starts this many classes higher."""
+    PRIOR_WEIGHT = 6.0
+    """In tries. It is small, since how much a reply copies differs from one to the next."""
+    MEMORY = 0.99
+    """Per try, so that a record covers about the last hundred."""
+    MIN_CHANCE = MIN_SURVIVAL = 0.1
+    """Less likely guesses would seldom be scored. Leaving them out is what keeps retrieval free."""
+    MAX_DEPTH = 96
+    """Three quarters of the nodes that a verifier scores in a pass."""
+    MAX_TREE_NODES = 512
+    """Bounds the time of one proposal."""
+    MAX_INDEXED_TOKENS = 2**16
+    """Bounds the time and the memory that a long prompt takes."""
+
+
+class MatchTuning:
+    """How retrieval finds the text that a reply is copying (matching.py). All judged."""
+
+    GRAM_LENGTHS = (1, 2, 4)
+    """Longer matches need no index, since cursors follow them."""
+    PLACES_PER_GRAM = 3
+    """The latest ones. With the next, this fixes the cost of a token."""
+    NUM_CURSORS = 8
+    MIN_EDIT_STRENGTH = 8
+    """A match this long is a copy, and so survives a mismatch. Common phrases are shorter."""
+    MAX_CARRIED = 32
+    """Of a match's length across an edit, so that a copy which has ended fades in a few tokens."""
+    MAX_SKIPPED = 6
+    """The tokens that an edit may delete, which covers a long name."""
+
+
+class HeadTuning:
+    """How a DSpark head's output becomes a tree (dspark/source.py in the engines). All judged."""
+
+    TRUST = 0.5
+    """The head may be the better model, so the device cannot take more than half of a guess."""
+    NUM_CANDIDATES = 16
+    """As for the draft model."""
+    MAX_PARENTS = 16
+    """Each takes a row of the Markov head, and a pass seldom scores more of a request's nodes."""
+    MIN_CHANCE = 0.02
+    """As for the draft model."""

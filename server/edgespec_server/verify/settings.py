@@ -1,0 +1,21 @@
+"""What an operator chooses of a verifier."""
+
+from dataclasses import dataclass
+
+from edgespec_engines.models.catalog import AUTO, DEFAULT_CONTEXT_LENGTH
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class VerifierSettings:
+    """Fixed for the life of a verifier."""
+
+    context_length: int = DEFAULT_CONTEXT_LENGTH
+    cache_tokens: int = 0
+    """Of all requests together. 0 means one whole context."""
+    token_latency_s: float | None = None
+    """A time per token that no user's reply is pushed beyond for the sake of others."""
+    recommended_draft: str | None = AUTO
+    """The draft model that clients are told of. By default, one with the target's vocabulary."""
+    uses_retrieval: bool = False
+    uses_head: bool = True
+    """Whether the model's DSpark head drafts, if it was loaded with one."""

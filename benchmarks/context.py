@@ -16,7 +16,7 @@ from edgespec_engines.models.catalog import DEFAULT_DRAFT
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.sampling.options import Options
 
-NUM_TOKENS, STEPS_PER_TOKEN, NUM_ROUNDS = 40, 2, 4
+NUM_TOKENS, PASSES_PER_TOKEN, NUM_ROUNDS = 40, 2, 4
 
 
 def own_seconds(model, prompt_ids, reply):
@@ -24,7 +24,7 @@ def own_seconds(model, prompt_ids, reply):
     drafter.begin(
         DraftContext(prompt_ids, Options(seed=0, temperature=0), len(engine.tokenizer.pieces), ())
     )
-    while not model.is_caught_up:
+    while model.lag:
         drafter.propose(DraftTiming())
     passes = []
 
@@ -36,7 +36,7 @@ def own_seconds(model, prompt_ids, reply):
     engine.forward, started = timed, time.perf_counter()
     for token in reply:
         drafter.update([token])
-        for _ in range(STEPS_PER_TOKEN + 1):  # the first is retrieval's
+        for _ in range(PASSES_PER_TOKEN + 1):  # the first is retrieval's
             drafter.propose(DraftTiming())
     engine.forward = forward
     return (time.perf_counter() - started - sum(passes)) / len(reply)

@@ -161,7 +161,9 @@ def submit(verifier, chat=CHAT, sources=(), **values):
     return request, transcript
 
 
-def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, sources=(), **values):
+def converse(
+    verifier, drafter=None, chat=CHAT, *, lag=0, proposals_per_pass=5, sources=(), **values
+):
     """Run one reply. Each block reaches the verifier `lag` passes late, through the codec."""
     request, transcript = submit(verifier, chat, sources, **values)
     tokenizer = verifier.engine.tokenizer
@@ -179,14 +181,14 @@ def converse(verifier, drafter=None, chat=CHAT, *, lag=0, steps_per_pass=5, sour
             else:
                 drafter.update(message.tokens)
         num_seen = len(transcript.messages)
-        uplink.append([drafter.propose(DraftTiming()) for _ in range(steps_per_pass)])
+        uplink.append([drafter.propose(DraftTiming()) for _ in range(proposals_per_pass)])
         for block in filter(None, uplink.popleft()):
             request.receive(Block.unpack(block.pack()))
     return transcript
 
 
 def spy_on(engine, delay_s=0.0):
-    """Record the feeds of every pass, and make each take at least `delay_s`."""
+    """Record the inputs of every pass, and make each take at least `delay_s`."""
     inputs, forward = [], engine.forward
 
     def recording(batch):

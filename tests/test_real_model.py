@@ -86,7 +86,7 @@ def test_the_cpu_engine_verifies_drafts_that_are_partly_wrong(
     model = make_drafter(open_engine(prepare(DEFAULT_DRAFT, "q8", engine="cpu")))
     every_fourth_wrong = perfect([token ^ (at % 4 == 3) for at, token in enumerate(truth)])
     for drafter in (model, every_fourth_wrong):
-        transcript = converse(make_verifier(target), drafter, chat, steps_per_pass=3, **options)
+        transcript = converse(make_verifier(target), drafter, chat, proposals_per_pass=3, **options)
         assert transcript.tokens == truth
         assert 5 < transcript.num_accepted < transcript.num_drafted - 5
 
@@ -107,7 +107,7 @@ def test_distilgpt2_drafts_for_smollm2_through_text(open_engine):
     for text, temperature in [("Why is the sky blue?", 0.8), ("Repeat: " + "你好世界🙂 " * 4, 0)]:
         chat = [ChatMessage("user", text)]
         options = {"temperature": temperature, "max_tokens": 24}
-        transcript = converse(verifier, drafter, chat, steps_per_pass=3, **options)
+        transcript = converse(verifier, drafter, chat, proposals_per_pass=3, **options)
         assert transcript.tokens == converse(verifier, None, chat, **options).tokens
         assert transcript.num_accepted > 3
     assert {"🙂", "你"} <= set(transcript.text)

@@ -41,16 +41,22 @@ class ReplyOptions(TypedDict, total=False):
 
 
 class _Function(msgspec.Struct):
+    """The name and the arguments of a call, in OpenAI's shape."""
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
 class _Call(msgspec.Struct):
+    """A tool call in a caller's chat, in OpenAI's shape."""
+
     function: _Function
     id: str = ""
 
 
 class _Turn(msgspec.Struct, forbid_unknown_fields=True):
+    """A turn of a chat, as a caller may write it."""
+
     role: str
     content: str | None = None
     tool_calls: list[_Call] | None = None

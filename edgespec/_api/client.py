@@ -7,19 +7,14 @@ from contextlib import closing
 from functools import partial
 from typing import TYPE_CHECKING, Self, TypeVar, Unpack
 
-from edgespec._api.arguments import (
-    Chat,
-    ReplyOptions,
-    check_text,
-    check_timeout,
-    parse_chat,
-    parse_options,
-)
+from edgespec._api import arguments
+from edgespec._api.arguments import Chat, ReplyOptions
 from edgespec._api.reply import Reply
 from edgespec._api.stream import AsyncStream, BaseStream, Stream
 from edgespec._network.request import Prompt
 from edgespec._runtime.background_loop import BackgroundLoop, in_thread
 from edgespec._runtime.device import ClientSettings, Device
+from edgespec._runtime.embedded_verifier import EmbeddedSettings
 from edgespec._runtime.pairing import Confirm
 from edgespec._tools.tool_loop import DEFAULT_MAX_STEPS, Listener, ToolLoop, Transcript
 from edgespec._tools.toolbox import Toolbox
@@ -35,6 +30,8 @@ T = TypeVar("T")
 
 
 class _BaseClient:
+    """What both clients share: their settings, their device, and how a reply starts."""
+
     def __init__(
         self,
         server: str | None = None,
@@ -74,7 +71,7 @@ class _BaseClient:
             confirm: Asked, with its name, whether a model that `server` recommends may be
                 downloaded. By default, none is.
         """
-        self._timeout_s = check_timeout(timeout)
+        self._timeout_s = arguments.check_timeout(timeout)
         self._settings = ClientSettings(
             server=server,
             api_key=api_key,
@@ -83,10 +80,7 @@ class _BaseClient:
             draft_engine=draft_engine,
             draft_threads=draft_threads,
             draft_duty=draft_duty,
-            model=model,
-            engine=engine,
-            dtype=dtype,
-            threads=threads,
+            embedded=EmbeddedSettings(model, engine, dtype, threads),
             progress=progress,
             confirm=confirm,
         )
@@ -124,11 +118,11 @@ class _BaseClient:
         return None
 
     def _start(self, kind: type[S], prompt: Prompt, options: ReplyOptions) -> S:
-        timeout_s = check_timeout(options.pop("timeout", None)) or self._timeout_s
-        return kind(self._device, prompt, parse_options(options), timeout_s)
+        timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
+        return kind(self._device, prompt, arguments.parse_options(options), timeout_s)
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
-        return self._start(AsyncStream, parse_chat(chat), options)
+        return self._start(AsyncStream, arguments.parse_chat(chat), options)
 
 
 class Client(_BaseClient):
@@ -140,7 +134,7 @@ class Client(_BaseClient):
 
     def stream(self, chat: Chat, **options: Unpack[ReplyOptions]) -> Stream:
         """Start a reply to a chat. A bad message or option raises `RequestError`."""
-        return self._start(Stream, parse_chat(chat), options)
+        return self._start(Stream, arguments.parse_chat(chat), options)
 
     def chat(self, chat: Chat, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole reply to a chat, or raise an `EdgespecError`."""
@@ -167,7 +161,7 @@ class Client(_BaseClient):
 
     def stream_completion(self, text: str, **options: Unpack[ReplyOptions]) -> Stream:
         """Start continuing raw text, with no chat template."""
-        return self._start(Stream, check_text(text), options)
+        return self._start(Stream, arguments.check_text(text), options)
 
     def complete(self, text: str, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole continuation of raw text, or raise an `EdgespecError`."""
@@ -211,7 +205,7 @@ class AsyncClient(_BaseClient):
 
     def stream(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         """Start a reply to a chat. A bad message or option raises `RequestError`."""
-        return self._start(AsyncStream, parse_chat(chat), options)
+        return self._start(AsyncStream, arguments.parse_chat(chat), options)
 
     async def chat(self, chat: Chat, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole reply to a chat, or raise an `EdgespecError`."""
@@ -236,7 +230,7 @@ class AsyncClient(_BaseClient):
 
     def stream_completion(self, text: str, **options: Unpack[ReplyOptions]) -> AsyncStream:
         """Start continuing raw text, with no chat template."""
-        return self._start(AsyncStream, check_text(text), options)
+        return self._start(AsyncStream, arguments.check_text(text), options)
 
     async def complete(self, text: str, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole continuation of raw text, or raise an `EdgespecError`."""

@@ -18,7 +18,7 @@ class Chunk:
     """A thinking model's thoughts, which come before its text."""
     token_ids: tuple[int, ...] = ()
     is_drafted: bool = False
-    """Whether a draft had foreseen these tokens. They are the target's own either way."""
+    """Whether a draft had guessed these tokens. They are the target's own either way."""
     logprobs: tuple[Logprobs, ...] = ()
     """One per token, if the `logprobs` option is set."""
     tool_calls: tuple[ToolCall, ...] = ()

@@ -15,6 +15,8 @@ from edgespec_protocols.wire.messages import ToolCall
 
 
 class BaseStream:
+    """What both streams share: a queue of events from the session's thread to the reader."""
+
     def __init__(
         self, device: Device, prompt: Prompt, options: Options, timeout_s: float | None
     ) -> None:

@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class _Terse(GenerateJsonSchema):
+    """Writes schemas that suit a prompt and a grammar."""
+
     def field_title_should_be_set(self, schema: object) -> bool:
         return False  # it would only repeat the name, in a prompt
 
@@ -24,6 +26,8 @@ class _Terse(GenerateJsonSchema):
 
 
 class TypedOutput(Generic[T]):
+    """A type's JSON Schema, and the way from a reply's text to an instance."""
+
     def __init__(self, kind: Any) -> None:
         """`kind` is a type, or a function for its arguments. Raises `RequestError`."""
         try:

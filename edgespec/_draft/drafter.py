@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
 from edgespec._draft.draft_model import DraftModel
-from edgespec._draft.tree_policy import Policy, TreePolicy
+from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec._tuning import DeviceRestTuning, TreeTuning
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -23,7 +23,7 @@ class Drafter:
     def __init__(
         self,
         sources: Sequence[Source],
-        policy: Policy | None = None,
+        policy: TreePolicy | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.sources = sources

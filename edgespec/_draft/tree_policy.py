@@ -6,7 +6,7 @@ have arrived and are worth their price, and one token more. So every node is due
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec._tuning import TreeTuning as Tuning
@@ -19,20 +19,9 @@ _BLOCK_BYTES = 25
 _NODE_BYTES = 6
 
 
-class Policy(Protocol):
-    """Decides what a drafter works on and sends. The benchmark has a second one, for chains."""
-
-    def begin(self, tree: DraftTree) -> None:
-        """Start on a reply. The drafter keeps `tree` up to date."""
-
-    def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
-        """Return the leaves for a source's next pass, if they are worth one."""
-
-    def to_send(self, timing: DraftTiming) -> list[Node]:
-        """Return the nodes to send now. Their ancestors go with them."""
-
-
 class _Forecast(NamedTuple):
+    """When the verifier will come to a node, if the reply runs through it."""
+
     node: Node
     survival: float
     due_pass: int
@@ -49,12 +38,14 @@ class TreePolicy:
     """
 
     def begin(self, tree: DraftTree) -> None:
+        """Start on a reply. The drafter keeps `tree` up to date."""
         self._tree = tree
         self._sent_at: dict[Node, float] = {}
         self._told: dict[Node, float] = {}
         """The chance with which each was last sent."""
 
     def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
+        """Return the leaves for a source's next pass, if they are worth one."""
         first_pass, values = timing.first_pass(timing.now + cost.seconds(1)), {}
         for node, survival, _, next_pass in self._forecast(timing):
             num_late = first_pass - next_pass
@@ -68,7 +59,7 @@ class TreePolicy:
         return leaves if sum(map(values.__getitem__, leaves)) >= least else []
 
     def to_send(self, timing: DraftTiming) -> list[Node]:
-        """Size the next block: the likeliest nodes that are still in time, as far as they fit.
+        """Return the next block's nodes: the likeliest that are still in time, as far as they fit.
 
         What finds no room now is weighed afresh next time, so nothing stale is ever queued.
         """

@@ -3,7 +3,7 @@
 With another tokenizer, the two meet in the bytes that tokens stand for. The draft model reads each
 of the target's tokens spelled in its own, and each of its guesses counts for the longest token of
 the target that the guess begins with. The scores then belong to the target's ids, so they take the
-target's noise, and trees and confidences work as they do for a matching pair.
+target's noise, and trees and chances work as they do for a matching pair.
 """
 
 from collections.abc import Mapping, Sequence
@@ -19,6 +19,8 @@ from edgespec_protocols.vocabulary import first_difference
 
 
 class VocabBridge(Protocol):
+    """Lets a draft model read the target's tokens, and guess in them."""
+
     start: Sequence[int]
     """What the draft model must read before any of the target's tokens."""
 
@@ -39,6 +41,8 @@ def make_bridge(tokenizer: Tokenizer, context: DraftContext) -> VocabBridge:
 
 
 class _SameVocabulary:
+    """The bridge for two models with one tokenizer, which differ at most in padding."""
+
     start: Sequence[int] = ()
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -56,6 +60,8 @@ class _SameVocabulary:
 
 
 class _ThroughText:
+    """The bridge for two tokenizers, whose tokens it matches by their text."""
+
     def __init__(
         self, tokenizer: Tokenizer, context: DraftContext, pieces: Sequence[bytes]
     ) -> None:

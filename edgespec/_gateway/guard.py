@@ -20,6 +20,8 @@ _LOOPBACK = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE
 
 @dataclass(frozen=True, slots=True)
 class Guard:
+    """Middleware that turns a request away unless its key, host and origin are allowed."""
+
     app: ASGIApp
     key: str | None
     origins: Collection[str]

@@ -31,14 +31,20 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 
 class _StreamOptions(Struct):
+    """A body's `stream_options`."""
+
     include_usage: bool | None = None
 
 
 class _Schema(Struct):
+    """The `json_schema` of a `response_format`."""
+
     schema: dict[str, Any] | None = None
 
 
 class _ResponseFormat(Struct):
+    """A body's `response_format`."""
+
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
 
@@ -51,6 +57,8 @@ class _ResponseFormat(Struct):
 
 
 class Body(Struct, kw_only=True):
+    """The fields that both kinds of completion share, and their translation into our options."""
+
     stream: bool = False
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
     temperature: float | None = None
@@ -82,11 +90,15 @@ class Body(Struct, kw_only=True):
 
 
 class _Part(Struct):
+    """One part of a message's content."""
+
     type: str
     text: str = ""
 
 
 class _Message(Struct):
+    """One of a body's `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[_Part] | None = None
     tool_calls: list[dict[str, Any]] | None = None
@@ -109,15 +121,21 @@ class _Message(Struct):
 
 
 class _Named(Struct):
+    """The function that a `tool_choice` names."""
+
     name: str
 
 
 class _ToolChoice(Struct):
+    """A `tool_choice` that forces one function."""
+
     type: Literal["function"]
     function: _Named
 
 
 class ChatBody(Body, kw_only=True):
+    """The body of a request to /v1/chat/completions."""
+
     messages: list[_Message]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -145,6 +163,8 @@ class ChatBody(Body, kw_only=True):
 
 
 class TextBody(Body, kw_only=True):
+    """The body of a request to /v1/completions."""
+
     prompt: str | list[str]
     logprobs: int | None = None
 

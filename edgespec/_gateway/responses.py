@@ -56,6 +56,8 @@ class Writer(ABC):
 
 
 class ChatWriter(Writer):
+    """Writes the response of /v1/chat/completions."""
+
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
     _has_begun = False
     _index, _call_id = -1, ""
@@ -91,6 +93,8 @@ class ChatWriter(Writer):
 
 
 class TextWriter(Writer):
+    """Writes the response of /v1/completions."""
+
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
     _offset = 0
 

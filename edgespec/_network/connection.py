@@ -14,14 +14,7 @@ from edgespec._network.link_estimator import LinkEstimator
 from edgespec_protocols import errors
 from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.tasks import spawn
-from edgespec_protocols.wire.messages import (
-    VERSION,
-    ClientMessage,
-    Fatal,
-    Hello,
-    ReplyMessage,
-    Welcome,
-)
+from edgespec_protocols.wire import messages
 from edgespec_protocols.wire.states import ProtocolState, Role
 
 # Pings keep proxies from cutting a quiet link, find out if it has died, and tell a resting drafter
@@ -31,7 +24,9 @@ _IDLE_KEEPALIVE_S = 10.0  # lets a phone's radio sleep between turns
 
 
 class Connection:
-    target: Welcome
+    """Sends and receives checked messages, and measures the link with pings as it goes."""
+
+    target: messages.Welcome
     timing: VerifierTiming
 
     def __init__(self, socket: ClientConnection) -> None:
@@ -46,7 +41,7 @@ class Connection:
         self._writer = spawn(self._write(), self._fail)
 
     @classmethod
-    async def open(cls, address: Address, digest: bytes | None, session_id: bytes) -> Self:
+    async def open(cls, address: Address, digest: bytes | None, session_id: bytes | None) -> Self:
         """Connect and shake hands. Raises `LinkError` or `ProtocolError`."""
         connection = cls(await dial(address))
         try:
@@ -61,7 +56,7 @@ class Connection:
             raise
         return connection
 
-    def send(self, message: ClientMessage) -> int:
+    def send(self, message: messages.ClientMessage) -> int:
         """Return the bytes that the message takes, or raise `RequestError` if it cannot be sent."""
         frame, now = self._state.send(message), self._loop.time()
         num_bytes = wire_bytes(frame, is_masked=True)
@@ -76,7 +71,7 @@ class Connection:
         self._outbox.put_nowait(None)
 
     async def listen(
-        self, on_message: Callable[[ReplyMessage, int], None], is_busy: Callable[[], bool]
+        self, on_message: Callable[[messages.ReplyMessage, int], None], is_busy: Callable[[], bool]
     ) -> None:
         """Pass on each message with its size, until the link is lost. Raises what is fatal."""
         watchdog = spawn(self._watch(is_busy), self._fail)
@@ -86,7 +81,7 @@ class Connection:
                     frame = await self._socket.recv()
                     self._heard_at = self._loop.time()
                     message = self._decode(frame)
-                    assert isinstance(message, ReplyMessage)
+                    assert isinstance(message, messages.ReplyMessage)
                     on_message(message, wire_bytes(frame, is_masked=False))
         finally:
             watchdog.cancel()
@@ -105,17 +100,17 @@ class Connection:
         self._failure = error
         self.abort()
 
-    async def _greet(self, digest: bytes | None, session_id: bytes) -> None:
+    async def _greet(self, digest: bytes | None, session_id: bytes | None) -> None:
         self.ping()
-        self.send(Hello((VERSION,), digest, session_id))
+        self.send(messages.Hello((messages.VERSION,), digest, session_id))
         answer = self._decode(await self._socket.recv())
-        if not isinstance(answer, Welcome) or answer.version != VERSION:
+        if not isinstance(answer, messages.Welcome) or answer.version != messages.VERSION:
             raise ProtocolError("The verifier chose a protocol version that we did not offer.")
         self.target, self.timing = answer, VerifierTiming(self.link, answer.pass_seconds[0])
 
     def _decode(self, frame: bytes | str) -> object:
         message = self._state.receive(frame)
-        if isinstance(message, Fatal):
+        if isinstance(message, messages.Fatal):
             raise errors.from_wire(message.code, message.message)
         return message
 

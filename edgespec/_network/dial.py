@@ -29,6 +29,8 @@ class UnreachableError(LinkError):
 
 @dataclass(frozen=True, slots=True)
 class Address:
+    """Where a verifier is, and what it takes to be let in."""
+
     url: str
     api_key: str | None = field(default=None, repr=False)
     check: Callable[[], None] = lambda: None
@@ -53,13 +55,11 @@ async def dial(address: Address) -> ClientConnection:
         return await connect(
             url,
             additional_headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
-            proxy=None
-            if _is_loopback(uri.host)
-            else True,  # proxy variables would capture loopback
+            proxy=None if _is_loopback(uri.host) else True,  # proxy variables would capture it
             compression=None,
             max_size=MAX_FRAME_BYTES,
             open_timeout=OPEN_TIMEOUT_S,
-            ping_interval=None,  # the channel pings, and knows better how long to wait
+            ping_interval=None,  # `Connection` pings, and knows better how long to wait
             close_timeout=1,
             max_queue=4,
             **tls,

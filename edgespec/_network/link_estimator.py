@@ -21,6 +21,8 @@ _PING_BYTES = 10
 
 
 class Ping(NamedTuple):
+    """A ping that awaits its pong."""
+
     sent_at: float
     queues_s: NDArray[np.float64]
     """The wait that each rate foretells."""
@@ -29,6 +31,8 @@ class Ping(NamedTuple):
 
 
 class LinkEstimator:
+    """Estimates the RTT, its jitter and the uplink's rate, and notices stalls."""
+
     def __init__(self) -> None:
         self.rtt_s = 0.0
         self.jitter_s = 0.0

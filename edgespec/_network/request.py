@@ -16,23 +16,13 @@ from edgespec_protocols.errors import EdgespecError, ProtocolError
 from edgespec_protocols.sampling.noise import noise_key
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.tools import TOOL_FORMATS
+from edgespec_protocols.wire import messages
 from edgespec_protocols.wire.features import fit_to
-from edgespec_protocols.wire.messages import (
-    ChatMessage,
-    Commit,
-    Finished,
-    FinishReason,
-    Generate,
-    Logprobs,
-    Started,
-    ToolCall,
-    Welcome,
-)
 
 _MAX_REPLY_CHARS = 2**23
 _MIN_CALL_SURVIVAL = 0.1  # wilder guesses would use the budget up before a good one comes
 
-Prompt = Sequence[ChatMessage] | str
+Prompt = Sequence[messages.ChatMessage] | str
 """A chat, or raw text to continue."""
 Event = Chunk | EdgespecError | None
 """What a request's listener hears: chunks, and then an error, or None for a proper end."""
@@ -54,7 +44,7 @@ class Request:
     lost_s: float = 0.0
     """The time spent on getting it going again, since its last token."""
     deadline: asyncio.TimerHandle | None = None
-    on_predicted_call: Callable[[ToolCall], None] | None = None
+    on_predicted_call: Callable[[messages.ToolCall], None] | None = None
     """Hears, perhaps many times, of each call that the reply and its draft spell between them."""
     lock: threading.RLock = field(default_factory=threading.RLock)
     """Held while the reply changes, so that any thread can end it between two commits."""
@@ -64,22 +54,24 @@ class Request:
     _reasoning: ReasoningParser = field(default_factory=lambda: ReasoningParser("answering"))
     _calls: ToolCallParser | None = None
 
-    def to_message(self, request_id: int, target: Welcome) -> Generate:
+    def to_message(self, request_id: int, target: messages.Welcome) -> messages.Generate:
         """Raises `RequestError` if the verifier is too old for it."""
         if self.prompt_ids:  # rendered again, a template that holds the date might differ
             text = "" if isinstance(self.prompt, str) else None
-            message = Generate(request_id, (), {}, self.prompt_ids, (*self.reply.token_ids,), text)
+            message = messages.Generate(
+                request_id, (), {}, self.prompt_ids, (*self.reply.token_ids,), text
+            )
         elif isinstance(self.prompt, str):
-            message = Generate(request_id, (), {}, text=self.prompt)
+            message = messages.Generate(request_id, (), {}, text=self.prompt)
         else:
-            message = Generate(request_id, tuple(self.prompt), {})
+            message = messages.Generate(request_id, tuple(self.prompt), {})
         return fit_to(target, message, self.options)
 
-    def to_context(self, target: Welcome) -> DraftContext:
+    def to_context(self, target: messages.Welcome) -> DraftContext:
         vocabulary = target.vocab_size, target.end_tokens, target.pieces
         return DraftContext(self.prompt_ids, self.options, *vocabulary, self._grammar)
 
-    def start(self, started: Started) -> None:
+    def start(self, started: messages.Started) -> None:
         stats = self.reply.stats
         stats.is_reconnecting = False
         if not self.prompt_ids:
@@ -90,7 +82,7 @@ class Request:
             if self.options.offered_tools:
                 self._calls = self._make_call_parser(started)
 
-    def check(self, commit: Commit, target: Welcome) -> None:
+    def check(self, commit: messages.Commit, target: messages.Welcome) -> None:
         """Raise `ProtocolError` for more than an honest verifier could send."""
         reply, room = self.reply, target.context_length - len(self.prompt_ids)
         if (
@@ -103,7 +95,7 @@ class Request:
                 "The verifier sent more than the reply can hold, or not its tokens."
             )
 
-    def commit(self, commit: Commit) -> None:
+    def commit(self, commit: messages.Commit) -> None:
         """Deliver the drafted tokens of a pass, and then the one that the pass added."""
         count, length = commit.num_accepted, commit.num_accepted_chars
         text, tokens, logprobs = commit.text, commit.tokens, commit.logprobs
@@ -120,7 +112,7 @@ class Request:
             if draft:
                 draft.follows_main_line = self._read_on(draft.guess()).is_calling
 
-    def finish(self, finished: Finished) -> None:
+    def finish(self, finished: messages.Finished) -> None:
         self._add(finished.text)
         calls = self._calls
         is_calling = finished.reason == "stop" and calls and calls.is_whole
@@ -129,7 +121,7 @@ class Request:
     def end(
         self,
         error: EdgespecError | None,
-        reason: FinishReason | Literal["tool_calls"] | None = None,
+        reason: messages.FinishReason | Literal["tool_calls"] | None = None,
     ) -> None:
         """Settle the reply and tell the listener, unless that is done. Any thread may call this."""
         with self.lock:
@@ -146,7 +138,7 @@ class Request:
         (ahead := copy.copy(self._calls)).add(text)
         return ahead
 
-    def _make_call_parser(self, started: Started) -> ToolCallParser:
+    def _make_call_parser(self, started: messages.Started) -> ToolCallParser:
         if (tool_format := TOOL_FORMATS.get(started.tool_format or "")) is None:
             raise ProtocolError(
                 "The verifier writes tool calls in an unknown way. Upgrade edgespec."
@@ -161,7 +153,7 @@ class Request:
         self,
         text: str,
         tokens: tuple[int, ...] = (),
-        logprobs: tuple[Logprobs, ...] = (),
+        logprobs: tuple[messages.Logprobs, ...] = (),
         *,
         is_drafted: bool = False,
     ) -> None:

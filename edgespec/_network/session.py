@@ -21,31 +21,15 @@ from edgespec._api.reply import Chunk, Reply
 from edgespec._api.stats import count_commit, note_link
 from edgespec._draft.controller import DraftController, describe_draft_failure
 from edgespec._draft.draft_request import DraftRequest
+from edgespec._draft.verifier_timing import VerifierTiming
 from edgespec._network.connection import Connection
 from edgespec._network.dial import Address, UnreachableError
 from edgespec._network.request import Event, Prompt, Request
 from edgespec_protocols import errors
-from edgespec_protocols.errors import (
-    BusyError,
-    EdgespecError,
-    LinkError,
-    ReplyTimeoutError,
-    RequestError,
-)
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.tasks import spawn
-from edgespec_protocols.wire import codec
+from edgespec_protocols.wire import codec, messages
 from edgespec_protocols.wire.block import Block
-from edgespec_protocols.wire.messages import (
-    Cancel,
-    Commit,
-    Draft,
-    Finished,
-    Generate,
-    Refused,
-    ReplyMessage,
-    Started,
-)
 
 logger = logging.getLogger("edgespec")
 
@@ -113,7 +97,7 @@ class Session:
             controller.report(stats)
         with self._lock:  # so that whatever gets in is ahead of the loop's closing
             if not self._tasks:
-                raise LinkError(CLOSED)
+                raise errors.LinkError(CLOSED)
             self._loop.call_soon_threadsafe(self._open, request, timeout_s)
         return request
 
@@ -130,7 +114,7 @@ class Session:
             raise event
         return request
 
-    def cancel(self, request: Request, error: EdgespecError | None = None) -> None:
+    def cancel(self, request: Request, error: errors.EdgespecError | None = None) -> None:
         """End a request now. What the verifier still sends for it is dropped."""
         request.end(error, "cancelled")
         with suppress(RuntimeError):  # the loop has closed
@@ -139,27 +123,34 @@ class Session:
     async def close(self) -> None:
         with self._lock:
             tasks, self._tasks = self._tasks, []
-        self._fail(LinkError(CLOSED))
+        self._fail(errors.LinkError(CLOSED))
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
         if self.connection:
             await self.connection.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
     def _open(self, request: Request, timeout_s: float | None) -> None:
         if not self._tasks or self._tasks[0].done():
-            return request.end(LinkError(CLOSED))
+            return request.end(errors.LinkError(CLOSED))
         if timeout_s is not None:
-            error = ReplyTimeoutError(f"The reply took over {timeout_s:g} s. Allow it more time.")
+            problem = f"The reply took over {timeout_s:g} s. Allow it more time."
+            error = errors.ReplyTimeoutError(problem)
             request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
         self._requests.append(request)
         self._has_requests.set()
         return self._ask(request)
 
-    def _withdraw(self, request: Request, error: EdgespecError | None = None) -> None:
+    def _withdraw(self, request: Request, error: errors.EdgespecError | None = None) -> None:
         if request in self._requests:
             if request.request_id is not None:
-                self._send(request, Cancel(request.request_id))
+                self._send(request, messages.Cancel(request.request_id))
             self._end(request, error)
 
     async def _stay_connected(self) -> None:
@@ -197,7 +188,7 @@ class Session:
                 continue
             if connection.target.fingerprint != self.target.fingerprint:
                 connection.abort()
-                raise LinkError(
+                raise errors.LinkError(
                     f"The verifier at {self._address.url} now serves another model: "
                     f"{connection.target.model}, whose weights or precision are not those of the "
                     f"{self.target.model} that it served before. Connect anew to use it."
@@ -216,23 +207,23 @@ class Session:
         for request in requests:
             request.lost_s += seconds
             if request.lost_s > PATIENCE_S and request in self._requests:
-                self._end(request, LinkError(f"Gave up after {PATIENCE_S} s. {cause}"))
+                self._end(request, errors.LinkError(f"Gave up after {PATIENCE_S} s. {cause}"))
 
     def _ask(self, request: Request) -> None:
         if self.connection and request.request_id is None and request in self._requests:
             request.request_id = next(self._request_ids)
             try:
                 self._send(request, request.to_message(request.request_id, self.target))
-            except RequestError as error:  # the verifier that took over is an older one
+            except errors.RequestError as error:  # the verifier that took over is an older one
                 self._end(request, error)
 
-    def _send(self, request: Request, message: Generate | Draft | Cancel) -> int:
+    def _send(self, request: Request, message: messages.ClientMessage) -> int:
         assert self.connection is not None
         num_bytes = self.connection.send(message)
         request.reply.stats.bytes_up += num_bytes
         return num_bytes
 
-    def _handle(self, message: ReplyMessage, num_bytes: int) -> None:
+    def _handle(self, message: messages.ReplyMessage, num_bytes: int) -> None:
         request = next((r for r in self._requests if r.request_id == message.request_id), None)
         if request is None:
             return
@@ -243,16 +234,16 @@ class Session:
         except Exception as error:  # the other replies are none the worse for it
             self._withdraw(request, _as_ours(error))
 
-    def _apply(self, request: Request, message: ReplyMessage, num_bytes: int) -> None:
+    def _apply(self, request: Request, message: messages.ReplyMessage, num_bytes: int) -> None:
         assert self.connection is not None
         reply = request.reply
         reply.stats.bytes_down += num_bytes
         note_link(reply.stats, self.connection.link)
         match message:
-            case Started():
+            case messages.Started():
                 request.start(message)
-                self._begin_drafting(request, message.request_id, self.connection)
-            case Commit():
+                self._begin_drafting(request, message.request_id, self.connection.timing)
+            case messages.Commit():
                 request.check(message, self.target)
                 request.lost_s = 0
                 count_commit(reply.stats, message, self._loop.time() - request.asked_at)
@@ -261,34 +252,29 @@ class Session:
                 if reply.stats.state in ("resting", "retrieving"):
                     reply.stats.state = "retrieving" if message.num_drafted else "resting"
                 request.commit(message)
-            case Finished():
+            case messages.Finished():
                 request.finish(message)
                 self._end(request, None)
-            case Refused() if message.code == BusyError.code and reply.stats.reconnects:
+            case messages.Refused(code=errors.BusyError.code) if reply.stats.reconnects:
                 # It had its place before the link failed, so it waits for another.
                 self._detach(request)
                 delay_s = self._backoff_s(request.lost_s)
                 self._count_lost([request], delay_s, message.message)
                 self._loop.call_later(delay_s, self._ask, request)
-            case Refused():
+            case messages.Refused():
                 self._end(request, errors.from_wire(message.code, message.message))
 
-    def _begin_drafting(self, request: Request, request_id: int, connection: Connection) -> None:
+    def _begin_drafting(self, request: Request, request_id: int, timing: VerifierTiming) -> None:
         if self._controller:
             context, reply = request.to_context(self.target), request.reply
             send = partial(self._send_block, request, request_id)
             request.draft = DraftRequest(
-                context,
-                [*reply.token_ids],
-                reply.stats,
-                connection.timing,
-                send,
-                request.predict_calls,
+                context, [*reply.token_ids], reply.stats, timing, send, request.predict_calls
             )
             self._controller.begin(request.draft)
 
     def _send_block(self, request: Request, request_id: int, block: Block) -> int:
-        return self._send(request, Draft(request_id, block.pack()))
+        return self._send(request, messages.Draft(request_id, block.pack()))
 
     def _detach(self, request: Request) -> None:
         """The verifier no longer has it, nor any of its drafts."""
@@ -296,14 +282,14 @@ class Session:
             self._controller.end(request.draft)
         request.request_id = request.draft = None
 
-    def _end(self, request: Request, error: EdgespecError | None) -> None:
+    def _end(self, request: Request, error: errors.EdgespecError | None) -> None:
         self._requests.remove(request)
         self._detach(request)
         if request.deadline:
             request.deadline.cancel()
         request.end(error)
 
-    def _fail(self, error: EdgespecError) -> None:
+    def _fail(self, error: errors.EdgespecError) -> None:
         for request in list(self._requests):
             self._end(request, error)
 
@@ -318,8 +304,8 @@ class Session:
             stats.draft_problem = self.draft_problem
 
 
-def _as_ours(error: BaseException) -> EdgespecError:
-    if isinstance(error, EdgespecError):
+def _as_ours(error: BaseException) -> errors.EdgespecError:
+    if isinstance(error, errors.EdgespecError):
         return error
     logger.error("The session met a fault", exc_info=error)
-    return EdgespecError(f"edgespec has a fault: {error!r}. Please report it.")
+    return errors.EdgespecError(f"edgespec has a fault: {error!r}. Please report it.")

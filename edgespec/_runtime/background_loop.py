@@ -14,6 +14,8 @@ _CLOSED = "The client is closed. Make a new one."
 
 
 class BackgroundLoop:
+    """An event loop on a thread of its own, so that the link never waits for the caller."""
+
     def __init__(self) -> None:
         self._loop = asyncio.new_event_loop()
         self._lock, self._is_closed = threading.RLock(), False

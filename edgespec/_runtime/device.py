@@ -19,12 +19,12 @@ from edgespec._draft.sources import make_sources
 from edgespec._network.dial import Address
 from edgespec._network.session import Session
 from edgespec._runtime.background_loop import BackgroundLoop
-from edgespec._runtime.embedded_verifier import EmbeddedVerifier, check_not_embedded
+from edgespec._runtime.embedded_verifier import EmbeddedSettings, EmbeddedVerifier
 from edgespec._runtime.pairing import Confirm, describe_pair, follow_advice, greet
 from edgespec_engines.loading import prepare
 from edgespec_engines.machine.cores import default_draft_threads
 from edgespec_engines.machine.gpu import explain_idle_card
-from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, RETRIEVAL, Dtype, EngineName
+from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, RETRIEVAL, EngineName
 from edgespec_engines.models.files import Progress
 from edgespec_protocols.errors import ModelError, RequestError
 
@@ -42,17 +42,15 @@ class ClientSettings:
     draft_engine: EngineName | None
     draft_threads: int | None
     draft_duty: float
-    model: str | None
-    engine: EngineName | None
-    dtype: Dtype | None
-    threads: int | None
+    embedded: EmbeddedSettings
     progress: Progress
     confirm: Confirm | None
 
     def __post_init__(self) -> None:
         if self.server is not None:
-            check_not_embedded(self.model, self.engine, self.dtype, self.threads)
-        for name, count in {"threads": self.threads, "draft_threads": self.draft_threads}.items():
+            self.embedded.check_unused()
+        counts = {"threads": self.embedded.threads, "draft_threads": self.draft_threads}
+        for name, count in counts.items():
             if count is not None and not (isinstance(count, int) and 1 <= count <= 512):
                 raise RequestError(
                     f"{name} is {count!r}, but must be a whole number from 1 to 512."
@@ -62,6 +60,8 @@ class ClientSettings:
 
 
 class Device:
+    """Owns all that a client starts, and closes it in the reverse order."""
+
     def __init__(self, settings: ClientSettings) -> None:
         """Load the models and connect. On an error, nothing is left running."""
         self._draft_problem: str | None = None
@@ -101,9 +101,7 @@ class Device:
         if (url := given.server) is not None:
             return lambda: Address(url, given.api_key, ca_file=given.ca_file)
         taken = 0 if given.draft in (None, RETRIEVAL) else self._draft_threads
-        embedded = EmbeddedVerifier(
-            given.model, given.engine, given.dtype, given.threads, taken, given.progress
-        )
+        embedded = EmbeddedVerifier(given.embedded, taken, given.progress)
         resources.callback(embedded.close)
         return embedded.wait
 
@@ -111,7 +109,7 @@ class Device:
         self, name: str, find_address: Callable[[], Address], thread: Executor
     ) -> DraftModel | None:
         given, is_advice = self._settings, name == AUTO
-        if is_advice and given.server is None and given.model is None:
+        if is_advice and given.server is None and given.embedded.model is None:
             name, is_advice = DEFAULT_DRAFT, False  # known without waiting for the verifier
         elif is_advice:
             name = self._loop.run(greet(find_address())).draft or RETRIEVAL

@@ -9,6 +9,7 @@ import sys
 import threading
 from contextlib import suppress
 from dataclasses import asdict
+from typing import NamedTuple
 
 from edgespec._network.dial import Address
 from edgespec_engines.loading import prepare
@@ -22,25 +23,28 @@ logger = logging.getLogger("edgespec")
 _KILLED = -9  # by SIGKILL, which is how a system without memory ends a process
 
 
-def check_not_embedded(*settings: object) -> None:
-    if any(value is not None for value in settings):
-        raise RequestError(
-            "model, engine, dtype and threads set up the embedded verifier, and "
-            "a server has its own. Leave them out, or the server."
-        )
+class EmbeddedSettings(NamedTuple):
+    """What the user has chosen of an embedded verifier. None leaves the choice to us."""
+
+    model: str | None
+    engine: EngineName | None
+    dtype: Dtype | None
+    threads: int | None
+
+    def check_unused(self) -> None:
+        if any(value is not None for value in self):
+            raise RequestError(
+                "model, engine, dtype and threads set up the embedded verifier, and "
+                "a server has its own. Leave them out, or the server."
+            )
 
 
 class EmbeddedVerifier:
-    def __init__(
-        self,
-        model: str | None,
-        engine: EngineName | None,
-        dtype: Dtype | None,
-        threads: int | None,
-        draft_threads: int,
-        progress: Progress,
-    ) -> None:
+    """The daemon as a child process, on loopback with a random key."""
+
+    def __init__(self, settings: EmbeddedSettings, draft_threads: int, progress: Progress) -> None:
         """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
+        model, engine, dtype, threads = settings
         target = prepare(DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine)
         if (model, dtype, target.engine) == (None, None, "cpu"):
             # Nearly twice as fast, for next to no loss: see docs/performance.md.
@@ -57,10 +61,10 @@ class EmbeddedVerifier:
         self._last_line = ""
         self._logging = threading.Thread(target=self._relay_log, name="verifier log", daemon=True)
         self._logging.start()
-        settings = {"model": asdict(target), "threads": threads, "api_key": self._api_key}
+        line = {"model": asdict(target), "threads": threads, "api_key": self._api_key}
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `wait` reports it
-            self._process.stdin.write(json.dumps(settings, default=str).encode() + b"\n")
+            self._process.stdin.write(json.dumps(line, default=str).encode() + b"\n")
             self._process.stdin.flush()
 
     def wait(self) -> Address:

@@ -6,8 +6,8 @@ import re
 from collections.abc import Callable
 
 from edgespec._draft.draft_model import DraftModel
+from edgespec._network.connection import Connection
 from edgespec._network.dial import Address
-from edgespec._network.session import Session
 from edgespec_engines.machine.installed import MissingEngineError, how_to_install, is_installed
 from edgespec_engines.models.catalog import PAIRS
 from edgespec_engines.models.engine_choice import can_run
@@ -24,11 +24,12 @@ Confirm = Callable[[str], bool]
 _HUB_ID = re.compile(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}(:\w[\w.-]{0,63})?", re.ASCII)
 
 
-async def greet(address: Address) -> Welcome:
-    """Connect just to hear what the verifier serves."""
-    session = await Session.open(address, None)
-    await session.close()
-    return session.target
+async def greet(address: Address, model: DraftModel | None = None) -> Welcome:
+    """Connect just to hear what the verifier serves, with its vocabulary if `model`'s differs."""
+    digest = model.engine.tokenizer.digest if model else None
+    connection = await Connection.open(address, digest, session_id=None)
+    await connection.close()
+    return connection.target
 
 
 def describe_pair(model: DraftModel | None, target: Welcome) -> str | None:

@@ -1,4 +1,4 @@
-"""Foreseeing a call from the calls before it, after PASTE (arXiv 2603.18897).
+"""Predicting a call from the calls before it, after PASTE (arXiv 2603.18897).
 
 A rule says which tool followed some tools, and where each of its arguments had come from: a place
 in an earlier result or in earlier arguments, or else nowhere. It is applied to new results.
@@ -28,12 +28,16 @@ Place = tuple[str | int, ...]
 
 
 class _Rule(NamedTuple):
+    """How to make up a call from earlier ones and their results."""
+
     name: str
     arguments: tuple[tuple[str, Place | str], ...]
     """For each key, a place, or a constant in JSON."""
 
 
 class CallPatterns:
+    """Learns which call tends to follow which, and predicts the next."""
+
     def __init__(self) -> None:
         self._rules: defaultdict[tuple[str, ...], Counter[_Rule | None]] = defaultdict(Counter)
         """None counts the times that no call followed."""

@@ -24,12 +24,16 @@ class EarlyCall:
 
 @dataclass(frozen=True, slots=True)
 class _Started:
+    """A call that was started before the reply asked for it."""
+
     record: EarlyCall
     epoch: int
     task: asyncio.Task[ToolResult]
 
 
 class EarlyCalls:
+    """Decides which guessed calls may start, and whether their results still count."""
+
     def __init__(self, runner: ToolRunner, records: list[EarlyCall]) -> None:
         self._runner, self._records = runner, records
         self._started: dict[tuple[str, str], _Started] = {}

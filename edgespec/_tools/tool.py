@@ -21,6 +21,8 @@ class ToolLostError(ToolFailedError):
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """What the model is told of a tool, and how to run it."""
+
     spec: ToolSpec
     run: Callable[[dict[str, Any]], Awaitable[str]]
 

@@ -48,6 +48,8 @@ class ActError(EdgespecError):
 
 
 class ToolLoop:
+    """Carries a chat on through its tool calls, until the model answers without one."""
+
     def __init__(
         self,
         start: Callable[..., AsyncStream],

@@ -76,14 +76,14 @@ class SequenceInput:
 
 
 class Output(Protocol):
-    """What a pass gave for one feed. A row is of use until the feed's tree moves past it."""
+    """What a pass gave for one input. A row is of use until the input's tree moves past it."""
 
     @property
     def logits(self) -> Logits:
         """`[rows, vocab]`"""
 
     def pick(self, row: int) -> int:
-        """Return the token that the feed's sampler picks from a row."""
+        """Return the token that the input's sampler picks from a row."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,7 +99,7 @@ class HostOutput:
 
 
 def split_logits(inputs: Sequence[SequenceInput], logits: Logits) -> list[Output]:
-    """Give each feed its rows of a pass's logits."""
+    """Give each input its rows of a pass's logits."""
     ends = accumulate(seq_input.num_outputs for seq_input in inputs)
     return [
         HostOutput(seq_input, logits[end - seq_input.num_outputs : end])
@@ -124,6 +124,7 @@ class Tokenizer(Protocol):
         self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
     ) -> list[int]:
         """Return the prompt ids under the model's chat template, or raise `RequestError`."""
+        return self.encode(self.template.render(messages, tools))
 
     def reply_bytes(self, token: int) -> bytes:
         """Return what a token adds to a reply's text: nothing, if it is a special token."""
@@ -144,7 +145,7 @@ class Engine(Protocol):
         """Makes a source that drafts from this model's hidden states, if it has such a head."""
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
-        """Cache and score all feeds in one pass, each node seeing only its trunk and ancestors.
+        """Cache and score all inputs in one pass, each node seeing only its trunk and ancestors.
 
         Raises `ModelError` if the pass fails, after which the sequences must be rewound to 0.
         """

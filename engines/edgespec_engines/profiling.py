@@ -30,6 +30,8 @@ _STEEP_SLOWDOWN = 3  # by then compute dominates, and the curve goes on as a lin
 
 
 class _Timings(msgspec.Struct):
+    """A profile as it is cached: the best time so far for each size of pass."""
+
     num_sweeps: Annotated[int, msgspec.Meta(ge=0)] = 0
     best_s: dict[int, Annotated[float, msgspec.Meta(ge=1e-9, le=3600)]] = {}
 
@@ -78,17 +80,10 @@ def time_pass(engine: Engine, size: int, trunk_length: int = 0) -> float:
 
 
 def _record_name(engine: Engine, model: Model, threads: int, max_size: int) -> str:
-    facts = (
-        (_FORMAT_VERSION, version("edgespec"), platform.node(), platform.machine(), os.cpu_count()),
-        (
-            engine.backend,
-            model.path.resolve(),
-            model.path.stat().st_mtime_ns,
-            model.dtype,
-            threads,
-            max_size,
-        ),
-    )
+    machine = platform.node(), platform.machine(), os.cpu_count()
+    weights = model.path.resolve(), model.path.stat().st_mtime_ns, model.dtype
+    program = _FORMAT_VERSION, version("edgespec"), engine.backend
+    facts = machine, weights, program, threads, max_size
     return f"profiles/{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"
 
 

@@ -71,7 +71,7 @@ def overheads(engine: Engine, num_steps: int = 8) -> Iterator[str]:
         return outputs
 
     engine.forward = timed  # type: ignore[method-assign]
-    verifier = _EagerVerifier(engine, PassCost({1: 1, _CAPACITY.max_batch: 1}))
+    verifier = Verifier(engine, _FlatCost({1: 1, _CAPACITY.max_batch: 1}), VerifierSettings())
     (plain,) = _start(verifier, 1, max_tokens=(num_steps + 2) * (_NUM_ACCEPTED + 1))
     while verifier.step():
         pass
@@ -90,12 +90,11 @@ def overheads(engine: Engine, num_steps: int = 8) -> Iterator[str]:
         yield f"{num_requests} x {num_nodes:2} nodes: {median_ms:.2f} ms outside the pass"
 
 
-class _EagerVerifier(Verifier):
-    """Every node looks free to its scheduler, whatever the passes take."""
+class _FlatCost(PassCost):
+    """Every node looks free to the scheduler, whatever the passes take."""
 
-    def __init__(self, engine: Engine, cost: PassCost) -> None:
-        super().__init__(engine, cost, VerifierSettings())
-        self.cost = PassCost({1: 1, cost.max_size: 1})
+    def observe(self, size: int, seconds: float) -> None:
+        pass
 
 
 def _start(verifier: Verifier, count: int, max_tokens: int) -> list[Request]:

@@ -30,6 +30,8 @@ _MT_BENCH = {
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """One prompt, with the group under which it is reported."""
+
     group: str
     text: str
     json_schema: str | None = None

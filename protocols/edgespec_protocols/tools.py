@@ -15,6 +15,8 @@ TOOL_NAME = r"[A-Za-z0-9_./-]{1,128}"
 
 
 class ToolSpec(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a model is told of a tool."""
+
     name: str
     description: str = ""
     parameters: dict[str, Any] = {}

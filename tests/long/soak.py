@@ -64,8 +64,8 @@ async def reply(session, rng, chat, options, truth, tally):
             session.cancel(request)
         elif luck < 0.008 and session.connection:
             session.connection.abort()
-        elif luck < 0.3 and request.job:
-            request.job.send(guesser.propose(None))
+        elif luck < 0.3 and request.draft:
+            request.draft.send(guesser.propose(None))
     result = request.reply
     expected = truth[: len(result.token_ids)] if result.finish_reason == "cancelled" else truth
     tally.update(

@@ -28,11 +28,13 @@ _OTHER_VARIABLES = ("config", "cache_dir")
 _EMBEDDED = ("model", "engine", "dtype", "threads")
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
-Flags = Mapping[str, Action]
+Actions = Mapping[str, Action]
 Layer = dict[str, Any]
 
 
 class _File(NamedTuple):
+    """The config file's settings: those at the top, by command, and by profile."""
+
     top: Layer
     commands: dict[str, Layer]
     profiles: dict[str, Layer]
@@ -62,11 +64,11 @@ def _default_path() -> Path:
     return platformdirs.user_config_path("edgespec", appauthor=False, roaming=True) / "config.toml"
 
 
-def _flags_of(parser: ArgumentParser) -> Flags:
+def _flags_of(parser: ArgumentParser) -> Actions:
     return {action.dest: action for action in parser._actions if action.dest not in _FLAGS_ONLY}
 
 
-def _merged(several: Iterable[Flags]) -> Flags:
+def _merged(several: Iterable[Actions]) -> Actions:
     return {name: action for flags in several for name, action in flags.items()}
 
 
@@ -98,7 +100,7 @@ def _keep_to_one_verifier(layers: list[Layer]) -> None:
                 layer.pop(name, None)
 
 
-def _read_variables(own: Flags, known: Flags) -> Layer:
+def _read_variables(own: Actions, known: Actions) -> Layer:
     layer, names = {}, {f"{_PREFIX}{name.upper()}": name for name in (*known, *_OTHER_VARIABLES)}
     for variable, text in os.environ.items():
         if variable.startswith(_PREFIX) and variable not in names:
@@ -109,7 +111,9 @@ def _read_variables(own: Flags, known: Flags) -> Layer:
     return layer
 
 
-def _read_file(path: Path, flags: Mapping[str, Flags], own: Flags, *, must_exist: bool) -> _File:
+def _read_file(
+    path: Path, flags: Mapping[str, Actions], own: Actions, *, must_exist: bool
+) -> _File:
     document = _parse_toml(path) if must_exist or os.path.exists(path) else {}
     if str(version := document.pop("version", FORMAT_VERSION)) != str(FORMAT_VERSION):
         raise RequestError(
@@ -121,7 +125,7 @@ def _read_file(path: Path, flags: Mapping[str, Flags], own: Flags, *, must_exist
             raise RequestError(f"{name} in {path} must be a table. Write it as [{name}].")
         return values
 
-    def layer(values: object, name: str, known: Flags, tables: Collection[str] = ()) -> Layer:
+    def layer(values: object, name: str, known: Actions, tables: Collection[str] = ()) -> Layer:
         read = {}
         for key, value in table(values, name).items():
             place = f"{f'{name}.{key}'.lstrip('.')} in {path}"

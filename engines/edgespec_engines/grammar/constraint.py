@@ -51,6 +51,8 @@ class Constraint:
 
 
 class GrammarCompiler:
+    """Turns grammars into constraints on one vocabulary."""
+
     def __init__(self, texts: Sequence[bytes], end_tokens: Collection[int]) -> None:
         """`texts` has what each token adds to a reply."""
         self.texts = texts

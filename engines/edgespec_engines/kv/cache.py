@@ -10,12 +10,14 @@ from edgespec_protocols.draft.tree import Node
 
 
 class KVCache:
+    """The base of such an engine. It supplies all of `Engine` that runs no model."""
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
         self.sequences: dict[int, KVSequence] = {}
 
     def extend(self, inputs: Sequence[SequenceInput]) -> Layout:
-        """Give the feeds their slots, for a pass to fill."""
+        """Give the inputs their slots, for a pass to fill."""
         for seq_input in inputs:
             if seq_input.sequence not in self.sequences:
                 self.sequences[seq_input.sequence] = KVSequence(self._stages)

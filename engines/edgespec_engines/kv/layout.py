@@ -24,8 +24,10 @@ class Segment(NamedTuple):
 
 
 class Layout:
+    """The tokens, positions and segments of one pass, for any backend to run."""
+
     def __init__(self, inputs: Sequence[SequenceInput], sequences: Sequence[KVSequence]) -> None:
-        """Lay out feeds whose sequences have been extended by them."""
+        """Lay out inputs whose sequences have been extended by them."""
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.output_rows: list[int] = []

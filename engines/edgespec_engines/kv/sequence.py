@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, Protocol, Self
 
 from edgespec_engines.interface import SequenceInput
-from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.draft.tree import Node, below
 
 NO_MEMORY = (MemoryError, RuntimeError)
 """As numpy and torch say it."""
@@ -25,6 +25,8 @@ class Stage(Protocol):
 
 
 class KVSequence:
+    """The cache of one sequence, in an array for each stage of the model."""
+
     def __init__(self, stages: Sequence[Stage]) -> None:
         self._stages = stages
         self.arrays = [stage.new_array(0) for stage in stages]
@@ -41,7 +43,7 @@ class KVSequence:
         return int(self.arrays[0].shape[3])
 
     def extend(self, seq_input: SequenceInput) -> None:
-        """Give the feed's rows the last slots."""
+        """Give the input's rows the last slots."""
         assert not (seq_input.tokens and self.nodes), "the trunk has nodes below it"
         if self.num_slots + seq_input.size > self.room:
             self.arrays = self._copy_arrays(self.num_slots, self.num_slots + seq_input.size)
@@ -51,17 +53,14 @@ class KVSequence:
 
     def keep(self, path: Sequence[Node]) -> None:
         """See `Engine.keep`."""
-        below: dict[Node, int] = {}
-        for node in self.nodes:
-            if node.parent is path[-1] or node.parent in below:
-                below[node] = len(below)
-        sources = [self.trunk_length + self.nodes[node] for node in (*path, *below)]
+        kept = below(path[-1], self.nodes)
+        sources = [self.trunk_length + self.nodes[node] for node in (*path, *kept)]
         moved = [slot for target, slot in enumerate(sources, self.trunk_length) if slot != target]
         end = self.trunk_length + len(sources)
         for array in self.arrays if moved else ():  # sources ascend, so only the first can stay
             array[:, :, :, end - len(moved) : end] = array[:, :, :, moved]
         self.trunk_length += len(path)
-        self.nodes = below
+        self.nodes = {node: slot for slot, node in enumerate(kept)}
 
     def rewind(self, length: int) -> None:
         """See `Engine.rewind`. Memory goes back once much of it lies unused."""

@@ -13,12 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from edgespec_engines.machine.installed import (
-    how_to_install,
-    is_installed,
-    pip_install,
-    requirements,
-)
+from edgespec_engines.machine import installed
 from edgespec_protocols.wire.messages import Placement
 
 _DRIVER_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # NVIDIA, AMD, and either under WSL
@@ -30,6 +25,8 @@ _QUERY = ("--query-gpu=name,driver_version", "--format=csv,noheader")
 
 
 class _Card(NamedTuple):
+    """An NVIDIA card, as far as the system tells of it."""
+
     name: str
     driver: int = 0
     problem: str | None = None
@@ -102,21 +99,20 @@ def _why_not_llama(card: _Card) -> str:
             f"llama.cpp is built for CUDA but finds no card, so driver {card.driver} may be older "
             "than that CUDA. Upgrade the driver."
         )
-    command = pip_install(
-        "--force-reinstall", "--no-deps", "--no-cache-dir", *requirements("llama")
+    command = installed.pip_install(
+        "--force-reinstall", "--no-deps", "--no-cache-dir", *installed.requirements("llama")
     )
     return f"llama.cpp is built for the CPU. Build it anew: CMAKE_ARGS=-DGGML_CUDA=on {command}"
 
 
 def _why_not_torch(card: _Card) -> str | None:
-    if not is_installed("torch"):
-        return f"That takes the torch engine. {how_to_install('torch')}"
+    if not installed.is_installed("torch"):
+        return f"That takes the torch engine. {installed.how_to_install('torch')}"
     if not (cuda := _torch_build("cuda")):
         # Without the local label, such as +cpu, PyPI has the same release built for CUDA.
         release = f"torch=={version('torch').partition('+')[0]}"
-        return (
-            f"torch is built without CUDA. Replace it: {pip_install('--force-reinstall', release)}"
-        )
+        command = installed.pip_install("--force-reinstall", release)
+        return f"torch is built without CUDA. Replace it: {command}"
     if card.driver < (needed := _MIN_DRIVER_BY_CUDA.get(cuda.partition(".")[0], 0)):
         return (
             f"torch is built for CUDA {cuda}, which needs driver {needed} or later, and this is "

@@ -29,7 +29,7 @@ def rank_engines(dtype: Dtype | None, *, is_draft: bool) -> list[EngineName]:
     ranked: list[EngineName]
     if is_apple_silicon():
         ranked = ["mlx", "llama", "torch", "cpu"]
-    # A draft model is small, so torch's Python would be most of its step.
+    # A draft model is small, so torch's Python would be most of its pass.
     elif not is_draft and dtype != "q8" and gpu.torch_has_one():
         ranked = ["torch", "llama", "cpu"]
     elif gpu.llama_has_one():

@@ -196,6 +196,8 @@ def _bar(label: str, progress: Progress) -> Any:
     from tqdm import tqdm
 
     class ReportingBar(tqdm):  # type: ignore[type-arg]
+        """Takes the place of the hub's progress bar, and reports to ours."""
+
         def __init__(self, *args: Any, **kwargs: Any) -> None:
             super().__init__(*args, **{**kwargs, "disable": True})
 

@@ -27,6 +27,8 @@ FAMILIES: dict[EngineName, tuple[str, ...]] = {
 
 
 class _Trait(NamedTuple):
+    """A setting that changes a model's arithmetic, and the engines that implement it."""
+
     description: str
     engines: Collection[EngineName] = ()
 

@@ -33,6 +33,8 @@ _PROBE_TOOL = ToolSpec(
 
 
 class ChatTemplate:
+    """Turns a chat and its tools into the text of a prompt."""
+
     def __init__(
         self,
         source: str | None,

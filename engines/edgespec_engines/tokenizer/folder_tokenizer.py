@@ -9,21 +9,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 from gguf.vocab import bytes_to_unicode
-from tokenizers import Tokenizer
 
+from edgespec_engines.interface import Tokenizer
 from edgespec_engines.models.folder import end_tokens, read_json, read_templates
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.vocabulary import vocabulary_digest
-from edgespec_protocols.wire.messages import ChatMessage
 
 
-class FolderTokenizer:
+class FolderTokenizer(Tokenizer):
+    """A `Tokenizer` that is read from tokenizer.json and the files beside it."""
+
     def __init__(self, folder: Path) -> None:
         try:
-            self._tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+            self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
         except Exception as error:  # tokenizers raises plain exceptions
             raise ModelError(
                 f"Could not read the tokenizer in {folder}: {error}. It needs a tokenizer.json."
@@ -54,16 +55,11 @@ class FolderTokenizer:
         # Only the batch call releases the GIL.
         return list(self._tokenizer.encode_batch([text], add_special_tokens=with_start)[0].ids)
 
-    def encode_chat(
-        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
-    ) -> list[int]:
-        return self.encode(self.template.render(messages, tools))
-
     def reply_bytes(self, token: int) -> bytes:
         return b"" if token in self._special_tokens else self.pieces[token]
 
 
-def _piece_decoder(tokenizer: Tokenizer) -> Callable[[str], bytes]:
+def _piece_decoder(tokenizer: tokenizers.Tokenizer) -> Callable[[str], bytes]:
     """Return how the vocabulary spells bytes: as GPT-2 does, or as SentencePiece does."""
     if "ByteLevel" in repr(tokenizer.decoder):
         byte_of = {char: bytes([byte]) for byte, char in bytes_to_unicode().items()}

@@ -17,6 +17,8 @@ from edgespec_protocols.wire.messages import ChatMessage
 
 
 class Assisted:
+    """Answers prompts with transformers' own speculation, and times them."""
+
     def __init__(self, target: Model, draft: Model, threads: int) -> None:
         """Both are model folders. Raises `ModelError`."""
         torch.set_num_threads(threads)

@@ -25,6 +25,8 @@ _PORTS = {"http": 80, "https": 443}
 
 @dataclass(frozen=True, slots=True)
 class Peer:
+    """A rival server, as `--peer` names it."""
+
     name: str
     url: SplitResult = field(repr=False)
 

@@ -2,17 +2,9 @@
 
 from collections.abc import Collection, Sequence
 
-from edgespec_lab.bench.records import BenchSettings, Mode, Trial
+from edgespec_lab.bench.modes import DRAFTING_MODES, DSPARK_MODES, Mode
+from edgespec_lab.bench.records import BenchSettings, Trial
 from edgespec_lab.link.shape import parse_shape
-
-DRAFTING_MODES: tuple[Mode, ...] = (
-    "edgespec",
-    "model-only",
-    "retrieval-only",
-    "device-only",
-    "stop-and-wait",
-)
-DSPARK_MODES: tuple[Mode, ...] = ("edgespec", "dspark-only")
 
 
 def plan(

@@ -1,14 +1,13 @@
 """The plot of measured speed over the link. It needs matplotlib."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from edgespec_lab.bench.summary import Row
 
 
-def plot(rows: Sequence[Row], title: str, path: Path) -> None:
+def plot(rows: Sequence[Row], title: str) -> Figure:
     """What ran on one link is a level line. The draft model alone would dwarf the rest."""
     rows = [
         row for row in rows if row.temperature == rows[0].temperature and row.mode != "draft-alone"
@@ -32,4 +31,4 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.set(xlabel="link, or its RTT in ms", ylabel="speed over plain streaming (ar)", ylim=0)
     axes.set_title(title, size=10)
     figure.legend(loc="outside right upper", frameon=False)
-    figure.savefig(path, metadata={"Date": None})
+    return figure

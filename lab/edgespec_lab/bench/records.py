@@ -1,26 +1,14 @@
 """What a benchmark runs and records, and the file that lets it resume."""
 
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import TypeVar
 
 import msgspec
 
 from edgespec import Stats
+from edgespec_lab.bench.modes import Mode
 from edgespec_lab.prompts import Prompt
 from edgespec_protocols.errors import RequestError
-
-Mode = Literal[
-    "ar",
-    "edgespec",
-    "stop-and-wait",
-    "draft-alone",
-    "model-only",
-    "retrieval-only",
-    "dspark-only",
-    "device-only",
-    "transformers",
-    "peer",
-]
 
 FORMAT_VERSION = 1
 
@@ -39,6 +27,8 @@ class BenchSettings(msgspec.Struct, frozen=True):
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """What to run: one prompt in one mode, over one link."""
+
     prompt: int
     """An index into the settings' prompts, and also the seed."""
     mode: Mode
@@ -52,6 +42,8 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 class Run(msgspec.Struct, frozen=True):
+    """What came of a trial."""
+
     trial: Trial
     token_ids: list[int]
     stats: Stats
@@ -64,11 +56,15 @@ class Run(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, tag_field="kind"):
+    """What the files of both benchmarks begin with."""
+
     format_version: int
     settings: BenchSettings
 
 
 class Results(Record, tag="single"):
+    """The file of a benchmark with one client."""
+
     runs: list[Run] = msgspec.field(default_factory=list)
 
 

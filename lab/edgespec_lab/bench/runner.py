@@ -15,9 +15,10 @@ from edgespec._draft.sources import make_sources
 from edgespec._network.request import Event
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.draft_alone import draft_alone
+from edgespec_lab.bench.modes import DRAFTING_MODES, DSPARK_MODES, Mode
 from edgespec_lab.bench.peers import Peer
-from edgespec_lab.bench.plan import DRAFTING_MODES, DSPARK_MODES, baseline_of, is_cold
-from edgespec_lab.bench.records import Mode, Results, Run, Trial
+from edgespec_lab.bench.plan import baseline_of, is_cold
+from edgespec_lab.bench.records import Results, Run, Trial
 from edgespec_lab.bench.stop_and_wait import ChainPolicy, NeverResting, best_chain
 from edgespec_lab.bench.verifier_process import VerifierProcess
 from edgespec_lab.link.relay import connect_over
@@ -40,6 +41,8 @@ class Rivals:
 
 
 class Bench:
+    """Holds the models and the verifier's process from one trial to the next."""
+
     def __init__(self, results: Results, model: Model, draft: DraftModel, rivals: Rivals) -> None:
         self._rivals = rivals
         self._results = results

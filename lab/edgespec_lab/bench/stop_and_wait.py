@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.resting import Credit
@@ -17,7 +18,7 @@ _MAX_LENGTH = 24
 _PATIENCE_S = 60  # only a drafter that has failed takes this long
 
 
-class ChainPolicy:
+class ChainPolicy(TreePolicy):
     """Follows the best token down to `length`, and sends nothing until the chain is whole."""
 
     def __init__(self, length: int, can_expand: CanExpand) -> None:
@@ -27,11 +28,11 @@ class ChainPolicy:
         self._tree = tree
         self._sent_below = None if tree.committed else tree.root  # the first token gets no drafts
 
-    def to_expand(self, *_: object) -> list[Node]:
+    def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
         chain = self._chain()
         return chain[-1:] if chain and not self._is_whole(chain) else []
 
-    def to_send(self, _: DraftTiming) -> list[Node]:
+    def to_send(self, timing: DraftTiming) -> list[Node]:
         chain = self._chain()
         if not chain or not self._is_whole(chain):
             return []
@@ -78,6 +79,8 @@ class SwitchableVerifier(Verifier):
 
 
 class Chain(NamedTuple):
+    """A length of chain, and the time that it would take."""
+
     seconds: float
     """For the whole reply."""
     length: int

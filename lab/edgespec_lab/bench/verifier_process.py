@@ -21,6 +21,8 @@ from edgespec_server.verify.settings import VerifierSettings
 
 
 class VerifierProcess:
+    """Starts that process, and sets its switches through a pipe."""
+
     def __init__(self, model: Model, threads: int) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -28,7 +30,7 @@ class VerifierProcess:
         self._process.start()
         theirs.close()
         self.port: int
-        self.port, self._pieces, self._end_tokens = self._receive()
+        self.port, self._vocabulary = self._receive()
 
     def configure(
         self,
@@ -43,9 +45,7 @@ class VerifierProcess:
         with suppress(OSError):  # receiving reports it
             self._pipe.send((chat, waits, is_cold, uses_head))
         cost, prompt_ids = self._receive()
-        return cost, DraftContext(
-            prompt_ids, options, len(self._pieces), self._end_tokens, self._pieces
-        )
+        return cost, DraftContext(prompt_ids, options, *self._vocabulary)
 
     def close(self) -> None:
         self._process.kill()
@@ -74,7 +74,7 @@ async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
     tokenizer, serving = verifier.engine.tokenizer, AsyncExitStack()
     port = (await serving.enter_async_context(listen(verifier, "127.0.0.1", 0))).port
     with suppress(EOFError, OSError):
-        pipe.send((port, tuple(tokenizer.pieces), tokenizer.end_tokens))
+        pipe.send((port, (len(tokenizer.pieces), tokenizer.end_tokens, tuple(tokenizer.pieces))))
         while True:
             chat, waits, is_cold, uses_head = await asyncio.to_thread(pipe.recv)
             if verifier.engine.head_source and uses_head != verifier.settings.uses_head:

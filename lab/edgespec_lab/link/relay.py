@@ -33,10 +33,8 @@ async def connect_over(
                 break
         else:
             raise UnreachableError("No connection over this link outlasts its handshake. Ease it.")
-        try:
+        async with session:
             yield session
-        finally:
-            await session.close()
 
 
 @asynccontextmanager

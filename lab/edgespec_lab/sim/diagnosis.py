@@ -33,6 +33,8 @@ _ADVICE = {
 
 @dataclass(frozen=True, slots=True)
 class Diagnosis:
+    """The speed-up to expect, what limits it most, and what it would be without that."""
+
     speedup: float
     hit_rate: float
     limit: str

@@ -14,7 +14,7 @@ from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenize
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_lab.sim.traces import MISS, Trace
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.draft.tree import Node, below
 from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.vocabulary import vocabulary_digest
@@ -105,10 +105,7 @@ class TraceEngine:
         if path:
             nodes = self.nodes[sequence]
             self.trunks[sequence] += [nodes[node] for node in path]
-            below = self.nodes[sequence] = {}
-            for node, place in nodes.items():
-                if node.parent is path[-1] or node.parent in below:
-                    below[node] = place
+            self.nodes[sequence] = below(path[-1], nodes)
 
     def rewind(self, sequence: int, length: int) -> int:
         self.nodes.pop(sequence, None)

@@ -81,13 +81,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         server.transports.append(transport)
         return await super().create_connection(factory, sock=ours)
 
-    def kill(self, port: int) -> None:
-        """Close a server's sockets without a word, as the system does when its process dies."""
-        server = self._servers.pop(port)
-        server.close()
-        for transport in server.transports:
-            transport.abort()
-
 
 def run_virtually(main: Callable[[VirtualLoop], Coroutine[Any, Any, T]]) -> T:
     loop = VirtualLoop()
@@ -96,6 +89,8 @@ def run_virtually(main: Callable[[VirtualLoop], Coroutine[Any, Any, T]]) -> T:
 
 
 class _SkippingSelector(selectors.DefaultSelector):
+    """Moves the clock on where a real selector would wait."""
+
     now = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:

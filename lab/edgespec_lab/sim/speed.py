@@ -12,12 +12,14 @@ from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
 
 _MAX_NODES = 32
-_NODE_SHARE_OF_STEP = 1 / 400
+_NODE_SHARE_OF_PASS = 1 / 400
 _NUM_LEAVES = 4
 
 
 @dataclass(frozen=True, slots=True)
 class Speedups:
+    """The figures of one simulated set-up."""
+
     edgespec: float
     stop_and_wait: float
     server_side: float
@@ -30,13 +32,13 @@ class Speedups:
     """Why it rested at the end of most replies, if it did."""
 
 
-def assumed_verifier(step_ms: float) -> Table:
+def assumed_verifier(pass_ms: float) -> Table:
     """Return the nearly flat curve of a large model on a GPU."""
-    return tuple(step_ms / 1000 * (1 + _NODE_SHARE_OF_STEP * n) for n in range(1, _MAX_NODES + 2))
+    return tuple(pass_ms / 1000 * (1 + _NODE_SHARE_OF_PASS * n) for n in range(1, _MAX_NODES + 2))
 
 
-def assumed_drafter(step_ms: float) -> Table:
-    return (step_ms / 1000,) * _NUM_LEAVES
+def assumed_drafter(pass_ms: float) -> Table:
+    return (pass_ms / 1000,) * _NUM_LEAVES
 
 
 def chat_of(number: int) -> list[ChatMessage]:

@@ -26,6 +26,8 @@ Gaps = Annotated[tuple[Annotated[float, Meta(ge=0, le=1e6)], ...], Meta(max_leng
 
 
 class Position(msgspec.Struct, frozen=True, array_like=True):
+    """How the draft model did at one token of a reply."""
+
     rank: Annotated[int, Meta(ge=0, le=MISS)]
     """Where the target's token stood among the draft model's candidates."""
     gaps: Gaps
@@ -33,14 +35,20 @@ class Position(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Trace(msgspec.Struct, frozen=True):
+    """How it did over one reply."""
+
     positions: Annotated[tuple[Position, ...], Meta(min_length=2)]
 
 
 class _Versioned(msgspec.Struct, frozen=True):
+    """Enough of a file to read its version before the rest."""
+
     format_version: int
 
 
 class Traces(_Versioned, frozen=True):
+    """A file of traces, with the pair of models that made them and their costs."""
+
     target: str
     draft: str
     temperature: float

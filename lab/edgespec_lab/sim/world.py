@@ -36,6 +36,8 @@ def to_cost(table: Table, max_size: int | None = None) -> PassCost:
 
 
 class World:
+    """Builds the real daemon and session around simulated engines and a simulated link."""
+
     def __init__(self, loop: VirtualLoop, traces: Traces, setup: Setup) -> None:
         self._loop = loop
         self._traces = traces
@@ -59,10 +61,6 @@ class World:
 
     async def stop_daemon(self) -> None:
         await self._daemon.aclose()
-
-    async def kill_daemon(self) -> None:
-        self._loop.kill(self._port)
-        await self.stop_daemon()
 
     def connect(
         self, seed: int = 0, *, drafts: bool = True

@@ -26,6 +26,8 @@ _NUM_TOP_TOKENS = 32
 
 
 class Answer(NamedTuple):
+    """The target's reply to one prompt, with what a drafter learns from."""
+
     tokens: Tensor
     """The prompt's, and then the reply's."""
     top_tokens: Tensor
@@ -63,6 +65,8 @@ class Answers:
 
 @dataclass(frozen=True, slots=True)
 class AnswerSettings:
+    """What to ask the target, and which layers' outputs to keep."""
+
     target: Model
     prompts: Sequence[str]
     max_tokens: int
@@ -92,6 +96,8 @@ def _path(folder: Path, batch: int) -> Path:
 
 @dataclass(slots=True)
 class _Growing:
+    """An answer that is still being written."""
+
     tokens: list[int]
     features: list[Tensor] = field(default_factory=list)
     tops: list[tuple[Tensor, Tensor]] = field(default_factory=list)
@@ -106,6 +112,8 @@ class _Growing:
 
 
 class _Teacher:
+    """The target, answering a batch of prompts at a time."""
+
     def __init__(self, settings: AnswerSettings) -> None:
         model, self._max_tokens = settings.target, settings.max_tokens
         tokenizer = FolderTokenizer(model.path)

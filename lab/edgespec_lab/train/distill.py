@@ -17,6 +17,8 @@ _KEPT_FILES = ("tokenizer*", "generation_config.json", "chat_template.jinja", "m
 
 
 class Student(nn.Module):
+    """The draft model in training. Its loss is how far it strays from the target's answers."""
+
     def __init__(self, draft: Model, target: Model) -> None:
         """Raises `ModelError`."""
         super().__init__()

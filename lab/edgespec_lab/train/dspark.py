@@ -23,6 +23,8 @@ _MIN_DRAFT_MASS = 0.5  # the times that the target must be expected to have said
 
 
 class Design(NamedTuple):
+    """The size of the head to train."""
+
     layers: int
     block_size: int
     markov_rank: int
@@ -47,6 +49,8 @@ def choose_layers(target: Any) -> list[int]:
 
 
 class Trainee(nn.Module):
+    """A DSpark head in training, between the target's frozen embedding and output layer."""
+
     embedding: Tensor
     scales: Tensor
     columns: Tensor

@@ -15,6 +15,8 @@ _HELD_OUT_SHARE = 0.1
 
 
 class Workspace:
+    """Gives each stage of training a place, and guards what an earlier run left there."""
+
     def __init__(self, output: Path) -> None:
         """Raises `RequestError` rather than write over what is not ours."""
         self.output, self.folder = output, output / "training"

@@ -12,6 +12,8 @@ from edgespec_protocols.draft.tuning import MatchTuning as Tuning
 
 
 class Cursor(NamedTuple):
+    """A place in earlier text that the reply may be copying from."""
+
     place: int
     """Where in the text the token is that it expects next."""
     run: int
@@ -37,6 +39,8 @@ class Match(NamedTuple):
 
 
 class Matcher:
+    """An index of the text so far, which moves cursors along it as tokens are added."""
+
     def __init__(self, tokens: Iterable[int]) -> None:
         self.tokens: list[int] = []
         self._places: dict[tuple[int, ...], tuple[int, ...]] = {}

@@ -36,9 +36,8 @@ class Retrieval(Source):
 
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
         super().begin(context, tree)
-        self._matcher = Matcher(
-            [*context.prompt_ids, *tree.committed][-Tuning.MAX_INDEXED_TOKENS :]
-        )
+        tokens = [*context.prompt_ids, *tree.committed]
+        self._matcher = Matcher(tokens[-Tuning.MAX_INDEXED_TOKENS :])
         self._matches: dict[Node, Match] = {}
         self._replacements: dict[int, int] = {}
         """What this reply has written instead of a token, in the middle of a copy."""
@@ -47,11 +46,8 @@ class Retrieval(Source):
         for token in tokens:
             match = self._matcher.match
             for guess, kind in self._guess(match).items():
-                hits, tries = self._records.get(kind, (0, 0))
-                self._records[kind] = (
-                    Tuning.MEMORY * hits + (guess == token),
-                    Tuning.MEMORY * tries + 1,
-                )
+                hits, tries = (Tuning.MEMORY * count for count in self._records.get(kind, (0, 0)))
+                self._records[kind] = hits + (guess == token), tries + 1
             if match.cursors and (best := match.cursors[0]).is_copying and best.run:
                 self._replacements[self._matcher.tokens[best.place]] = token
             self._matcher.append(token)
@@ -69,30 +65,21 @@ class Retrieval(Source):
     def _guess(self, match: Match) -> dict[int, _Kind]:
         guesses: dict[int, _Kind] = {}
         for cursor in match.cursors:
-            token, level = (
-                self._matcher.tokens[cursor.place],
-                bisect_right(Tuning.RUN_BOUNDS, cursor.run),
-            )
+            token = self._matcher.tokens[cursor.place]
+            level = bisect_right(Tuning.RUN_BOUNDS, cursor.run)
             replacement = self._replacements.get(token, token)
             if not guesses and cursor.is_copying and replacement != token:
                 return {replacement: _Kind("replacement"), token: _Kind("replaced")}
-            guesses.setdefault(
-                token, _Kind("rival" if guesses else "best", level, cursor.carried > 0)
-            )
+            role: Role = "rival" if guesses else "best"
+            guesses.setdefault(token, _Kind(role, level, cursor.carried > 0))
             if len(guesses) == 2:
                 break
         return guesses
 
     def _estimate(self, match: Match) -> dict[int, float]:
-        chances = {}
+        chances, weight = {}, Tuning.PRIOR_WEIGHT
         for token, kind in self._guess(match).items():
             hits, tries = self._records.get(kind, (0, 0))
-            chances[token] = (hits + Tuning.PRIOR_WEIGHT * kind.prior) / (
-                tries + Tuning.PRIOR_WEIGHT
-            )
+            chances[token] = (hits + weight * kind.prior) / (tries + weight)
         total = max(sum(chances.values()), 1)
-        return {
-            token: chance / total
-            for token, chance in chances.items()
-            if chance >= Tuning.MIN_CHANCE
-        }
+        return {token: one / total for token, one in chances.items() if one >= Tuning.MIN_CHANCE}

@@ -4,15 +4,18 @@ The drafter grows one, and the verifier rebuilds its own from the blocks that ar
 """
 
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from edgespec_protocols.draft.pooling import Chances, Guesser, pool
 from edgespec_protocols.wire.block import Block, BlockNode
+
+T = TypeVar("T")
 
 MAX_TREE_NODES = 2048
 
@@ -65,6 +68,15 @@ class Node:
         for node in nodes:
             nodes.extend(node.children.values())
         return nodes
+
+
+def below(end: Node, cached: Mapping[Node, T]) -> dict[Node, T]:
+    """Return the entries for the nodes below `end`, given entries with parents first."""
+    kept: dict[Node, T] = {}
+    for node, value in cached.items():
+        if node.parent is end or node.parent in kept:
+            kept[node] = value
+    return kept
 
 
 Correction = Callable[[Node, int], Iterable[float]]

@@ -18,6 +18,8 @@ _NODE_BY_WIDTH = {2: struct.Struct("<BBH"), 4: struct.Struct("<BBI")}
 
 
 class BlockNode(NamedTuple):
+    """One guess in a block."""
+
     parent: int
     """0 for the block's root, else the number of an earlier node, counted from 1."""
     token: int
@@ -27,6 +29,8 @@ class BlockNode(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Block:
+    """Draft nodes that travel together, with the place in the reply where they hang."""
+
     position: int
     """How many tokens of the reply precede the children of the block's root."""
     nodes: tuple[BlockNode, ...]

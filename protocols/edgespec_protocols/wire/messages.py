@@ -45,6 +45,8 @@ class ToolCall(Struct, frozen=True):
 
 
 class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """One turn of a chat."""
+
     role: str
     content: str
     tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_TOOL_CALLS)] = ()
@@ -101,10 +103,12 @@ class Placement(Struct, frozen=True, array_like=True):
 
 
 class _Message(Struct, frozen=True, array_like=True, tag=str.lower):
-    pass
+    """The base of all messages. Each travels as an array that begins with its class's name."""
 
 
 class Hello(_Message, frozen=True):
+    """The client's first message: the versions that it speaks, and its draft model's vocabulary."""
+
     versions: Annotated[tuple[Count, ...], Meta(max_length=64)]
     vocabulary_digest: bytes | None = None
     """That of the draft model, if there is one."""
@@ -113,6 +117,8 @@ class Hello(_Message, frozen=True):
 
 
 class Welcome(_Message, frozen=True):
+    """The verifier's answer to `Hello`: the version that they will speak, and its model."""
+
     version: Count
     model: Name
     context_length: Annotated[int, Meta(ge=1, le=MAX_CONTEXT_LENGTH)]
@@ -132,6 +138,8 @@ class Welcome(_Message, frozen=True):
 
 
 class Generate(_Message, frozen=True):
+    """The client asks for a reply, or for the rest of one."""
+
     request_id: Count
     messages: Annotated[tuple[ChatMessage, ...], Meta(max_length=2**16)]
     options: Annotated[dict[str, OptionValue], Meta(max_length=64)]
@@ -145,6 +153,8 @@ class Generate(_Message, frozen=True):
 
 
 class Started(_Message, frozen=True):
+    """The verifier has begun on a request, and gives the drafter what it needs to join in."""
+
     request_id: Count
     prompt_ids: Annotated[tuple[Count, ...], Meta(min_length=1, max_length=MAX_CONTEXT_LENGTH)]
     num_cached: Count
@@ -157,6 +167,8 @@ class Started(_Message, frozen=True):
 
 
 class Draft(_Message, frozen=True):
+    """The client sends a packed `Block` of guesses."""
+
     request_id: Count
     block: bytes
 
@@ -180,10 +192,14 @@ class Commit(_Message, frozen=True):
 
 
 class Cancel(_Message, frozen=True):
+    """The client wants no more of a reply."""
+
     request_id: Count
 
 
 class Finished(_Message, frozen=True):
+    """The last message of a reply that did not fail."""
+
     request_id: Count
     reason: FinishReason
     text: Text

@@ -25,11 +25,15 @@ from edgespec_protocols.wire.messages import (
 
 
 class Role(Enum):
+    """Which end of the connection sends a message."""
+
     CLIENT = "client"
     SERVER = "server"
 
 
 class State(Enum):
+    """Where a connection stands (the first four), or one of its requests (the others)."""
+
     NEW = "new"
     GREETED = "greeted"
     OPEN = "open"

@@ -32,6 +32,8 @@ class Account:
 
 
 class Keys:
+    """The accounts, by their keys. Those from a file can change while the daemon runs."""
+
     def __init__(self, keys: Iterable[str] = (), path: Path | None = None) -> None:
         """With neither keys nor a file, everyone is admitted. Raises `VerifierError`."""
         self._fixed = {_digest(key, f"key {n}"): f"key {n}" for n, key in enumerate(keys, 1)}
@@ -101,6 +103,8 @@ class Keys:
 
 @dataclass(frozen=True, slots=True)
 class Access:
+    """Who may connect, and how much each may have open."""
+
     keys: Keys = field(default_factory=Keys)
     origins: Collection[str] = ()
     """The web pages that may connect."""

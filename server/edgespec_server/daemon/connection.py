@@ -12,24 +12,10 @@ from websockets.frames import CloseCode
 
 from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError, RequestError
 from edgespec_protocols.tasks import spawn
-from edgespec_protocols.wire import codec
+from edgespec_protocols.wire import codec, messages
 from edgespec_protocols.wire.block import Block
 from edgespec_protocols.wire.codec import UnreadableRequestError
 from edgespec_protocols.wire.features import FEATURES
-from edgespec_protocols.wire.messages import (
-    MAX_ERROR_CHARS,
-    VERSION,
-    Cancel,
-    Draft,
-    Fatal,
-    Finished,
-    Generate,
-    Hello,
-    Refused,
-    ReplyMessage,
-    ServerMessage,
-    Welcome,
-)
 from edgespec_protocols.wire.states import ProtocolState, Role
 from edgespec_server.daemon import limits
 from edgespec_server.daemon.access import Account
@@ -49,6 +35,8 @@ _NUM_TOLD_SIZES = 33
 
 
 class Connection:
+    """Turns a client's messages into requests for the verifier, and sends their replies."""
+
     def __init__(
         self,
         socket: Socket,
@@ -74,7 +62,7 @@ class Connection:
         self._idle_since = self._loop.time()
         self._requests: dict[int, Request] = {}
         self._compiling: set[asyncio.Task[None]] = set()
-        self._outbox: asyncio.Queue[ServerMessage | tuple[CloseCode, str]] = asyncio.Queue()
+        self._outbox = asyncio.Queue[messages.ServerMessage | tuple[CloseCode, str]]()
         """Messages, and at last how to close."""
         self._is_dismissed = False
 
@@ -89,7 +77,7 @@ class Connection:
                 await asyncio.sleep(0)  # a full socket would otherwise keep the loop to itself
         except ProtocolError as error:
             self.socket.note_refusal("protocol")
-            self._outbox.put_nowait(Fatal(error.code, str(error)[:MAX_ERROR_CHARS]))
+            self._outbox.put_nowait(messages.Fatal(*_to_wire(error)))
             self.dismiss(CloseCode.PROTOCOL_ERROR, "")
             with suppress(ConnectionClosed):  # a client that is stuck in sending hears nothing
                 async for _ in self.socket:
@@ -135,21 +123,21 @@ class Connection:
             await self._generate(error)
             return
         match message:
-            case Hello():
+            case messages.Hello():
                 self._take_over(message.session_id)
                 # Sent before the next frame is read, so a request may follow its hello at once.
                 await self._send(self._welcome(message))
                 self._is_greeted = True
-            case Generate():
+            case messages.Generate():
                 await self._generate(message)
-            case Draft() if message.request_id in self._requests:
+            case messages.Draft() if message.request_id in self._requests:
                 request = self._requests[message.request_id]
                 try:
                     request.receive(Block.unpack(message.block))
                 except ProtocolError as error:
                     self.socket.note_refusal("protocol")
                     request.cancel(error)
-            case Cancel() if message.request_id in self._requests:
+            case messages.Cancel() if message.request_id in self._requests:
                 self._requests[message.request_id].cancel()
 
     def _take_over(self, session_id: bytes | None) -> None:
@@ -160,16 +148,16 @@ class Connection:
                 earlier.socket.transport.abort()
             self._session_id, self._sessions[self._account, session_id] = session_id, self
 
-    def _welcome(self, hello: Hello) -> Welcome:
-        if VERSION not in hello.versions:
+    def _welcome(self, hello: messages.Hello) -> messages.Welcome:
+        if messages.VERSION not in hello.versions:
             raise ProtocolError(
-                f"The verifier speaks protocol version {VERSION}, and the client "
+                f"The verifier speaks protocol version {messages.VERSION}, and the client "
                 f"{list(hello.versions[:8])}. Upgrade the older of the two."
             )
         verifier, tokenizer = self._worker.verifier, self._engine.tokenizer
         differs = hello.vocabulary_digest not in (None, tokenizer.digest)
-        return Welcome(
-            VERSION,
+        return messages.Welcome(
+            messages.VERSION,
             model=self._engine.name,
             context_length=self._engine.capacity.context_length,
             vocab_size=len(tokenizer.pieces),
@@ -182,7 +170,7 @@ class Connection:
             placement=self._engine.placement,
         )
 
-    async def _generate(self, message: Generate | UnreadableRequestError) -> None:
+    async def _generate(self, message: messages.Generate | UnreadableRequestError) -> None:
         facts = self.socket.facts
         facts["request"] = label = f"{facts['connection']}-{message.request_id}"
         request_log = RequestLog(self._metrics, facts, self._loop.time)
@@ -227,11 +215,9 @@ class Connection:
                 label = facts["request"]
                 error = EdgespecError(f"The verifier failed on request {label}. See its log.")
             self._metrics.refusals.labels(error.code).inc()
-            self._deliver(
-                request_log, Refused(request_id, error.code, str(error)[:MAX_ERROR_CHARS])
-            )
+            self._deliver(request_log, messages.Refused(request_id, *_to_wire(error)))
 
-    def _make_request(self, message: Generate, request_log: RequestLog) -> Request:
+    def _make_request(self, message: messages.Generate, request_log: RequestLog) -> Request:
         verifier = self._worker.verifier
         # Its requests share one record, so that a new request wipes no slate clean.
         self._calibration = self._calibration or verifier.calibration.fork()
@@ -242,14 +228,14 @@ class Connection:
         self._account.num_requests += change
         self._idle_since = self._loop.time()
 
-    def _post(self, request_log: RequestLog, message: ReplyMessage) -> None:
+    def _post(self, request_log: RequestLog, message: messages.ReplyMessage) -> None:
         """Take a message from the verifier's thread."""
         with suppress(RuntimeError):  # the loop has closed, as the daemon shuts down
             self._loop.call_soon_threadsafe(self._deliver, request_log, message)
 
-    def _deliver(self, request_log: RequestLog, message: ReplyMessage) -> None:
+    def _deliver(self, request_log: RequestLog, message: messages.ReplyMessage) -> None:
         request_log.note(message)
-        if isinstance(message, Finished | Refused):
+        if isinstance(message, messages.Finished | messages.Refused):
             self._requests.pop(message.request_id, None)
             self._count_requests(-1)
         if self.socket.paused and self._outbox.qsize() >= limits.MAX_UNSENT_MESSAGES:
@@ -263,7 +249,11 @@ class Connection:
                 await self._send(item)
             await self.socket.close(*item)
 
-    async def _send(self, message: ServerMessage) -> None:
+    async def _send(self, message: messages.ServerMessage) -> None:
         frame = self._state.send(message)
         self._metrics.sent_bytes.inc(len(frame))
         await self.socket.send(frame)
+
+
+def _to_wire(error: EdgespecError) -> tuple[str, str]:
+    return error.code, str(error)[: messages.MAX_ERROR_CHARS]

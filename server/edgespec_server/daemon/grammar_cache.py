@@ -1,4 +1,4 @@
-"""One key's grammars. A new one is tried apart, one at a time; a known one waits for none."""
+"""One key's grammars. A new one is tried in the sandbox, one at a time. A known one is not."""
 
 import asyncio
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +12,8 @@ _threads = ThreadPoolExecutor(8, "grammar")
 
 
 class GrammarCache:
+    """Remembers which grammars have proved safe to compile in the daemon's own process."""
+
     def __init__(self) -> None:
         self._known: dict[GrammarSpec, asyncio.Task[str]] = {}
         """In the order of their last use."""

@@ -32,6 +32,8 @@ _DRAIN_INTERVAL_S = 0.05
 
 
 class Daemon:
+    """Answers HTTP, admits connections, and drains them when it is told to stop."""
+
     port: int
 
     def __init__(self, worker: Worker, access: Access) -> None:

@@ -8,6 +8,8 @@ from edgespec_protocols.errors import VerifierError
 
 
 class Tls:
+    """The TLS context of the listening socket, and the files that it is loaded from."""
+
     def __init__(self, certificate: Path, key: Path | None) -> None:
         """Raises `VerifierError`. Without `key`, that is in the certificate's file."""
         self._certificate, self._key = certificate, key

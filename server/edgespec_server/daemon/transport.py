@@ -32,6 +32,8 @@ _CONTROL_HEADER_BYTES = 6
 
 
 class Socket(ServerConnection):
+    """A WebSocket that drops a client which floods it, dawdles or stops reading."""
+
     def __init__(
         self, metrics: Metrics, pending: dict["Socket", None], *args: Any, **kwargs: Any
     ) -> None:

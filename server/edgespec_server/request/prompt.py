@@ -1,4 +1,4 @@
-"""From what a client asks to the prompt's ids, and to the form that the reply must keep to."""
+"""From what a client asks to the prompt's ids, and to the grammar that the reply must keep to."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -16,6 +16,8 @@ _LLAMA_CALL_TOKEN = b"<|python_tag|>"
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A request's tokens, and what its template and tools ask of the reply."""
+
     ids: list[int]
     is_thinking: bool
     grammar_spec: GrammarSpec | None = None

@@ -11,19 +11,8 @@ from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import EdgespecError, RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens, log_softmax
+from edgespec_protocols.wire import messages
 from edgespec_protocols.wire.block import Block
-from edgespec_protocols.wire.messages import (
-    Candidate,
-    Commit,
-    Finished,
-    FinishReason,
-    Generate,
-    Logprobs,
-    PassReport,
-    Refused,
-    ReplyMessage,
-    Started,
-)
 from edgespec_server.request.acceptance import accept
 from edgespec_server.request.detokenizer import Detokenizer
 from edgespec_server.request.prompt import Prompt
@@ -47,11 +36,11 @@ class Request:
 
     def __init__(
         self,
-        message: Generate,
+        message: messages.Generate,
         tokenizer: Tokenizer,
         context_length: int,
         calibration: Calibration,
-        send: Callable[[ReplyMessage], None],
+        send: Callable[[messages.ReplyMessage], None],
         sources: Iterable[Source] = (),
     ) -> None:
         """Check and tokenize a request, or raise `RequestError`. `sources` draft on this side."""
@@ -72,7 +61,7 @@ class Request:
         self._detokenizer = Detokenizer(self._options.stop, self.prompt.call_marker)
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree()
-        self.finish_reason: FinishReason | None = None
+        self.finish_reason: messages.FinishReason | None = None
         self.has_met_failure = False
         """Whether it has been in a pass that failed, since its last token."""
         self._resume(message.reply_ids)
@@ -129,9 +118,11 @@ class Request:
             self._has_started = True
             prompt = self.prompt
             facts = prompt.is_thinking, self._grammar, prompt.tool_format
-            self._send(Started(self.request_id, tuple(prompt.ids), num_cached, *facts))
+            self._send(messages.Started(self.request_id, tuple(prompt.ids), num_cached, *facts))
 
-    def sample(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
+    def sample(
+        self, seq_input: SequenceInput, output: Output, report: messages.PassReport
+    ) -> list[int]:
         """Pick tokens from a pass's output for the root and some nodes. Send and return them."""
         root = self.tree.root
         rows = {node: row for row, node in enumerate([root, *seq_input.nodes])}
@@ -146,7 +137,7 @@ class Request:
                 logprobs.append(self._logprobs(output.logits[row], token, self._options.logprobs))
             if self.finish_reason:
                 break
-        commit = Commit(
+        commit = messages.Commit(
             self.request_id,
             tuple(tokens),
             "".join(texts),
@@ -163,18 +154,18 @@ class Request:
 
     def finish(self, error: EdgespecError | None = None) -> None:
         if problem := error or self._problem:
-            self._send(Refused(self.request_id, problem.code, str(problem)))
+            self._send(messages.Refused(self.request_id, problem.code, str(problem)))
         else:
             assert self.finish_reason is not None
-            self._send(Finished(self.request_id, self.finish_reason, self._detokenizer.flush()))
+            text = self._detokenizer.flush()
+            self._send(messages.Finished(self.request_id, self.finish_reason, text))
 
     def _pick(self, output: Output, row: int) -> int:
         """The grammar sees only the target's own picks, so no draft can reach its state."""
         if self._constraint is None:
             return output.pick(row)
-        return self.sampler.pick(
-            mask(output.logits[row], self._constraint.allowed), self.tree.committed
-        )
+        logits = mask(output.logits[row], self._constraint.allowed)
+        return self.sampler.pick(logits, self.tree.committed)
 
     def _follow_grammar(self, token: int) -> None:
         if self._constraint and not self.finish_reason:
@@ -195,11 +186,11 @@ class Request:
             self.finish_reason = "length"
         return text
 
-    def _logprobs(self, logits: Logits, token: int, num_top: int) -> Logprobs:
+    def _logprobs(self, logits: Logits, token: int, num_top: int) -> messages.Logprobs:
         values, pieces = log_softmax(logits), self._tokenizer.pieces
         best = best_tokens(values, num_top).tolist()
-        top = tuple(Candidate(other, pieces[other], float(values[other])) for other in best)
-        return Logprobs(token, pieces[token], float(values[token]), top)
+        top = tuple(messages.Candidate(one, pieces[one], float(values[one])) for one in best)
+        return messages.Logprobs(token, pieces[token], float(values[token]), top)
 
     def _resume(self, reply_ids: Sequence[int]) -> None:
         """The client has all the text that these tokens release, and none of what they hold."""

@@ -18,6 +18,8 @@ def start_logging() -> None:
 
 
 class _Formatter(logging.Formatter):
+    """Writes a record with the facts that were passed as `extra`."""
+
     def __init__(self, *, is_for_people: bool) -> None:
         super().__init__()
         self._is_for_people = is_for_people

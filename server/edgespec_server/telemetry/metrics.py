@@ -14,6 +14,8 @@ _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80,
 
 
 class Metrics(Collector):
+    """One daemon's counters and histograms, and the gauges that are read from its batch."""
+
     def __init__(self, model: str, batch: Batch) -> None:
         self._model, self._batch = model, batch
         self._registry = prometheus.CollectorRegistry()

@@ -13,6 +13,8 @@ _MAX_POSITIONS = 16
 
 
 class RequestLog:
+    """Counts a request's messages as they leave, so that no pass pays for the counting."""
+
     def __init__(
         self, metrics: Metrics, facts: Mapping[str, object], clock: Callable[[], float]
     ) -> None:

@@ -18,6 +18,8 @@ MAX_QUEUED_REQUESTS = 256
 
 
 class Batch:
+    """The running requests, each with its trunk in the cache, and the queue of those that wait."""
+
     def __init__(self, engine: Engine, scheduler: Scheduler) -> None:
         self.cache = PrefixCache(engine)
         self.running: dict[Request, Trunk] = {}

@@ -56,6 +56,8 @@ class _Curve:
 
 
 class Calibration:
+    """Corrects one client's chances, by curves that it fits to the committed tokens."""
+
     def __init__(self) -> None:
         self._own = _Curve(Tuning.SCALES, Tuning.SCALE_PRIORS, Tuning.CLIENT_MEMORY)
         self._by_depth = [_Curve([1], [1], Tuning.DEPTH_MEMORY) for _ in range(Tuning.NUM_DEPTHS)]
@@ -73,10 +75,7 @@ class Calibration:
     def observe(self, parent: Node, depth: int, *tokens: int) -> None:
         """Learn that the target picked `tokens` after `parent`, whose children have that depth."""
         verdicts = [
-            (
-                _stated_chances(node),
-                list(node.children).index(token) if token in node.children else None,
-            )
+            (_stated_chances(node), _index([*node.children], token))
             for node, token in parent.verdicts(tokens)
             if node.children
         ]
@@ -84,15 +83,17 @@ class Calibration:
             chances = self._own.apply(stated)
             kept = [index for index, one in enumerate(chances) if one >= Tuning.MIN_SHARED_CHANCE]
             if kept:
-                self._at(depth + offset).observe(
-                    [chances[index] for index in kept],
-                    kept.index(winner) if winner in kept else None,
-                )
+                shared = self._at(depth + offset)
+                shared.observe([chances[index] for index in kept], _index(kept, winner))
         for stated, winner in verdicts:
             self._own.observe(stated, winner)
 
     def _at(self, depth: int) -> _Curve:
         return self._by_depth[min(depth, Tuning.NUM_DEPTHS) - 1]
+
+
+def _index(items: Sequence[int], item: int | None) -> int | None:
+    return items.index(item) if item in items else None
 
 
 def _stated_chances(parent: Node) -> list[float]:

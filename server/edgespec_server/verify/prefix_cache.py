@@ -14,12 +14,16 @@ from edgespec_server.tuning import BatchTuning
 
 @dataclass(eq=False, slots=True)
 class Trunk:
+    """The settled tokens that one of the engine's sequences holds, and whose they are."""
+
     sequence: int
     ids: list[int] = field(default_factory=list)
     owner: object = None
 
 
 class PrefixCache:
+    """Hands out trunks, each with as much of its prompt as earlier requests have left."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._trunks = [Trunk(sequence) for sequence in range(engine.capacity.max_sequences)]

@@ -23,6 +23,8 @@ Admitted = dict[Node, float]
 
 @dataclass(frozen=True, slots=True)
 class Scheduler:
+    """Fills a pass for the most tokens per second, going by what each size of pass costs."""
+
     cost: PassCost
     max_nodes: int
     token_latency_s: float | None = None
@@ -40,7 +42,7 @@ class Scheduler:
         return (self.token_latency_s or math.inf) - self.cost.seconds(num_running)
 
     def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
-        """Return how many of its pending tokens each request feeds. The oldest gets the most."""
+        """Return how many of its pending tokens each request runs. The oldest gets the most."""
         num_running = len(num_pending)
         if num_decoding:
             limit_s = Tuning.MAX_PREFILL_SLOWDOWN * self.cost.seconds(num_running)

@@ -17,6 +17,8 @@ _RETRY_BROKEN_S = 1
 
 
 class Worker(Protocol):
+    """Keeps a verifier stepping. The simulator has one of its own, on a virtual clock."""
+
     verifier: Verifier
 
     @property
@@ -31,6 +33,8 @@ class Worker(Protocol):
 
 
 class ThreadWorker:
+    """Steps the verifier on a thread, which sleeps while there is no request."""
+
     def __init__(self, verifier: Verifier) -> None:
         self.verifier = verifier
         self._has_work = threading.Event()

@@ -53,7 +53,7 @@ def test_the_cache_takes_back_what_is_dropped(open_engine, target_folder):
         engine.fork(sequence, 99, 10)
         engine.rewind(sequence, 0)
         engine.rewind(99, 0)
-    assert engine._slots._num_users.tolist() == [0] * len(TOKENS)
+    assert engine._num_users.tolist() == [0] * len(TOKENS)
 
 
 def test_dead_buffers_do_not_pile_up_and_closing_frees_the_model(open_engine, target_folder):

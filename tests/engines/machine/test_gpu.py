@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from edgespec_engines.machine import gpu
+from edgespec_engines.machine import gpu, installed
 from edgespec_protocols.wire.messages import Placement
 from tests.pretend import pretend_nvidia_smi
 
@@ -22,7 +22,7 @@ def machine(monkeypatch, tmp_path):
         spec = SimpleNamespace(origin=tmp_path / "__init__.py")
         monkeypatch.setattr(gpu, "find_spec", lambda _: spec)
         monkeypatch.setattr(gpu, "version", lambda _: "2.13.0+cpu")
-        monkeypatch.setattr(gpu, "is_installed", lambda engine: engine not in missing)
+        monkeypatch.setattr(installed, "is_installed", lambda engine: engine not in missing)
         monkeypatch.setattr(gpu, "_PCI_DEVICES", tmp_path / "pci")
         monkeypatch.setattr(gpu, "_NVIDIA_FILES", tmp_path)
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.draft.tree import MAX_TREE_NODES, DraftTree
+from edgespec_protocols.draft.tree import MAX_TREE_NODES, DraftTree, below
 from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.wire.block import Block, BlockNode
 from tests.harness import chain
@@ -102,3 +102,9 @@ def test_a_guess_that_breaks_the_grammar_never_enters_the_tree():
     assert tree.propose(Retrieval(), tree.root, {1: 0.5, 2: 0.4})
     assert not tree.propose(Retrieval(), tree.root.children[2], {1: 0.5, 2: 0.4})
     assert paths(tree) == {(2,)}
+
+
+def test_only_what_hangs_below_a_kept_path_stays_cached():
+    tree = grown(BLOCK)
+    cached = {node: node.token for node in tree.root.descendants()}
+    assert list(below(tree.root.children[10], cached).values()) == [11, 12]

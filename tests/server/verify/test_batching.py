@@ -35,8 +35,7 @@ class User:
 
 
 def sequences_of(engine):
-    holder = getattr(engine, "_slots", None) or getattr(engine, "_cache", engine)
-    return holder.sequences if hasattr(holder, "sequences") else holder._sequences
+    return engine.sequences if hasattr(engine, "sequences") else engine._sequences
 
 
 def raising(error):

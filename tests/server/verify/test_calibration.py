@@ -5,20 +5,20 @@ from edgespec_protocols.draft.tree import DraftTree
 from edgespec_server.verify.calibration import Calibration
 
 
-def guess(*claims):
+def guess(*chances):
     tree = DraftTree()
-    for token, claim in enumerate(claims):
-        tree.add(tree.root, token, claim)
+    for token, chance in enumerate(chances):
+        tree.add(tree.root, token, chance)
     return tree.root
 
 
 def calibration_error(calibration, truth, rng, count=3000, depth=1):
     """Predicts each outcome before learning it. Returns the expected calibration error."""
     predicted, hits = [], []
-    for claim in rng.beta(1.2, 0.6, count):
-        predicted += calibration.chances(guess(claim), depth)
-        hits.append(rng.random() < truth(claim))
-        calibration.observe(guess(claim), depth, 0 if hits[-1] else 9)
+    for chance in rng.beta(1.2, 0.6, count):
+        predicted += calibration.chances(guess(chance), depth)
+        hits.append(rng.random() < truth(chance))
+        calibration.observe(guess(chance), depth, 0 if hits[-1] else 9)
     bins = (np.array(predicted) * 5).astype(int)
     return np.abs(np.bincount(bins, np.subtract(predicted, hits))).sum() / count
 

@@ -73,7 +73,7 @@ def test_with_a_random_drafter(verifier, options, truth):
 @pytest.mark.parametrize("lag", [1, 3])
 def test_with_a_late_drafter(verifier, open_engine, draft_path, options, truth, lag):
     drafter = make_drafter(open_engine(draft_path))
-    transcript = converse(verifier, drafter, lag=lag, steps_per_pass=8, **options)
+    transcript = converse(verifier, drafter, lag=lag, proposals_per_pass=8, **options)
     assert transcript.tokens == truth
     assert transcript.num_accepted > 0
 

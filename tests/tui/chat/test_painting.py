@@ -7,7 +7,7 @@ from rich.style import Style
 from edgespec import Chunk
 from edgespec_tui.chat.history import Message
 from edgespec_tui.chat.rendering.markdown import Blocks, Look, text_of
-from edgespec_tui.chat.rendering.message_view import Scene, copyable, paint
+from edgespec_tui.chat.rendering.message_view import MessageView, copyable, paint
 
 GREEN = Style(color="green")
 LOOK = Look(30, True, Style(), Style(dim=True), Style(bgcolor="#101010"), GREEN, False)
@@ -16,7 +16,7 @@ PIECES += ["-|-", "---", "=", "[x]: y", "[x]", "*", "\u2028", "<b>", "&#13;", "&
 
 
 def painted(message, look=LOOK, guess=None):
-    return paint(Scene(message, "", True, True, guess), Blocks(), look)
+    return paint(MessageView(message, "", True, True, guess), Blocks(), look)
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=40))

@@ -3,16 +3,13 @@
 import argparse
 import re
 import shlex
+from functools import partial
 from importlib.metadata import version
 
-from edgespec_engines.models.catalog import (
-    DEFAULT_CONTEXT_LENGTH,
-    DEFAULT_MAX_CONNECTIONS,
-    DEFAULT_MAX_REQUESTS,
-    DEFAULT_TARGET,
-)
+from edgespec_engines.models import catalog
 from edgespec_tui.arguments.lab import add_bench, add_simulate
 from edgespec_tui.arguments.shared import (
+    Flags,
     add_command,
     add_connection,
     add_engine,
@@ -29,11 +26,12 @@ CONFIGURED_COMMANDS = ("chat", "run", "gateway", "serve", "doctor")
 
 _LIKE_A_MODEL = re.compile(r"\S*[/:.\d]\S+")
 _SERVER = "--server ws://HOST:8765 --api-key KEY"
+_ORIGINS = "admit web pages from there, such as http://localhost:3000"
 _EXAMPLES = {
     "chat": f"chat {_SERVER}",
     "run": 'run --temperature 0 "Why is the sky blue?"',
     "gateway": f"gateway {_SERVER}",
-    "serve": f"serve {DEFAULT_TARGET} --host 0.0.0.0 --api-key KEY",
+    "serve": f"serve {catalog.DEFAULT_TARGET} --host 0.0.0.0 --api-key KEY",
     "models": "models",
     "bench": "bench --link 50 200 --num-prompts 6",
     "simulate": "simulate --link wifi lte --step 25",
@@ -100,153 +98,85 @@ def _add_config(parser: argparse.ArgumentParser, *, has_profiles: bool) -> None:
         "--top-k is also the variable EDGESPEC_TOP_K and the key top_k, and so on.\n"
         "Flags override variables, which override the file.",
     )
-    group.add_argument(
-        "--config", metavar="FILE", help="(default: config.toml in your configuration folder)"
-    )
+    Flags(group)("--config FILE", "(default: config.toml in your configuration folder)")
     if has_profiles:
-        group.add_argument("--profile", metavar="NAME", help="use the file's [profiles.NAME]")
+        Flags(group)("--profile NAME", "use the file's [profiles.NAME]")
 
 
 def _add_chat(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt of new chats")
-    parser.add_argument(
-        "--store", type=user_path, metavar="FILE", help="(default: chats.db in your data folder)"
-    )
-    add = parser.add_argument_group("tools").add_argument
-    add("--mcp", type=user_path, metavar="FILE", help="use the MCP servers in this JSON file")
-    add("--allow-tool", action="append", metavar="NAME", help="run this tool without asking")
-    add(
-        "--early-tool",
-        action="append",
-        metavar="NAME",
-        help="also run it on a guess; it must change nothing, and sees the guess even if wrong",
-    )
+    add = Flags(parser)
+    add("--system TEXT", "the system prompt of new chats")
+    add("--store FILE", "(default: chats.db in your data folder)", user_path)
+    add = Flags(parser.add_argument_group("tools"))
+    add("--mcp FILE", "use the MCP servers in this JSON file", user_path)
+    add("--allow-tool NAME", "run this tool without asking", action="append")
+    summary = "also run it on a guess; it must change nothing, and sees the guess even if wrong"
+    add("--early-tool NAME", summary, action="append")
     _add_client(parser)
 
 
 def _add_gateway(parser: argparse.ArgumentParser) -> None:
-    _add_port(parser, GATEWAY_PORT)
-    parser.add_argument("--key", type=nonempty_key, help="admit only tools with this API key")
-    _add_origins(parser)
+    add = Flags(parser)
+    add("--port", kind=between(0, 65535), default=GATEWAY_PORT)
+    add("--key", "admit only tools with this API key", nonempty_key)
+    add("--allow-origin ORIGIN", _ORIGINS, action="append")
     _add_client(parser)
 
 
-def _add_port(parser: argparse.ArgumentParser, default: int) -> None:
-    parser.add_argument(
-        "--port", type=between(0, 65535), default=default, help="(default: %(default)s)"
-    )
-
-
 def _add_serve(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a hub id, a folder or a GGUF file"
-    )
-    add_engine(parser)
-    parser.add_argument(
-        "--context",
-        type=between(16, 2**21),
-        default=DEFAULT_CONTEXT_LENGTH,
-        metavar="N",
-        help="tokens of prompt and reply, at most the model's own limit (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--cache-tokens",
-        type=between(16, 2**24),
-        metavar="N",
-        help="tokens of KV cache that all requests share (default: as --context)",
-    )
-    parser.add_argument(
-        "--token-latency",
-        type=between(1, 10**6),
-        metavar="MS",
-        help="a time per token that no reply is slowed beyond for the sake of others",
-    )
-    parser.add_argument(
-        "--retrieval", action="store_true", help="also draft here, from each prompt and reply"
-    )
-    parser.add_argument("--dspark", metavar="MODEL", help="also draft here, with this drafter")
-    parser.add_argument(
-        "--recommend",
-        metavar="MODEL",
-        help="the hub id of a draft model for clients, or none (default: by the vocabulary)",
-    )
-    parser.add_argument("--host", default="127.0.0.1", help="0.0.0.0 admits other machines")
-    _add_port(parser, DEFAULT_PORT)
-    parser.add_argument(
-        "--drain-timeout",
-        type=between(0, 86400),
-        default=30,
-        metavar="S",
-        help="how long replies may go on after SIGTERM (default: %(default)s)",
-    )
-    _add_access(parser)
+    add = Flags(parser)
+    add("model MODEL", "a hub id, a folder or a GGUF file", nargs="?")
+    add_engine(add)
+    summary = "tokens of prompt and reply, at most the model's own limit"
+    add("--context N", summary, between(16, 2**21), default=catalog.DEFAULT_CONTEXT_LENGTH)
+    summary = "tokens of KV cache that all requests share (default: as --context)"
+    add("--cache-tokens N", summary, between(16, 2**24))
+    summary = "a time per token that no reply is slowed beyond for the sake of others"
+    add("--token-latency MS", summary, between(1, 10**6))
+    add("--retrieval", "also draft here, from each prompt and reply", action="store_true")
+    add("--dspark MODEL", "also draft here, with this drafter")
+    summary = "the hub id of a draft model for clients, or none (default: by the vocabulary)"
+    add("--recommend MODEL", summary)
+    add("--host", "0.0.0.0 admits other machines", default="127.0.0.1")
+    add("--port", kind=between(0, 65535), default=DEFAULT_PORT)
+    summary = "how long replies may go on after SIGTERM"
+    add("--drain-timeout S", summary, between(0, 86400), default=30)
+    _add_access(Flags(parser.add_argument_group("access")))
 
 
-def _add_access(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("access")
-    add = group.add_argument
-    add(
-        "--api-key",
-        type=nonempty_key,
-        action="append",
-        metavar="KEY",
-        help="or several, with commas",
+def _add_access(add: Flags) -> None:
+    add("--api-key KEY", "or several, with commas", nonempty_key, action="append")
+    add("--api-key-file FILE", "a key on each line; reloaded as it changes", user_path)
+    add("--allow-anonymous", "serve other machines without any key", action="store_true")
+    add("--allow-origin ORIGIN", _ORIGINS, action="append")
+    add("--tls-cert FILE", "serve wss:// with this PEM chain", user_path)
+    add("--tls-key FILE", "its key (default: in the same file)", user_path)
+    limit = partial(add, kind=between(1, 10**6))
+    limit(
+        "--max-connections N", "open connections per key", default=catalog.DEFAULT_MAX_CONNECTIONS
     )
-    add(
-        "--api-key-file",
-        type=user_path,
-        metavar="FILE",
-        help="a key on each line; reloaded as it changes",
-    )
-    add("--allow-anonymous", action="store_true", help="serve other machines without any key")
-    _add_origins(group)
-    add("--tls-cert", type=user_path, metavar="FILE", help="serve wss:// with this PEM chain")
-    add("--tls-key", type=user_path, metavar="FILE", help="its key (default: in the same file)")
-    for name, default in {
-        "connections": DEFAULT_MAX_CONNECTIONS,
-        "requests": DEFAULT_MAX_REQUESTS,
-    }.items():
-        summary = f"open {name} per key (default: {default})"
-        add(f"--max-{name}", type=between(1, 10**6), default=default, metavar="N", help=summary)
-
-
-def _add_origins(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument(
-        "--allow-origin",
-        action="append",
-        metavar="ORIGIN",
-        help="admit web pages from there, such as http://localhost:3000",
-    )
+    limit("--max-requests N", "open requests per key", default=catalog.DEFAULT_MAX_REQUESTS)
 
 
 def _add_run(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="(default: standard input)")
-    parser.add_argument("--system", metavar="TEXT", help="the system prompt")
-    parser.add_argument("--json", action="store_true", help="print the reply and its stats as JSON")
-    parser.add_argument(
-        "--logprobs",
-        type=int,
-        metavar="N",
-        help="add each token's log-probability and its N likeliest rivals to the JSON",
-    )
-    add = parser.add_argument_group("the reply's form").add_mutually_exclusive_group().add_argument
-    add("--json-schema", metavar="FILE", help="JSON that fits this schema, in a file or inline")
-    add("--regex", metavar="PATTERN", help="text that matches this as a whole")
-    add("--grammar", type=user_path, metavar="FILE", help="text in this Lark or GBNF grammar")
+    add = Flags(parser)
+    add("prompt PROMPT", "(default: standard input)", nargs="?")
+    add("--system TEXT", "the system prompt")
+    add("--json", "print the reply and its stats as JSON", action="store_true")
+    summary = "add each token's log-probability and its N likeliest rivals to the JSON"
+    add("--logprobs N", summary, int)
+    add = Flags(parser.add_argument_group("the reply's form").add_mutually_exclusive_group())
+    add("--json-schema FILE", "JSON that fits this schema, in a file or inline")
+    add("--regex PATTERN", "text that matches this as a whole")
+    add("--grammar FILE", "text in this Lark or GBNF grammar", user_path)
     _add_client(parser)
 
 
 def _add_client(parser: argparse.ArgumentParser) -> None:
     add_connection(parser)
-    parser.add_argument(
-        "--draft-duty",
-        type=float,
-        default=1.0,
-        metavar="X",
-        help="the share of the time that the draft model may work; less saves battery (default: 1)",
-    )
-    group = parser.add_argument_group("sampling")
+    summary = "the share of the time that the draft model may work; less saves battery (default: 1)"
+    Flags(parser)("--draft-duty X", summary, float, default=1.0)
+    add = Flags(parser.add_argument_group("sampling"))
     for name, (kind, summary) in SAMPLING_FLAGS.items():
-        metavar = "N" if kind is int else "X"
-        group.add_argument(f"--{name.replace('_', '-')}", type=kind, metavar=metavar, help=summary)
-    group.add_argument("--stop", action="append", metavar="TEXT", help="end the reply before TEXT")
+        add(f"--{name.replace('_', '-')} {'N' if kind is int else 'X'}", summary, kind)
+    add("--stop TEXT", "end the reply before TEXT", action="append")

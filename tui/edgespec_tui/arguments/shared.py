@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
@@ -21,40 +22,49 @@ def add_command(commands: Any, name: str, summary: str, example: str) -> argpars
     return parser
 
 
+@dataclass(frozen=True, slots=True)
+class Flags:
+    """Adds flags to a parser or to one of its groups."""
+
+    parser: "argparse._ActionsContainer"
+
+    def __call__(self, usage: str, summary: str = "", kind: Any = None, **details: Any) -> None:
+        """`usage` is as in "--port N". `kind` is the value's type, or its choices."""
+        name, *metavar = usage.split()
+        if details.get("default") and "(default:" not in summary:
+            summary = f"{summary} (default: %(default)s)".lstrip()
+        given = {
+            "metavar": "".join(metavar),
+            "choices" if isinstance(kind, tuple) else "type": kind,
+        }
+        details |= {key: value for key, value in given.items() if value}
+        self.parser.add_argument(name, help=summary or None, **details)
+
+
 def add_connection(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--server", metavar="ws://HOST:PORT", help="(default: start one here)")
-    parser.add_argument("--api-key", metavar="KEY", help="the server's key")
-    parser.add_argument("--ca-file", metavar="FILE", help="trust this authority for wss://")
+    add = Flags(parser)
+    add("--server ws://HOST:PORT", "(default: start one here)")
+    add("--api-key KEY", "the server's key")
+    add("--ca-file FILE", "trust this authority for wss://")
     add_pair(parser)
 
 
 def add_pair(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("draft model")
-    group.add_argument(
-        "--draft",
-        default=AUTO,
-        metavar="MODEL",
-        help="or retrieval for that alone, or none (default: the one that suits the target)",
-    )
-    group.add_argument(
-        "--draft-engine", choices=get_args(EngineName), help="(default: the best installed)"
-    )
-    group.add_argument("--draft-threads", type=between(1, 512), metavar="N")
-    group = parser.add_argument_group("verifier on this machine")
-    group.add_argument("--model", metavar="MODEL", help=f"(default: {DEFAULT_TARGET})")
-    add_engine(group)
+    add = Flags(parser.add_argument_group("draft model"))
+    summary = "or retrieval for that alone, or none (default: the one that suits the target)"
+    add("--draft MODEL", summary, default=AUTO)
+    add("--draft-engine", "(default: the best installed)", get_args(EngineName))
+    add("--draft-threads N", kind=between(1, 512))
+    add = Flags(parser.add_argument_group("verifier on this machine"))
+    add("--model MODEL", f"(default: {DEFAULT_TARGET})")
+    add_engine(add)
 
 
-def add_engine(parser: "argparse._ActionsContainer") -> None:
-    parser.add_argument(
-        "--engine", choices=get_args(EngineName), help="(default: the best installed)"
-    )
-    parser.add_argument(
-        "--dtype",
-        choices=get_args(Dtype),
-        help="(default: bf16, or a GGUF's own; q8 on a CPU for an embedded verifier's default)",
-    )
-    parser.add_argument("--threads", type=between(1, 512), metavar="N")
+def add_engine(add: Flags) -> None:
+    add("--engine", "(default: the best installed)", get_args(EngineName))
+    summary = "(default: bf16, or a GGUF's own; q8 on a CPU for an embedded verifier's default)"
+    add("--dtype", summary, get_args(Dtype))
+    add("--threads N", kind=between(1, 512))
 
 
 def user_path(text: str) -> Path:

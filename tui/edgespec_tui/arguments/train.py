@@ -4,47 +4,32 @@ import argparse
 from typing import Any
 
 from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
-from edgespec_tui.arguments.shared import add_command, between, user_path
-
-_DEFAULT = "(default: %(default)s)"
+from edgespec_tui.arguments.shared import Flags, add_command, between, user_path
 
 
 def add_train(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True, metavar="KIND")
     add = _add_kind(kinds, "distill", "tune a device's draft model toward the target", 2, 1e-4)
-    add("--draft", metavar="MODEL", help=f"the model to start from (default: {DEFAULT_DRAFT})")
+    add("--draft MODEL", f"the model to start from (default: {DEFAULT_DRAFT})")
     add = _add_kind(kinds, "dspark", "train a drafter that runs beside the verifier", 6, 1e-3)
-    add("--layers", type=between(1, 16), default=1, metavar="N", help=_DEFAULT)
-    add("--block-size", type=between(2, 64), default=7, metavar="N", help=_DEFAULT)
-    ranks = (0, 64, 128, 256, 512)
-    add(
-        "--markov-rank", type=int, choices=ranks, default=128, help=f"0 for no such head {_DEFAULT}"
-    )
+    add("--layers N", kind=between(1, 16), default=1)
+    add("--block-size N", kind=between(2, 64), default=7)
+    add("--markov-rank", "0 for no such head", int, choices=(0, 64, 128, 256, 512), default=128)
 
 
-def _add_kind(kinds: Any, name: str, summary: str, epochs: int, learning_rate: float) -> Any:
-    example = f"train {name} prompts.jsonl --output my-drafter"
-    add = add_command(kinds, name, summary, example).add_argument
-    add("prompts", type=user_path, metavar="PROMPTS", help='a {"prompt": "..."} on each line')
-    add(
-        "--output",
-        type=user_path,
-        required=True,
-        metavar="FOLDER",
-        help="for the drafter; an interrupted run resumes from it",
+def _add_kind(kinds: Any, name: str, summary: str, epochs: int, learning_rate: float) -> Flags:
+    add = Flags(
+        add_command(kinds, name, summary, f"train {name} prompts.jsonl --output my-drafter")
     )
-    add("--model", metavar="MODEL", help=f"the target (default: {DEFAULT_TARGET})")
-    add("--dtype", choices=("f32", "bf16", "q8"), help="in which it answers (default: bf16)")
-    add("--threads", type=between(1, 512), metavar="N")
-    add(
-        "--max-tokens",
-        type=between(2, 2**15),
-        default=64,
-        metavar="N",
-        help=f"of an answer {_DEFAULT}",
-    )
-    add("--epochs", type=between(1, 1000), default=epochs, metavar="N", help=_DEFAULT)
-    add("--learning-rate", type=_rate, default=learning_rate, metavar="X", help=_DEFAULT)
+    add("prompts PROMPTS", 'a {"prompt": "..."} on each line', user_path)
+    summary = "for the drafter; an interrupted run resumes from it"
+    add("--output FOLDER", summary, user_path, required=True)
+    add("--model MODEL", f"the target (default: {DEFAULT_TARGET})")
+    add("--dtype", "in which it answers (default: bf16)", ("f32", "bf16", "q8"))
+    add("--threads N", kind=between(1, 512))
+    add("--max-tokens N", "of an answer", between(2, 2**15), default=64)
+    add("--epochs N", kind=between(1, 1000), default=epochs)
+    add("--learning-rate X", kind=_rate, default=learning_rate)
     return add
 
 

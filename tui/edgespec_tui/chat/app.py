@@ -15,6 +15,8 @@ from edgespec_tui.chat.store import Store
 
 
 class ChatApp(App[None]):
+    """The Textual application that `edgespec chat` runs."""
+
     TITLE = "edgespec"
     CSS_PATH = "chat.tcss"
 

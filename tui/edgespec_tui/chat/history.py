@@ -23,6 +23,8 @@ def _new_id() -> str:
 
 
 class ToolUse(Struct, frozen=True, omit_defaults=True):
+    """A tool call within a reply, and its result once there is one."""
+
     call: ToolCall
     step: int
     """Calls that the model made at once have the same."""
@@ -47,12 +49,14 @@ class Details(Struct, omit_defaults=True):
     reply_tokens: int = 0
     tokens_per_s: float = 0.0
     drafted: list[tuple[int, int]] = []
-    """The ranges of the reasoning and the text, laid end to end, that drafts had foreseen."""
+    """The ranges of the reasoning and the text, laid end to end, that drafts had guessed."""
     tool_uses: list[ToolUse] = []
     error: str = ""
 
 
 class Message(Struct, eq=False):
+    """A prompt or a reply. Those with the same parent are versions of each other."""
+
     role: Literal["user", "assistant"]
     text: str = ""
     reasoning: str = ""
@@ -108,6 +112,8 @@ class Message(Struct, eq=False):
 
 
 class Chat(Struct, eq=False):
+    """A tree of messages, with the settings that its replies are made under."""
+
     title: str = ""
     system: str = ""
     options: dict[str, Any] = {}

@@ -2,13 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from textual.app import App
+from textual.message import Message
 from textual.notifications import SeverityLevel
 
 from edgespec_tui.chat.store import StoreError
 from edgespec_tui.output.terminal import printable
+
+
+@dataclass
+class Notice(Message):
+    """Asks the screen for a toast."""
+
+    text: str
+    severity: SeverityLevel
 
 
 def tell(app: App[Any], text: str, severity: SeverityLevel = "information") -> None:

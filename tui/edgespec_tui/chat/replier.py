@@ -15,6 +15,7 @@ from edgespec import AsyncClient, AsyncStream, Chunk, EdgespecError, Toolbox, To
 from edgespec._tools.tool_loop import DEFAULT_MAX_STEPS, ToolLoop
 from edgespec_protocols.tasks import spawn
 from edgespec_tui.chat.history import Chat, Message
+from edgespec_tui.chat.notices import Notice
 from edgespec_tui.chat.tools import Tools
 from edgespec_tui.commands.client_setup import activity, client_arguments
 
@@ -23,6 +24,8 @@ _SAVE_INTERVAL_S = 1.0
 
 @dataclass
 class Loading(Event):
+    """A model is being fetched or loaded."""
+
     label: str
     done: int = 0
     total: int = 0
@@ -30,6 +33,8 @@ class Loading(Event):
 
 @dataclass
 class Recommended(Event):
+    """The verifier recommends a draft model that is not on this machine."""
+
     model: str
     answer: Future[bool]
     """Whether to download it."""
@@ -37,6 +42,8 @@ class Recommended(Event):
 
 @dataclass
 class Connected(Event):
+    """The client is ready."""
+
     model: str
     runs_on: str | None
     context_length: int
@@ -44,25 +51,28 @@ class Connected(Event):
 
 @dataclass
 class NotConnected(Event):
-    problem: str
+    """The client could not be made ready."""
 
-
-@dataclass
-class DraftsFailed(Event):
     problem: str
 
 
 @dataclass
 class Grown(Event):
+    """A reply has more text."""
+
     reply: Message
 
 
 @dataclass
 class Ended(Event):
+    """A reply is whole, has been stopped or has failed."""
+
     reply: Message
 
 
 class Replier:
+    """Owns the chat's client, and writes one reply at a time."""
+
     def __init__(
         self,
         args: Namespace,
@@ -119,7 +129,7 @@ class Replier:
     def _tell_of(self, problem: str | None) -> None:
         if problem and problem != self._told_problem:
             self._told_problem = problem
-            self._post(DraftsFailed(problem))
+            self._post(Notice(f"Going on without the draft model. {problem}", "warning"))
 
     async def _write(self, chat: Chat, branch: Sequence[Message]) -> None:
         *before, reply = branch

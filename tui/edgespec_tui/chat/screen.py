@@ -13,13 +13,13 @@ from textual.widgets import Footer, Static
 
 from edgespec_tui.chat import replier, tools
 from edgespec_tui.chat.history import Chat, Message
-from edgespec_tui.chat.notices import reporting, tell
+from edgespec_tui.chat.notices import Notice, reporting, tell
 from edgespec_tui.chat.rendering.markdown import code_blocks
 from edgespec_tui.chat.store import Store
 from edgespec_tui.chat.widgets.browser import Browser
 from edgespec_tui.chat.widgets.composer import Composer
 from edgespec_tui.chat.widgets.dialogs import Choose, Help, literal
-from edgespec_tui.chat.widgets.settings import Settings
+from edgespec_tui.chat.widgets.settings import SettingsDialog
 from edgespec_tui.chat.widgets.status import Status
 from edgespec_tui.chat.widgets.transcript import Transcript
 from edgespec_tui.commands.client_setup import read_options
@@ -33,6 +33,8 @@ _TOGGLES = {
 
 
 class ChatScreen(Screen[None]):
+    """Shows one chat, and carries out what the user asks of it."""
+
     AUTO_FOCUS = "Composer"
     BINDINGS: ClassVar[list[BindingType]] = [
         Binding("escape", "stop", "Stop", show=False),
@@ -104,11 +106,8 @@ class ChatScreen(Screen[None]):
         self.status.show_idle("not connected; sending tries again")
         tell(self.app, event.problem, "error")
 
-    def on_drafts_failed(self, event: replier.DraftsFailed) -> None:
-        tell(self.app, f"Going on without the draft model. {event.problem}", "warning")
-
-    def on_tools_failed(self, event: tools.ToolsFailed) -> None:
-        tell(self.app, f"Going on without tools. {event.problem}", "error")
+    def on_notice(self, event: Notice) -> None:
+        tell(self.app, event.text, event.severity)
 
     def on_grown(self, event: replier.Grown) -> None:
         if event.reply is self.replier.reply:
@@ -163,7 +162,7 @@ class ChatScreen(Screen[None]):
 
     @work
     async def action_settings(self) -> None:
-        if await self.app.push_screen_wait(Settings(self.chat)):
+        if await self.app.push_screen_wait(SettingsDialog(self.chat)):
             with reporting(self.app):
                 self._store.save_settings(self.chat)
 

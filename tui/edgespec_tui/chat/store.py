@@ -55,6 +55,8 @@ class StoreError(EdgespecError):
 
 
 class Entry(NamedTuple):
+    """A saved chat, as a list shows it."""
+
     id: str
     title: str
     updated_at: float

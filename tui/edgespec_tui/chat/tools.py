@@ -13,6 +13,7 @@ from textual.message import Message as Event
 
 from edgespec import EdgespecError, RequestError, Toolbox, ToolCall
 from edgespec._runtime.background_loop import in_thread
+from edgespec_tui.chat.notices import Notice
 from edgespec_tui.config import read_text
 
 CHOICES = ("Don't run it", "Run it", "Run it, and allow this tool until I quit")
@@ -20,17 +21,16 @@ CHOICES = ("Don't run it", "Run it", "Run it, and allow this tool until I quit")
 
 @dataclass
 class ApprovalRequested(Event):
+    """A tool call waits for the user's say."""
+
     call: ToolCall
     answer: asyncio.Future[int]
     """An index into the choices."""
 
 
-@dataclass
-class ToolsFailed(Event):
-    problem: str
-
-
 class Tools:
+    """Opens the toolbox on first use, and asks the user before a call that is not allowed yet."""
+
     def __init__(self, args: Namespace, post: Callable[[Event], object]) -> None:
         """Raises `RequestError`."""
         self._allowed, self._early = set(args.allow_tool or ()), args.early_tool or ()
@@ -49,7 +49,7 @@ class Tools:
             return await asyncio.wrap_future(self._opening)
         except EdgespecError as error:
             self._servers = {}
-            self._post(ToolsFailed(str(error)))
+            self._post(Notice(f"Going on without tools. {error}", "error"))
             return None
 
     async def close(self) -> None:

@@ -100,8 +100,8 @@ async def _try_out(
     address: Address, model: DraftModel, progress: Progress
 ) -> tuple[Welcome, list[Request], LinkShape]:
     with ThreadPoolExecutor(1) as thread:
-        session = await Session.open(address, DraftController(Drafter(make_sources(model)), thread))
-        try:
+        controller = DraftController(Drafter(make_sources(model)), thread)
+        async with await Session.open(address, controller) as session:
             target, requests = session.target, list[Request]()
             _report("Pair", describe_pair(model, target) or "the vocabularies match")
             count, room = counter(model.engine.tokenizer), target.context_length - _MAX_TOKENS
@@ -114,8 +114,6 @@ async def _try_out(
                 if problem := requests[-1].reply.stats.draft_problem:
                     raise ModelError(problem)
             link = await measure_link(session)
-        finally:
-            await session.close()
     uplink = f"about {link.up:.0f} kbit/s" if link.up else "ample"
     _report("Link", f"RTT {link.rtt:.0f} ms, jitter {link.jitter:.0f} ms, uplink {uplink}")
     _report("Replies", _describe([request.reply.stats for request in requests]))

@@ -10,17 +10,12 @@ import uvicorn
 
 from edgespec import AsyncClient, RequestError
 from edgespec._gateway.app import make_app
-from edgespec_tui.commands.client_setup import (
-    client_arguments,
-    connecting,
-    read_options,
-    report_no_drafts,
-)
+from edgespec_tui.commands import client_setup
 from edgespec_tui.output.terminal import say
 
 
 def main(args: Namespace) -> None:
-    options = read_options(args)
+    options = client_setup.read_options(args)
     try:  # before the models load; early requests then wait for them
         listener = socket.create_server(("127.0.0.1", args.port))
     except OSError as error:
@@ -33,11 +28,13 @@ def main(args: Namespace) -> None:
 
 
 async def _serve(args: Namespace, options: dict[str, Any], listener: socket.socket) -> None:
-    with connecting(args) as progress:
-        client = AsyncClient(**client_arguments(args), progress=progress, confirm=progress.confirm)
+    with client_setup.connecting(args) as progress:
+        client = AsyncClient(
+            **client_setup.client_arguments(args), progress=progress, confirm=progress.confirm
+        )
         await client.connect()
     try:
-        report_no_drafts(client.draft_problem)
+        client_setup.report_no_drafts(client.draft_problem)
         origins = [origin.rstrip("/") for origin in args.allow_origin or ()]
         app = make_app(client, options, args.key, origins)
         say(f"Serving {client.model} on http://127.0.0.1:{listener.getsockname()[1]}/v1")

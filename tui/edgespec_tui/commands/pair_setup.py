@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 from edgespec._draft.draft_model import DraftModel
 from edgespec._network.dial import Address
-from edgespec._runtime.embedded_verifier import EmbeddedVerifier, check_not_embedded
+from edgespec._runtime.embedded_verifier import EmbeddedSettings, EmbeddedVerifier
 from edgespec._runtime.pairing import follow_advice, greet
 from edgespec_engines.loading import prepare
 from edgespec_engines.machine.cores import default_draft_threads
@@ -18,12 +18,12 @@ from edgespec_tui.output.progress import Display
 
 @contextmanager
 def open_verifier(args: Namespace, progress: Display) -> Iterator[Address]:
-    settings = (args.model, args.engine, args.dtype, args.threads)
+    settings = EmbeddedSettings(args.model, args.engine, args.dtype, args.threads)
     if args.server:
-        check_not_embedded(*settings)
+        settings.check_unused()
         yield Address(args.server, args.api_key, ca_file=args.ca_file)
     else:
-        with closing(EmbeddedVerifier(*settings, _draft_threads(args), progress)) as embedded:
+        with closing(EmbeddedVerifier(settings, _draft_threads(args), progress)) as embedded:
             yield embedded.wait()
 
 

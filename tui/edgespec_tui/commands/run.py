@@ -8,29 +8,26 @@ from typing import Any
 
 from edgespec import Candidate, Client, Reply, RequestError, Stream
 from edgespec_tui.arguments.shared import user_path
-from edgespec_tui.commands.client_setup import (
-    client_arguments,
-    connecting,
-    read_options,
-    report_no_drafts,
-)
+from edgespec_tui.commands import client_setup
 from edgespec_tui.config import decode_text, read_text
 from edgespec_tui.output.terminal import say, write_reply
 
 
 def main(args: Namespace) -> None:
     constraint = _read_constraint(args)
-    options = read_options(args) | constraint
+    options = client_setup.read_options(args) | constraint
     if args.logprobs is not None and not args.json:
         raise RequestError("Log-probabilities are part of the JSON output. Add --json.")
     prompt = _read_stdin() if args.prompt is None else args.prompt
     if not prompt.strip():
         raise RequestError("The prompt is empty. Give it as an argument or on standard input.")
     system = [{"role": "system", "content": args.system}] if args.system else []
-    with connecting(args) as progress:
-        client = Client(**client_arguments(args), progress=progress, confirm=progress.confirm)
+    with client_setup.connecting(args) as progress:
+        client = Client(
+            **client_setup.client_arguments(args), progress=progress, confirm=progress.confirm
+        )
     with client:
-        report_no_drafts(client.draft_problem)
+        client_setup.report_no_drafts(client.draft_problem)
         stream = client.stream([*system, {"role": "user", "content": prompt}], **options)
         try:
             _follow(stream, is_shown=not args.json)

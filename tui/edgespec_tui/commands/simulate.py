@@ -4,18 +4,16 @@ import asyncio
 import dataclasses
 import json
 from argparse import Namespace
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from edgespec._draft.controller import DraftController
 from edgespec._draft.draft_model import DraftModel
-from edgespec._draft.drafter import Drafter
 from edgespec._network.dial import Address
 from edgespec._network.request import Request
 from edgespec._network.session import Session
+from edgespec._runtime.pairing import greet
 from edgespec_engines.machine.installed import how_to_install, is_installed
 from edgespec_engines.models.files import Progress
 from edgespec_lab import prompts as prompt_files
@@ -30,6 +28,7 @@ from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import Welcome
 from edgespec_tui.commands.pair_setup import open_draft_model, open_verifier
+from edgespec_tui.output.plotting import save_plot
 from edgespec_tui.output.progress import show_progress
 from edgespec_tui.output.terminal import say
 
@@ -55,7 +54,7 @@ def main(args: Namespace) -> None:
     else:
         _print_table(args.link, panels, traces)
     if args.plot:
-        _plot(args.link, panels, args.plot)
+        save_plot(args.plot, "--plot", "edgespec_lab.sim.plot", args.link, panels)
     return None
 
 
@@ -101,17 +100,6 @@ def _print_table(links: list[str], panels: dict[str, list[Speedups]], traces: Tr
     )
 
 
-def _plot(links: list[str], panels: dict[str, list[Speedups]], path: Path) -> None:
-    from edgespec_lab.sim.plot import plot
-
-    try:
-        plot(links, {f"verifier step {name}": results for name, results in panels.items()}, path)
-    except OSError as error:
-        raise RequestError(
-            f"Cannot write {path}: {error.strerror}. Choose another --plot."
-        ) from None
-
-
 def _record(args: Namespace) -> None:
     if args.record.exists() or not args.record.parent.is_dir():
         raise RequestError(
@@ -134,13 +122,8 @@ def _record(args: Namespace) -> None:
 async def _fetch(
     args: Namespace, address: Address, model: DraftModel, prompts: list[Prompt], progress: Progress
 ) -> tuple[Welcome, list[Request]]:
-    paired = await Session.open(address, DraftController(Drafter([model])))  # learns the vocabulary
-    await paired.close()
-    session = await Session.open(address, None)
-    try:
-        requests = await fetch_replies(
+    target = await greet(address, model)
+    async with await Session.open(address, None) as session:
+        return target, await fetch_replies(
             session, prompts, args.temperature, args.max_tokens, progress
         )
-    finally:
-        await session.close()
-    return paired.target, requests

@@ -44,6 +44,8 @@ def main(args: Namespace) -> None:
 
 
 class _Run:
+    """The stages that both kinds of training share: getting the target's answers, and fitting."""
+
     def __init__(self, args: Namespace, progress: Progress) -> None:
         self.args, self.progress, self._threads = args, progress, args.threads or num_cores()
         torch.set_num_threads(self._threads)

@@ -1,6 +1,6 @@
-"""Putting a benchmark's plot beside its results."""
+"""Saving plots, where matplotlib is installed."""
 
-from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 from edgespec_engines.machine.installed import how_to_install, is_installed
@@ -8,16 +8,19 @@ from edgespec_protocols.errors import RequestError
 from edgespec_tui.output.terminal import say
 
 
-def save_plot(output: Path, draw: Callable[[Path], None]) -> None:
-    """`draw` is called only if matplotlib is there."""
-    if not is_installed("plot"):
-        say(f"With matplotlib, this command would also draw a plot. {how_to_install('plot')}")
-        return
-    path = output.with_name(output.stem + "-plot.svg")
+def save_plot(path: Path, flag: str, module: str, *data: object) -> None:
+    """Save the figure that a module's `plot` makes of `data`. Only now is matplotlib imported."""
     try:
-        draw(path)
+        import_module(module).plot(*data).savefig(path, metadata={"Date": None})
     except OSError as error:
         raise RequestError(
-            f"Cannot write {path}: {error.strerror}. Choose another --output."
+            f"Cannot write {path}: {error.strerror}. Choose another {flag}."
         ) from None
-    say(f"The plot is in {path}.")
+
+
+def save_plot_beside(output: Path, module: str, *data: object) -> None:
+    if is_installed("plot"):
+        save_plot(path := output.with_name(output.stem + "-plot.svg"), "--output", module, *data)
+        say(f"The plot is in {path}.")
+    else:
+        say(f"With matplotlib, this command would also draw a plot. {how_to_install('plot')}")

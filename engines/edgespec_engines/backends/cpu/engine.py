@@ -24,12 +24,16 @@ _SLOTS_AT_ONCE = 32  # the most that attention.h reads
 
 
 class _Segment(ctypes.Structure):
+    """One sequence's rows and cache, as pass.h reads them."""
+
     _fields_ = fields(
         pointers="keys values", integers="room trunk_length num_slots first_row num_rows"
     )
 
 
 class _Layout(ctypes.Structure):
+    """The rows of a whole pass, as pass.h reads them."""
+
     _fields_ = fields(
         pointers="segments positions node_positions output_rows",
         integers="num_segments num_rows max_nodes num_outputs",

@@ -25,6 +25,8 @@ _FORMATS: tuple[Dtype, ...] = ("f32", "bf16", "q8")
 
 
 class Kernel:
+    """The compiled library, loaded into this process."""
+
     def __init__(self, path: Path) -> None:
         try:
             self._library = ctypes.CDLL(str(path))

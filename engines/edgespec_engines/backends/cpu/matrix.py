@@ -17,6 +17,8 @@ _ALIGNMENT = 64
 
 
 class Matrix(ctypes.Structure):
+    """A packed weight matrix, as matmul.h reads it."""
+
     _fields_ = fields(pointers="panels biases", integers="num_outputs num_inputs")
 
     @property

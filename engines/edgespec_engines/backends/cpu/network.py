@@ -19,6 +19,8 @@ _MATRICES = ("query", "key", "value", "output", "gate", "up", "down")
 
 
 class _Layer(ctypes.Structure):
+    """One layer's weights, as pass.h reads them."""
+
     _fields_ = (
         *((name, Matrix) for name in _MATRICES),
         *fields(pointers="attention_norm mlp_norm query_norm key_norm", integers="window"),
@@ -26,6 +28,8 @@ class _Layer(ctypes.Structure):
 
 
 class _Network(ctypes.Structure):
+    """All layers and the output head, as pass.h reads them."""
+
     _fields_ = (
         ("layers", ctypes.POINTER(_Layer)),
         ("unembedding", Matrix),
@@ -38,6 +42,8 @@ class _Network(ctypes.Structure):
 
 
 class Network:
+    """Packs a model's weights for the kernel, and owns the memory that it reads them from."""
+
     def __init__(self, kernel: Kernel, folder: Path, config: Config, dtype: Dtype) -> None:
         self._weights, self._config, self._dtype = Weights(folder), config, dtype
         width, inner = config["hidden_size"], config["intermediate_size"]

@@ -13,14 +13,7 @@ from numpy.typing import NDArray
 
 from edgespec_engines.backends.llama import UnconvertibleError
 from edgespec_engines.backends.llama.convert_vocabulary import add_vocabulary
-from edgespec_engines.models.architecture import (
-    Config,
-    has_bias,
-    head_size,
-    num_kv_heads,
-    read_rope,
-    rope_divisors,
-)
+from edgespec_engines.models import architecture
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.models.files import Progress
 from edgespec_engines.models.folder import read_json
@@ -38,6 +31,8 @@ _SLICE_ROWS = 1024  # bounds the float32 copies, and so the memory that a conver
 
 @dataclass(frozen=True, slots=True)
 class _Tensor:
+    """A tensor to write, and where it comes from."""
+
     name: str
     source: LocalTensor
     quant: Quant
@@ -57,12 +52,8 @@ def convert(folder: Path, path: Path, name: str, dtype: Dtype, progress: Progres
         add_vocabulary(writer, folder, config)
         tensors = _plan(folder, config, dtype)
         total_bytes = sum(tensor.source.data_range.size for tensor in tensors)
-        _write(
-            writer,
-            tensors,
-            rope_factors,
-            lambda done: progress(f"Converting {name} to {dtype}", done, total_bytes),
-        )
+        label = f"Converting {name} to {dtype}"
+        _write(writer, tensors, rope_factors, lambda done: progress(label, done, total_bytes))
     except NotImplementedError as error:
         raise UnconvertibleError(
             f"Cannot convert {name}: {error}. Use a GGUF file of it, or another engine."
@@ -86,32 +77,37 @@ def dtype_of(path: Path) -> Dtype | None:
     )
 
 
-def _add_architecture(writer: gguf.GGUFWriter, config: Config) -> NDArray[np.float32] | None:
+def _add_architecture(
+    writer: gguf.GGUFWriter, config: architecture.Config
+) -> NDArray[np.float32] | None:
     """Write the model's shape. Returns the divisors of its RoPE frequencies, if it has any."""
-    head_dim, rope = head_size(config), read_rope(config)
+    head_dim, rope = architecture.head_size(config), architecture.read_rope(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(num_kv_heads(config))
+    writer.add_head_count_kv(architecture.num_kv_heads(config))
     writer.add_key_length(head_dim)
     writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(rope["rope_theta"])
-    return rope_divisors(rope, head_dim)
+    return architecture.rope_divisors(rope, head_dim)
 
 
-def _plan(folder: Path, config: Config, dtype: Dtype) -> list[_Tensor]:
+def _plan(folder: Path, config: architecture.Config, dtype: Dtype) -> list[_Tensor]:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    rotary_heads = {"q_proj": config["num_attention_heads"], "k_proj": num_kv_heads(config)}
+    rotary_heads = {
+        "q_proj": config["num_attention_heads"],
+        "k_proj": architecture.num_kv_heads(config),
+    }
     tensors = []
     for file in sorted(folder.glob("model*.safetensors")):
         for source_name, source in SafetensorsLocal(file).tensors.items():
             layer, _, kind = source_name.rpartition(".")
-            if kind == "inv_freq" or (kind == "bias" and not has_bias(config, layer)):
+            if kind == "inv_freq" or (kind == "bias" and not architecture.has_bias(config, layer)):
                 continue
             name = names.get_name(source_name, try_suffixes=(".weight", ".bias"))
             if name is None or source.dtype not in _SOURCE_QUANTS:

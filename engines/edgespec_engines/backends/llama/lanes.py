@@ -15,6 +15,8 @@ from edgespec_protocols.draft.tree import Node
 
 
 class Row(NamedTuple):
+    """One token of a llama.cpp batch, with the lanes that run through it."""
+
     token: int
     position: int
     lanes: list[int]

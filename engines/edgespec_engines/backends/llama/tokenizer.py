@@ -7,15 +7,16 @@ import llama_cpp
 
 from edgespec_engines.backends.llama import END_TOKENS_KEY
 from edgespec_engines.backends.llama.native import read_metadata
+from edgespec_engines.interface import Tokenizer
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
-from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.vocabulary import vocabulary_digest
-from edgespec_protocols.wire.messages import ChatMessage
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
 
 
-class LlamaTokenizer:
+class LlamaTokenizer(Tokenizer):
+    """A `Tokenizer` that asks a model which llama.cpp has loaded."""
+
     def __init__(self, model: llama_cpp.llama_model_p) -> None:
         vocab = llama_cpp.llama_model_get_vocab(model)
         assert vocab is not None
@@ -42,11 +43,6 @@ class LlamaTokenizer:
         count = llama_cpp.llama_tokenize(self._vocab, data, len(data), ids, size, with_start, True)
         assert count >= 0
         return list(ids[:count])
-
-    def encode_chat(
-        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
-    ) -> list[int]:
-        return self.encode(self.template.render(messages, tools))
 
     def reply_bytes(self, token: int) -> bytes:
         is_special = llama_cpp.llama_vocab_get_attr(self._vocab, token) & _SPECIAL

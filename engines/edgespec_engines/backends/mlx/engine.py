@@ -18,7 +18,6 @@ from edgespec_engines.models.architecture import Config, windows
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_json
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
-from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import Placement
 from mlx.nn.layers.quantized import quantize
@@ -27,7 +26,7 @@ _BITS = {"q8": 8, "q4": 4}
 _GROUP_SIZE = 64
 
 
-class MlxEngine:
+class MlxEngine(Slots):
     """An `Engine` that runs a model of mlx-lm's."""
 
     head_source = None
@@ -51,35 +50,22 @@ class MlxEngine:
         self.placement = Placement(
             "mlx", _device_name(), model.dtype or f"q{config['quantization'].get('bits')}"
         )
-        self._slots = Slots()
+        super().__init__()
         self._memory.sweep()  # of the weights as they were stored
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
         assert self._network is not None, "the engine is closed"
         guard_thread()
         try:
-            logits = self._network.run(self._slots.extend(inputs))
+            logits = self._network.run(self.extend(inputs))
         except RuntimeError as error:  # which is what running out of memory raises
             self._network.clear()
-            self._slots = Slots()
+            self.clear()
             self._memory.sweep()
             raise ModelError(f"A pass of {self.name} failed: {error}") from None
         self._memory.count_pass(sum(seq_input.size for seq_input in inputs))
         nothing = np.empty((0, len(self.tokenizer.pieces)), np.float32)
         return split_logits(inputs, nothing if logits is None else np.array(logits))
-
-    def keep(self, sequence: int, path: Sequence[Node]) -> None:
-        if path:
-            self._slots.keep(sequence, path)
-
-    def rewind(self, sequence: int, length: int) -> int:
-        self._slots.rewind(sequence, length)
-        return length
-
-    def fork(self, source: int, target: int, length: int) -> int:
-        if length:
-            self._slots.fork(source, target, length)
-        return length
 
     def close(self) -> None:
         self._network = None

@@ -36,6 +36,8 @@ class _Attention:
 
 
 class Network:
+    """Runs a pass through an mlx-lm model whose attention layers we have wrapped."""
+
     def __init__(self, module: Any, windows: Sequence[int | None], embedding_scale: float) -> None:
         self._module = module
         self._embedding_scale = embedding_scale

@@ -11,13 +11,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec_engines.interface import SequenceInput
-from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.draft.tree import Node, below
 
 _HIDDEN = 2**30
 
 
 @dataclass(slots=True)
 class _Sequence:
+    """The slots that hold one sequence's trunk and nodes."""
+
     trunk: list[int] = field(default_factory=list)
     nodes: dict[Node, int] = field(default_factory=dict)
     """Parents first."""
@@ -25,7 +27,7 @@ class _Sequence:
 
 @dataclass(frozen=True, slots=True)
 class Pass:
-    """The rows of all feeds in one line."""
+    """The rows of all inputs in one line."""
 
     tokens: list[int]
     positions: NDArray[np.int32]
@@ -43,7 +45,12 @@ class Pass:
 
 
 class Slots:
+    """The sequences of an engine whose keys and values share one array. See `Engine`."""
+
     def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
         self._num_users = np.zeros(0, np.int32)
         self._sequences: dict[int, _Sequence] = {}
 
@@ -73,24 +80,26 @@ class Slots:
         span = slice(int(used[0]), int(used[-1]) + 1)
         return Pass(tokens, np.array(positions, np.int32), slots, output_rows, span, seen[:, span])
 
-    def keep(self, number: int, path: Sequence[Node]) -> None:
-        sequence, below = self._sequences[number], dict[Node, int]()
-        sequence.trunk += [sequence.nodes.pop(node) for node in path]
-        for node in list(sequence.nodes):
-            if node.parent is path[-1] or node.parent in below:
-                below[node] = sequence.nodes.pop(node)
-        self._release(sequence.nodes.values())
-        sequence.nodes = below
+    def keep(self, sequence: int, path: Sequence[Node]) -> None:
+        if path:
+            held = self._sequences[sequence]
+            held.trunk += [held.nodes.pop(node) for node in path]
+            kept = below(path[-1], held.nodes)
+            self._release(slot for node, slot in held.nodes.items() if node not in kept)
+            held.nodes = kept
 
-    def rewind(self, number: int, length: int) -> None:
-        if sequence := self._sequences.pop(number, None):
-            self._release([*sequence.trunk[length:], *sequence.nodes.values()])
+    def rewind(self, sequence: int, length: int) -> int:
+        if held := self._sequences.pop(sequence, None):
+            self._release([*held.trunk[length:], *held.nodes.values()])
             if length:
-                self._sequences[number] = _Sequence(sequence.trunk[:length])
+                self._sequences[sequence] = _Sequence(held.trunk[:length])
+        return length
 
-    def fork(self, source: int, target: int, length: int) -> None:
-        self._sequences[target] = _Sequence(self._sequences[source].trunk[:length])
-        self._num_users[self._sequences[target].trunk] += 1
+    def fork(self, source: int, target: int, length: int) -> int:
+        if length:
+            self._sequences[target] = _Sequence(self._sequences[source].trunk[:length])
+            self._num_users[self._sequences[target].trunk] += 1
+        return length
 
     def _take(self, count: int) -> NDArray[np.intp]:
         """The lowest free ones, so that a pass spans few."""

@@ -14,19 +14,12 @@ from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.picking import pick_on_device
 from edgespec_engines.backends.torch.plain import PlainRunner
 from edgespec_engines.backends.torch.weights import load_dspark, load_network
-from edgespec_engines.interface import (
-    Capacity,
-    Output,
-    SequenceInput,
-    Tokenizer,
-    split_logits,
-)
+from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
 from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import NO_MEMORY
 from edgespec_engines.models.files import Model
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
-from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import Placement
 from torch import Tensor
@@ -34,7 +27,9 @@ from torch import Tensor
 logger = logging.getLogger(__name__)
 
 
-class TorchEngine:
+class TorchEngine(KVCache):
+    """Runs a transformers model on a CPU, a CUDA card or MPS, and its DSpark head if any."""
+
     @torch.inference_mode()
     def __init__(
         self,
@@ -55,7 +50,7 @@ class TorchEngine:
         self._threads = threads
         self.head_source = partial(DSparkSource, self.run_head) if dspark else None
         self._head = DSparkHead(dspark, network, capacity.max_batch) if dspark else None
-        self._cache = KVCache([*network.stages, *([self._head.stage] if self._head else [])])
+        super().__init__([*network.stages, *([self._head.stage] if self._head else [])])
         self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
         if fuses:
@@ -68,7 +63,7 @@ class TorchEngine:
                     "The fused CUDA path did not start, so passes will be slower: %s", error
                 )
                 self._is_fused, self.runner = False, PlainRunner(network)
-                self._cache.sequences.clear()
+                self.sequences.clear()
 
     @classmethod
     def load(cls, model: Model, capacity: Capacity, threads: int) -> Self:
@@ -89,7 +84,7 @@ class TorchEngine:
         assert self.runner is not None, "the engine is closed"
         torch.set_num_threads(self._threads)  # OpenMP keeps this per calling thread
         try:
-            layout = self._cache.extend(inputs)
+            layout = self.extend(inputs)
             logits = self.runner(layout)
             if self._head and any(one.has_head for one in inputs):
                 self._head.read(layout)
@@ -106,22 +101,14 @@ class TorchEngine:
     def run_head(self, sequence: int, anchor: int) -> HeadOutput:
         """Guess on from a sequence's trunk and the token after it."""
         assert self._head is not None
-        return self._head.run(self._cache.sequences[sequence], anchor)
+        return self._head.run(self.sequences[sequence], anchor)
 
-    @torch.inference_mode()
-    def keep(self, sequence: int, path: Sequence[Node]) -> None:
-        self._cache.keep(sequence, path)
-
-    @torch.inference_mode()
-    def rewind(self, sequence: int, length: int) -> int:
-        return self._cache.rewind(sequence, length)
-
-    @torch.inference_mode()
-    def fork(self, source: int, target: int, length: int) -> int:
-        return self._cache.fork(source, target, length)
+    keep = torch.inference_mode()(KVCache.keep)
+    rewind = torch.inference_mode()(KVCache.rewind)
+    fork = torch.inference_mode()(KVCache.fork)
 
     def close(self) -> None:
-        self._cache.sequences.clear()
+        self.sequences.clear()
         self.runner = self._head = None
 
     def _fuse(self, network: Network) -> None:

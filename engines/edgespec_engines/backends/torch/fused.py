@@ -33,6 +33,8 @@ class _Tables(NamedTuple):
 
 
 class FusedRunner:
+    """Runs a laid-out pass with one attention kernel for all its sequences."""
+
     def __init__(self, network: Network, capacity: Capacity) -> None:
         self._network = network
         self._capacity = capacity

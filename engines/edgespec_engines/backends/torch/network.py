@@ -29,6 +29,8 @@ class TensorStage(NamedTuple):
 
 
 class Layer(NamedTuple):
+    """What attention must know of one layer: where its cache lies, and how it scores."""
+
     stage: int
     index_in_stage: int
     scaling: float
@@ -42,6 +44,8 @@ outputs `[rows, heads, dim]`."""
 
 
 class Network:
+    """Runs packed rows through a transformers model, with the attention that the caller gives."""
+
     def __init__(self, module: Any, precision: str) -> None:
         """Take a transformers model whose `attn_implementation` is `register_attention()`."""
         self._module, self.config = module, module.config

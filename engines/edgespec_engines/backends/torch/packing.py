@@ -30,6 +30,8 @@ def pack_weights(model: Any, kernel: Kernel, dtype: Dtype) -> None:
 
 
 class _PackedExperts(nn.Module):
+    """A mixture-of-experts layer whose products run on the CPU kernel."""
+
     def __init__(self, experts: Any, linear: "partial[PackedLinear]") -> None:
         super().__init__()
         self.act_fn = experts.act_fn

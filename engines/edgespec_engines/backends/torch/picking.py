@@ -18,6 +18,8 @@ from torch import Tensor
 
 
 class _DeviceOutput:
+    """An `Output` whose tokens are picked already. Logits reach the host only if asked for."""
+
     def __init__(self, logits: Tensor, tokens: list[int]) -> None:
         self._logits = logits
         self._tokens = tokens
@@ -31,7 +33,7 @@ class _DeviceOutput:
 
 
 def pick_on_device(inputs: Sequence[SequenceInput], logits: Tensor) -> list[Output]:
-    """Give each feed its rows of a pass's logits, with a token picked from each."""
+    """Give each input its rows of a pass's logits, with a token picked from each."""
     rows = [(seq_input, row) for seq_input in inputs for row in range(seq_input.num_outputs)]
     tokens = logits.argmax(-1)
     samplers = {
@@ -119,8 +121,5 @@ def _count(rows: Sequence[ArrayLike], like: Tensor) -> Tensor:
         [np.asarray(tokens, np.int64) + row * like.shape[1] for row, tokens in enumerate(rows)]
     )
     indices = torch.from_numpy(offsets).to(like.device)
-    return (
-        like.new_zeros(like.numel())
-        .index_add_(0, indices, like.new_ones(len(offsets)))
-        .view_as(like)
-    )
+    counts = like.new_zeros(like.numel()).index_add_(0, indices, like.new_ones(len(offsets)))
+    return counts.view_as(like)

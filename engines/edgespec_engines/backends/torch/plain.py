@@ -10,6 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class PlainRunner:
+    """Runs a laid-out pass, where the fused kernel cannot."""
+
     def __init__(self, network: Network) -> None:
         self._network = network
 
@@ -25,6 +27,8 @@ class PlainRunner:
 
 
 class _Attention:
+    """The attention of one pass. Layers of one kind share their masks."""
+
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._biases: dict[tuple[int, int | None], list[Tensor]] = {}

@@ -1,14 +1,13 @@
 """The plot of throughput against each user's speed. It needs matplotlib."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from edgespec_lab.bench.load.summary import Row
 
 
-def plot(rows: Sequence[Row], title: str, path: Path) -> None:
+def plot(rows: Sequence[Row], title: str) -> Figure:
     figure = Figure(figsize=(7, 4.5), layout="constrained")
     axes = figure.subplots()
     for mode in dict.fromkeys(row.mode for row in rows):
@@ -21,4 +20,4 @@ def plot(rows: Sequence[Row], title: str, path: Path) -> None:
     axes.set(xlabel="tokens/s of each user", ylabel="tokens/s of all users", xlim=0, ylim=0)
     axes.set_title(f"{title}\nNumbers are clients. Drafts are replayed; passes are real.", size=10)
     axes.legend()
-    figure.savefig(path, metadata={"Date": None})
+    return figure

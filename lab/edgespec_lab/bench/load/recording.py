@@ -20,6 +20,7 @@ def record(
     """Yield a recording for each prompt and temperature."""
     target.configure()
     tokenizer = target.verifier.engine.tokenizer
+    vocabulary = len(tokenizer.pieces), tokenizer.end_tokens, tokenizer.pieces
     for start in range(0, len(wanted), _BATCH_SIZE):
         batch = wanted[start : start + _BATCH_SIZE]
         requests = [
@@ -27,15 +28,7 @@ def record(
         ]
         target.drain()
         for (prompt, temperature), request in zip(batch, requests, strict=True):
-            drafter.begin(
-                DraftContext(
-                    request.prompt_ids,
-                    request.sampler.options,
-                    len(tokenizer.pieces),
-                    tokenizer.end_tokens,
-                    tokenizer.pieces,
-                )
-            )
+            drafter.begin(DraftContext(request.prompt_ids, request.sampler.options, *vocabulary))
             drafts = []
             for token in request.tree.committed:
                 drafts.append(list(_draft(drafter)))

@@ -14,6 +14,8 @@ _FIXED_LENGTHS = (1, 2, 3, 5, 8)
 
 
 class Recording(msgspec.Struct, frozen=True):
+    """One reply with all that the drafter sent for it, for many clients to replay."""
+
     prompt: int
     temperature: float
     token_ids: list[int]
@@ -22,6 +24,8 @@ class Recording(msgspec.Struct, frozen=True):
 
 
 class Trial(msgspec.Struct, frozen=True):
+    """What to run: so many clients, in one mode."""
+
     round: int
     num_clients: int
     mode: Mode
@@ -34,6 +38,8 @@ class Trial(msgspec.Struct, frozen=True):
 
 
 class Run(msgspec.Struct, frozen=True):
+    """What came of a trial."""
+
     trial: Trial
     seconds: float
     tokens_by_client: list[int]
@@ -43,6 +49,8 @@ class Run(msgspec.Struct, frozen=True):
 
 
 class Results(Record, tag="load"):
+    """The file of a benchmark under load."""
+
     recordings: list[Recording] = msgspec.field(default_factory=list)
     runs: list[Run] = msgspec.field(default_factory=list)
 

@@ -9,14 +9,7 @@ from edgespec_engines.interface import Output, SequenceInput
 from edgespec_lab.bench.records import BenchSettings
 from edgespec_protocols.errors import VerifierError
 from edgespec_protocols.sampling.sampler import Logits
-from edgespec_protocols.wire.messages import (
-    ChatMessage,
-    Commit,
-    Generate,
-    PassReport,
-    Refused,
-    ReplyMessage,
-)
+from edgespec_protocols.wire import messages
 from edgespec_server.request.request import Request
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.scheduler import Admitted
@@ -41,14 +34,15 @@ class _HeldOutput:
 
 
 class _HeldRequest(Request):
+    """A request that keeps to its recorded reply, so that the recorded drafts still fit."""
+
     held_to: Sequence[int] = ()
 
-    def sample(self, seq_input: SequenceInput, output: Output, report: PassReport) -> list[int]:
-        return super().sample(
-            seq_input,
-            _HeldOutput(output, seq_input, self.held_to) if self.held_to else output,
-            report,
-        )
+    def sample(
+        self, seq_input: SequenceInput, output: Output, report: messages.PassReport
+    ) -> list[int]:
+        held = _HeldOutput(output, seq_input, self.held_to) if self.held_to else output
+        return super().sample(seq_input, held, report)
 
 
 class FixedLengthVerifier(Verifier):
@@ -66,6 +60,8 @@ class FixedLengthVerifier(Verifier):
 
 
 class ReplayVerifier:
+    """Sets the verifier up for each trial, and gives it recorded requests."""
+
     def __init__(self, settings: BenchSettings, verifier: FixedLengthVerifier) -> None:
         self.settings = settings
         self.verifier = verifier
@@ -82,17 +78,17 @@ class ReplayVerifier:
         temperature: float,
         calibration: Calibration,
         held_to: Sequence[int] = (),
-        on_commit: Callable[[Commit], None] = lambda _: None,
+        on_commit: Callable[[messages.Commit], None] = lambda _: None,
     ) -> Request:
-        def hear(message: ReplyMessage) -> None:
-            if isinstance(message, Refused):
+        def hear(message: messages.ReplyMessage) -> None:
+            if isinstance(message, messages.Refused):
                 raise VerifierError(message.message)
-            if isinstance(message, Commit):
+            if isinstance(message, messages.Commit):
                 on_commit(message)
 
-        chat = (ChatMessage("user", self.settings.prompts[prompt].text),)
+        chat = (messages.ChatMessage("user", self.settings.prompts[prompt].text),)
         max_tokens = len(held_to) or self.settings.max_tokens
-        message = Generate(
+        message = messages.Generate(
             0, chat, {"seed": prompt, "temperature": temperature, "max_tokens": max_tokens}
         )
         engine = self.verifier.engine

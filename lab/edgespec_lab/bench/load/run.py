@@ -60,6 +60,8 @@ def run(
 
 
 class _Client:
+    """One simulated user, who replays one recording after another."""
+
     def __init__(
         self,
         target: ReplayVerifier,

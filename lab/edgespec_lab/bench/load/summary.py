@@ -13,6 +13,8 @@ Rounds = dict[int, Run]
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """The figures of one mode, at one number of clients."""
+
     num_clients: int
     mode: str
     tokens_per_s: float

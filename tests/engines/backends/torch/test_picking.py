@@ -26,7 +26,7 @@ CHOICES = {
 }
 
 
-def random_feed(rng):
+def random_input(rng):
     names = rng.sample(list(CHOICES), rng.randint(0, len(CHOICES)))
     options = Options(
         seed=rng.getrandbits(64), **{name: rng.choice(CHOICES[name]) for name in names}
@@ -43,7 +43,7 @@ def test_every_row_gets_the_token_that_the_rule_gives(dtype):
     rng = random.Random(0)
     torch.manual_seed(0)
     for _ in range(150):
-        inputs = [random_feed(rng) for _ in range(rng.randint(1, 4))]
+        inputs = [random_input(rng) for _ in range(rng.randint(1, 4))]
         logits = (
             2 * torch.randn(sum(seq_input.num_outputs for seq_input in inputs), VOCAB_SIZE)
         ).to(dtype)

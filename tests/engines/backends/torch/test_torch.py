@@ -91,16 +91,16 @@ def test_a_model_that_accelerate_has_spread_gives_the_same_reply(
     engine = open_engine(on_torch(target_folder))
     truth = plain_reply(open_engine(target_path), max_tokens=30)
     assert converse(make_verifier(engine), at_random(truth), max_tokens=30).tokens == truth
-    assert len(engine._cache._stages) == 2
+    assert len(engine._stages) == 2
 
 
 def test_a_step_neither_moves_nor_pads_a_cache(open_engine, target_folder):
     engine = open_engine(on_torch(target_folder), cache_tokens=2000)
     engine.forward([SequenceInput(0, [5] * 60), SequenceInput(1, [6])])
-    before = [one.arrays[0] for one in engine._cache.sequences.values()]
+    before = [one.arrays[0] for one in engine.sequences.values()]
     for _ in range(20):
         engine.forward([SequenceInput(0, [7]), SequenceInput(1, [8])])
-    assert [one.arrays[0].data_ptr() for one in engine._cache.sequences.values()] == [
+    assert [one.arrays[0].data_ptr() for one in engine.sequences.values()] == [
         block.data_ptr() for block in before
     ]
     assert before[1].numel() < before[0].numel() / 2

@@ -95,10 +95,14 @@ def _console(look: Look) -> Console:
 
 
 class _Heading(markdown.Heading):
+    """A heading on the left, where Rich would centre it."""
+
     LEVEL_ALIGN: ClassVar = {}
 
 
 class _CodeBlock(markdown.CodeBlock):
+    """Code that wraps, on the theme's background."""
+
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
         background = console.get_style("markdown.code_block").bgcolor
         yield Syntax(
@@ -112,6 +116,8 @@ class _CodeBlock(markdown.CodeBlock):
 
 
 class _Markdown(markdown.Markdown):
+    """Rich's Markdown, with our headings and code blocks."""
+
     elements: ClassVar = markdown.Markdown.elements | {
         "heading_open": _Heading,
         "fence": _CodeBlock,

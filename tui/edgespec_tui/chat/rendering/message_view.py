@@ -14,7 +14,7 @@ _ENDINGS = {"cancelled": "stopped", "length": "reached the token limit", None: "
 
 
 @dataclass(frozen=True, slots=True)
-class Scene:
+class MessageView:
     """A copy of a message, and how it is to be shown."""
 
     message: Message
@@ -34,51 +34,51 @@ def copyable(line: Line) -> str:
     return text_of([one for one in line if not isinstance(one, _Guess)]).rstrip()
 
 
-def paint(scene: Scene, blocks: Blocks, look: Look) -> list[Line]:
-    message = scene.message
-    lines = _reasoning(scene, look) + _tool_uses(scene, look)
+def paint(view: MessageView, blocks: Blocks, look: Look) -> list[Line]:
+    message = view.message
+    lines = _reasoning(view, look) + _tool_uses(view, look)
     if message.role == "user" or look.shows_origins:
         lines += _verbatim(message, message.text, len(message.reasoning), look, "")
     else:
         lines += blocks.render(printable(message.text), look)
-    if scene.guess is not None:
-        lines = _with_guess(lines, message.text, scene.guess, look)
+    if view.guess is not None:
+        lines = _with_guess(lines, message.text, view.guess, look)
     if message.details.error:
         lines += to_lines(Text(printable(message.details.error), "italic"), look)
-    if note := _note(scene):
+    if note := _note(view):
         lines += to_lines(Text(note, look.muted), look)
     return lines or [[Segment("…", look.muted)]]
 
 
-def _reasoning(scene: Scene, look: Look) -> list[Line]:
-    message = scene.message
+def _reasoning(view: MessageView, look: Look) -> list[Line]:
+    message = view.message
     if not message.reasoning:
         return []
-    verb = "Thinking…" if scene.is_live and not message.text else "Thought"
-    title = f"{'▾' if scene.is_unfolded else '▸'} {verb} ({len(message.reasoning.split())} words)"
+    verb = "Thinking…" if view.is_live and not message.text else "Thought"
+    title = f"{'▾' if view.is_unfolded else '▸'} {verb} ({len(message.reasoning.split())} words)"
     lines = to_lines(Text(title, look.muted), look)
-    if scene.is_unfolded:
+    if view.is_unfolded:
         lines += _verbatim(message, message.reasoning, 0, look, "italic")
     return [*lines, []] if message.text else lines
 
 
-def _tool_uses(scene: Scene, look: Look) -> list[Line]:
+def _tool_uses(view: MessageView, look: Look) -> list[Line]:
     """Folded, a call and its result get one line each."""
     lines = []
-    for use in scene.message.details.tool_uses:
-        call = f"{'▾' if scene.is_unfolded else '▸'} {use.call.name} {use.call.arguments}"
+    for use in view.message.details.tool_uses:
+        call = f"{'▾' if view.is_unfolded else '▸'} {use.call.name} {use.call.arguments}"
         result_style = "italic" if use.is_error else look.muted
-        for text, style in ((call, look.accent), (f"  ↳ {_outcome(use, scene)}", result_style)):
-            shown = Text(printable(text if scene.is_unfolded else text.replace("\n", " ")), style)
-            if not scene.is_unfolded:
+        for text, style in ((call, look.accent), (f"  ↳ {_outcome(use, view)}", result_style)):
+            shown = Text(printable(text if view.is_unfolded else text.replace("\n", " ")), style)
+            if not view.is_unfolded:
                 shown.truncate(look.width, overflow="ellipsis")
             lines += to_lines(shown, look)
-    return [*lines, []] if lines and scene.message.text else lines
+    return [*lines, []] if lines and view.message.text else lines
 
 
-def _outcome(use: ToolUse, scene: Scene) -> str:
+def _outcome(use: ToolUse, view: MessageView) -> str:
     if use.result is None:
-        return "…" if scene.is_live else "no result"
+        return "…" if view.is_live else "no result"
     return f"(early) {use.result}" if use.was_early else use.result
 
 
@@ -111,9 +111,9 @@ def _with_guess(lines: list[Line], text: str, guess: str, look: Look) -> list[Li
     ]
 
 
-def _note(scene: Scene) -> str:
-    message, parts = scene.message, [f"‹ {scene.version} ›"] if scene.version else []  # noqa: RUF001
-    if message.role == "assistant" and not scene.is_live:
+def _note(view: MessageView) -> str:
+    message, parts = view.message, [f"‹ {view.version} ›"] if view.version else []  # noqa: RUF001
+    if message.role == "assistant" and not view.is_live:
         if (details := message.details).tokens_per_s:
             parts.append(f"{details.reply_tokens} tokens, {details.tokens_per_s:.1f}/s")
         if message.finish_reason in _ENDINGS:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.chat.rendering.markdown import Blocks, Line, Look
-from edgespec_tui.chat.rendering.message_view import Scene, paint
+from edgespec_tui.chat.rendering.message_view import MessageView, paint
 
 _VIEWS_PER_FRAME = 10
 _FRAME_S = 0.1
@@ -16,7 +16,9 @@ _REST_PER_WORK = 3  # the models need the cores, and keys need the interpreter
 
 
 @dataclass(eq=False, slots=True)
-class View:
+class PaintedMessage:
+    """A message with its lines as they were last painted."""
+
     message: Message
     version: str
     is_unfolded: bool = False
@@ -26,8 +28,10 @@ class View:
 
 
 class Painter:
+    """Paints stale messages on a thread, and says when their lines are ready."""
+
     def __init__(self, read_look: Callable[[], Look], on_painted: Callable[[], None]) -> None:
-        self.views: list[View] = []
+        self.views: list[PaintedMessage] = []
         self.look: Look | None = None
         self.guess: str | None = None
         self.is_idle = True
@@ -41,7 +45,9 @@ class Painter:
             return f"{siblings.index(message) + 1}/{len(siblings)}" if len(siblings) > 1 else ""
 
         known = {view.message: view for view in self.views}
-        self.views = [known.get(message) or View(message, version(message)) for message in branch]
+        self.views = [
+            known.get(message) or PaintedMessage(message, version(message)) for message in branch
+        ]
         self.repaint()
 
     def follow(self, reply: Message, *, is_live: bool, guess: str | None = None) -> None:
@@ -50,7 +56,7 @@ class Painter:
             self._live, self.guess = (reply, guess) if is_live else (None, None)
         self.repaint(*(view for view in self.views if view.message is reply))
 
-    def repaint(self, *views: View) -> None:
+    def repaint(self, *views: PaintedMessage) -> None:
         """Paint those views soon, and all if the look has changed."""
         for view in views:
             view.is_stale = True
@@ -73,9 +79,9 @@ class Painter:
             if self._live:
                 await asyncio.sleep(max(_FRAME_S, _REST_PER_WORK * seconds))
 
-    async def _paint(self, views: Sequence[View], look: Look) -> float:
+    async def _paint(self, views: Sequence[PaintedMessage], look: Look) -> float:
         """Returns the processor time that it took."""
-        jobs = [(self._take_scene(view), view.blocks) for view in views]
+        jobs = [(self._snapshot(view), view.blocks) for view in views]
 
         def paint_all() -> tuple[list[list[Line]], float]:
             started = time.thread_time()
@@ -87,11 +93,11 @@ class Painter:
         self._on_painted()
         return seconds
 
-    def _take_scene(self, view: View) -> Scene:
+    def _snapshot(self, view: PaintedMessage) -> MessageView:
         view.is_stale, is_live = False, view.message is self._live
         message = copy.copy(view.message)
         message.details = copy.copy(message.details)
         message.details.drafted = list(message.details.drafted)
         message.details.tool_uses = list(message.details.tool_uses)
         guess = self.guess if is_live else None
-        return Scene(message, view.version, view.is_unfolded, is_live, guess)
+        return MessageView(message, view.version, view.is_unfolded, is_live, guess)

@@ -25,8 +25,12 @@ class Editor(TextArea):
 
 
 class Composer(Editor):
+    """The editor at the foot of the screen, in which Enter sends."""
+
     @dataclass
     class Submitted(Message):
+        """The user has sent this text."""
+
         text: str
 
     class Left(Message):

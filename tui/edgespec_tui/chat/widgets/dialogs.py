@@ -54,6 +54,8 @@ class Dialog(ModalScreen[T | None]):
 
 
 class Ask(Dialog[str]):
+    """Asks for a line of text."""
+
     def __init__(self, question: str, value: str) -> None:
         super().__init__()
         self._question, self._value = question, value
@@ -68,6 +70,8 @@ class Ask(Dialog[str]):
 
 
 class Choose(Dialog[int]):
+    """Asks for one of several choices, and returns its index."""
+
     AUTO_FOCUS = "OptionList"
 
     def __init__(self, question: str, choices: Sequence[str], detail: str = "") -> None:
@@ -86,6 +90,8 @@ class Choose(Dialog[int]):
 
 
 class Help(Dialog[None]):
+    """Lists the keys."""
+
     BINDINGS: ClassVar[list[BindingType]] = [Binding("f1", "dismiss", show=False)]
 
     def compose(self) -> ComposeResult:

@@ -19,7 +19,7 @@ from edgespec_tui.output.terminal import printable
 _UNSET = {"seed": "random", "max_tokens": "no limit", "stop": '"one", "two"'}
 
 
-class Settings(Dialog[Chat]):
+class SettingsDialog(Dialog[Chat]):
     """Changes the chat, and closes with it."""
 
     AUTO_FOCUS = "Editor"

@@ -14,6 +14,8 @@ _NEARLY_FULL = 0.85
 
 
 class Status(Horizontal):
+    """One line: the state of the reply on the left, and the context on the right."""
+
     def compose(self) -> ComposeResult:
         yield Static(id="state")
         yield Static(id="context")

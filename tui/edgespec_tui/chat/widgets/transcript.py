@@ -22,12 +22,14 @@ from textual.strip import Strip
 from edgespec_tui.chat.history import Chat, Message
 from edgespec_tui.chat.rendering.markdown import Line, Look
 from edgespec_tui.chat.rendering.message_view import copyable
-from edgespec_tui.chat.rendering.painter import Painter, View
+from edgespec_tui.chat.rendering.painter import PaintedMessage, Painter
 
 _GUTTER_CELLS = 3
 
 
 class Transcript(ScrollView, can_focus=True):
+    """One scrolling widget for all messages, which draws only the lines in view."""
+
     FOCUS_ON_CLICK = False
     COMPONENT_CLASSES: ClassVar = {
         f"transcript--{name}"
@@ -126,7 +128,7 @@ class Transcript(ScrollView, can_focus=True):
         ]
         return "\n".join(parts), "\n"
 
-    def _locate(self, y: int) -> tuple[View | None, int]:
+    def _locate(self, y: int) -> tuple[PaintedMessage | None, int]:
         """Return the message at a line, and which of its own lines that is."""
         index = bisect_right(self._tops, y) - 1
         if index >= len(self.painter.views):
@@ -149,11 +151,11 @@ class Transcript(ScrollView, can_focus=True):
             self.scroll_to_region(Region(0, top, 1, bottom - top), animate=False, immediate=True)
         self.refresh()
 
-    def _unfold(self, view: View) -> None:
+    def _unfold(self, view: PaintedMessage) -> None:
         view.is_unfolded = not view.is_unfolded
         self.painter.repaint(view)
 
-    def _gutter(self, view: View) -> tuple[Segment, Style]:
+    def _gutter(self, view: PaintedMessage) -> tuple[Segment, Style]:
         """Return the bar at a message's left, and the message's background."""
         message, base = view.message, self._base
         is_prompt = message.role == "user"

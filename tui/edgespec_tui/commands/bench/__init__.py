@@ -10,6 +10,7 @@ from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import default_draft_threads, spare_cores
 from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, DEFAULT_TARGET, RETRIEVAL
 from edgespec_engines.models.files import Model, Progress
+from edgespec_lab.bench.modes import BENCH_MODES, LOAD_MODES
 from edgespec_lab.bench.peers import Peer
 from edgespec_lab.bench.records import BenchSettings
 from edgespec_lab.bench.runner import Rivals
@@ -18,7 +19,6 @@ from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
-from edgespec_tui.arguments.lab import BENCH_MODES, LOAD_MODES
 from edgespec_tui.commands.bench import load, single
 from edgespec_tui.output.progress import show_progress
 

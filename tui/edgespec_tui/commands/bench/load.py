@@ -1,8 +1,6 @@
 """`edgespec bench --clients`: what one verifier gives many clients."""
 
 from argparse import Namespace
-from functools import partial
-from pathlib import Path
 
 import msgspec
 from rich import box
@@ -20,7 +18,7 @@ from edgespec_lab.bench.load.summary import Comparison, Row, summarize
 from edgespec_lab.bench.records import BenchSettings, open_results, save
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import MAX_NODES
-from edgespec_tui.output.plotting import save_plot
+from edgespec_tui.output.plotting import save_plot_beside
 from edgespec_tui.output.progress import show_progress
 from edgespec_tui.output.terminal import say
 
@@ -37,7 +35,7 @@ def main(
         print(msgspec.json.format(msgspec.json.encode(summary)).decode())
     else:
         _print_report(rows, comparisons, errors)
-    save_plot(args.output, partial(_plot, rows, settings))
+    save_plot_beside(args.output, "edgespec_lab.bench.load.plot", rows, settings.target)
 
 
 def _complete(
@@ -103,9 +101,3 @@ def _print_report(rows: list[Row], comparisons: list[Comparison], errors: dict[s
         print(f"  {name}: {error:.1%}")
     print("\nPasses are real. The drafts are replayed, and replies held to their recordings.")
     print("With many clients, a run covers only the opening of each reply.")
-
-
-def _plot(rows: list[Row], settings: BenchSettings, path: Path) -> None:
-    from edgespec_lab.bench.load.plot import plot
-
-    plot(rows, settings.target, path)

@@ -4,8 +4,6 @@ import dataclasses
 import json
 from argparse import Namespace
 from contextlib import closing
-from functools import partial
-from pathlib import Path
 
 from rich import box
 from rich.console import Console
@@ -18,7 +16,7 @@ from edgespec_lab.bench.records import BenchSettings, Results, open_results, sav
 from edgespec_lab.bench.runner import Bench, Rivals
 from edgespec_lab.bench.summary import Row, summarize
 from edgespec_lab.link.shape import label
-from edgespec_tui.output.plotting import save_plot
+from edgespec_tui.output.plotting import save_plot_beside
 from edgespec_tui.output.progress import show_progress
 from edgespec_tui.output.terminal import say
 
@@ -45,7 +43,8 @@ def main(
 
     rows = summarize(results)
     if len({row.link for row in rows}) > 1:
-        save_plot(args.output, partial(_plot, rows, settings))
+        title = f"{settings.target}, with {settings.draft}"
+        save_plot_beside(args.output, "edgespec_lab.bench.plot", rows, title)
     if args.json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
     else:
@@ -82,9 +81,3 @@ def _cells(row: Row) -> dict[str, str]:
         "CPU at rest": "" if row.rest_cpu_share is None else f"{row.rest_cpu_share:.1%}",
         "equal to AR": f"{row.num_equal_to_ar} of {row.num_prompts}",
     }
-
-
-def _plot(rows: list[Row], settings: BenchSettings, path: Path) -> None:
-    from edgespec_lab.bench.plot import plot
-
-    plot(rows, f"{settings.target}, with {settings.draft}", path)

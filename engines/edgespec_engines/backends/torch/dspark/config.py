@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 
 
 class Config(msgspec.Struct, kw_only=True):
+    """The shape of a DSpark head, and which of the target's layers it reads."""
+
     backbone: Any
     block_size: Annotated[int, Meta(ge=2, le=64)]
     target_layer_ids: Annotated[list[int], Meta(min_length=1)]

@@ -39,6 +39,8 @@ class HeadOutput:
 
 
 class DSparkHead:
+    """Caches the target's hidden states after each pass, and drafts a block from them."""
+
     def __init__(self, model: DSpark, target: Network, max_rows: int) -> None:
         self._model, self._target = model, target
         self._features = target.tap(model.config.target_layer_ids, max_rows)

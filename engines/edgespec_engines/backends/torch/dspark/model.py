@@ -12,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 
 class DSpark(nn.Module):
+    """A few layers that guess a block of tokens at once, and heads that refine and rate them."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, backbone = config, config.backbone

@@ -1,20 +1,26 @@
 """The examples in the README and the docs, run against tiny models."""
 
+import ast
 import re
 import shlex
 from pathlib import Path
 
 import pytest
 
+from edgespec._draft.drafter import Drafter
 from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.config import configure
 from tests.edgespec.tools.test_tool_loop import calling
-from tests.harness import script
+from tests.harness import converse, script
 
 ROOT = Path(__file__).parents[1]
-PAGES = "\n".join(
-    page.read_text() for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-)
+FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = "\n".join(page.read_text() for page in FILES)
+SOURCES = [
+    path
+    for package in ("protocols", "engines", "edgespec", "server", "lab", "tui")
+    for path in (ROOT / package).rglob("*")
+]
 
 
 def blocks(language):
@@ -34,6 +40,20 @@ def test_a_python_example_prints_the_reply(number, url, verifier, start_gateway,
     script(verifier, *calls, reply)
     exec(code.replace(":8766", f":{start_gateway(url)}"), {})
     assert "The reply." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("side", ["device", "verifier"])
+def test_the_example_source_drafts_on_either_side(side, verifier):
+    (code,), names = blocks("py"), {}
+    exec(code, names)
+    source = names["Bigrams"]()
+    script(verifier, text := "0123456789" * 6)
+    if side == "device":
+        transcript = converse(verifier, Drafter([source]))
+    else:
+        transcript = converse(verifier, sources=[source])
+    assert transcript.text == text
+    assert transcript.num_accepted > len(text) / 2
 
 
 def test_the_commands_have_the_flags_that_are_shown():
@@ -57,7 +77,7 @@ def test_every_command_accepts_the_configurations(tmp_path):
 
 
 def test_links_lead_to_pages_and_headings_that_exist():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+    for page in FILES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / name if name else page
             assert target.exists(), f"{page.name}: {name}"
@@ -65,3 +85,22 @@ def test_links_lead_to_pages_and_headings_that_exist():
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", one).replace(" ", "-") for one in headings]
                 assert anchor in slugs, f"{page.name}: {name}#{anchor}"
+
+
+def test_the_source_files_that_are_named_exist():
+    paths = [path.as_posix() for path in [*SOURCES, *(ROOT / "tests").rglob("*")]]
+    names = set(re.findall(r"`([\w/]+\.(?:py|h))`", PAGES))
+    assert len(names) > 50
+    assert {name for name in names if not any(path.endswith(f"/{name}") for path in paths)} == set()
+
+
+def test_every_class_says_what_it_is_for():
+    classes = [
+        (path.name, node)
+        for path in SOURCES
+        if path.suffix == ".py"
+        for node in ast.walk(ast.parse(path.read_bytes()))
+        if isinstance(node, ast.ClassDef)
+    ]
+    assert classes
+    assert [(name, node.name) for name, node in classes if not ast.get_docstring(node)] == []

@@ -11,7 +11,7 @@ from edgespec._draft.drafter import Drafter
 from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.config import configure
 from tests.edgespec.tools.test_tool_loop import calling
-from tests.harness import converse, script
+from tests.harness import converse, plain_reply, script
 
 ROOT = Path(__file__).parents[1]
 FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -47,13 +47,13 @@ def test_the_example_source_drafts_on_either_side(side, verifier):
     (code,), names = blocks("py"), {}
     exec(code, names)
     source = names["Bigrams"]()
-    script(verifier, text := "0123456789" * 6)
+    repetitive = {"temperature": 0.05, "max_tokens": 200, "presence_penalty": -2}
     if side == "device":
-        transcript = converse(verifier, Drafter([source]))
+        transcript = converse(verifier, Drafter([source]), **repetitive)
     else:
-        transcript = converse(verifier, sources=[source])
-    assert transcript.text == text
-    assert transcript.num_accepted > len(text) / 2
+        transcript = converse(verifier, sources=[source], **repetitive)
+    assert transcript.tokens == plain_reply(verifier.engine, **repetitive)
+    assert 10 < transcript.num_accepted < transcript.num_drafted
 
 
 def test_the_commands_have_the_flags_that_are_shown():

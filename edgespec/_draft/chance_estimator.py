@@ -26,6 +26,8 @@ class Candidates(NamedTuple):
 
     @classmethod
     def best_of(cls, logits: Logits, sampler: Sampler, reply: Sequence[int]) -> "Candidates":
+        if logits.max() == -np.inf:  # a grammar allows nothing that this model can write
+            return cls([], logits[:0])
         reach = Tuning.REACH + Tuning.NOISE_REACH * sampler.options.temperature
         perturbed = sampler.perturb(logits, reply, reach)
         tokens = best_tokens(perturbed, NUM_CANDIDATES)
@@ -42,7 +44,7 @@ class ChanceEstimator:
 
     def estimate(self, candidates: Candidates) -> Chances:
         """Return the chances that are worth a node, likeliest first."""
-        if not candidates.tokens:  # a grammar is at a dead end
+        if not candidates.tokens:
             return {}
         sharpness = _SHARPNESSES[self._log_likelihoods.argmax()]
         chances = (1 - self._miss_rate) * np.exp(log_softmax(sharpness * candidates.scores))

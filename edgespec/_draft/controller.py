@@ -63,7 +63,7 @@ class DraftController:
         """Say in a reply's stats what the draft model is doing."""
         if model := self.drafter.model:
             stats.state = self.credits[model].state
-            stats.reason = None if stats.state == "drafting" else self._reasons[model]
+            stats.reason = None if stats.state == "drafting" else self._reasons.get(model)
 
     async def run(self) -> None:
         while True:
@@ -112,6 +112,8 @@ class DraftController:
         arguments = request, len(request.token_ids), timing, resting
         try:
             block = await loop.run_in_executor(self._executor, self._draft, *arguments)
+            if block is not None:
+                request.on_guess()
         except Exception as error:
             self._give_up(request, error)
             return
@@ -125,7 +127,6 @@ class DraftController:
             elif source.lag > Tuning.MAX_LAG:
                 request.caught_up_at.pop(source, None)
         if block is not None:
-            request.on_guess()
             if block.nodes and request in self._requests:
                 request.num_bytes_since_commit += request.send(block)
             self._news.set()

@@ -37,7 +37,7 @@ class Drafter:
     def begin(
         self, context: DraftContext, reply: Sequence[int] = (), *, without: Collection[Source] = ()
     ) -> None:
-        self.tree = DraftTree()
+        self.tree = DraftTree(context.vocab_size)
         self.tree.committed += reply
         self._begun = [source for source in self.sources if source not in without]
         for source in self._begun:

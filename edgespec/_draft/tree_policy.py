@@ -1,8 +1,8 @@
 """Where the drafter spends its time, and what it sends. No clocks, sockets or tensors here.
 
-A node is worth the chance that the reply runs through it, times the chance that it is in time. If
-the reply does run through it, the verifier's way there is known: each pass takes the nodes that
-have arrived and are worth their price, and one token more. So every node is due for some pass.
+A node is worth its survival, times the chance that it is in time. If the reply does run through
+it, the verifier's way there is known: each pass takes the nodes that have arrived and are worth
+their price, and one token more. So every node is due for some pass.
 """
 
 from collections.abc import Iterator

@@ -28,11 +28,9 @@ ENGINES = ["cpu", "llama", "torch", "mlx"]
 # As these families are released: with no window, which llama.cpp does not apply to them.
 UNWINDOWED = {"use_sliding_window": False, "layer_types": ["full_attention"] * 2}
 CASES = [
-    *((family, engine, {}) for family in FAMILIES["mlx"] for engine in ("torch", "mlx")),
-    *((family, "cpu", {}) for family in FAMILIES["cpu"]),
+    *((family, engine, {}) for engine in ("cpu", "torch", "mlx") for family in FAMILIES[engine]),
     ("llama", "cpu", {"attention_bias": True, "mlp_bias": True, "hidden_size": 72}),
     ("qwen2", "cpu", {"tie_word_embeddings": True}),
-    ("gpt2", "torch", {}),
     ("gemma3_text", "mlx", {"hidden_size": 72}),  # whose root bf16 cannot hold
     (
         "qwen2",

@@ -96,7 +96,9 @@ def _settle(parent: Node) -> None:
 class DraftTree:
     """A reply so far, and all guesses at how it goes on."""
 
-    def __init__(self) -> None:
+    def __init__(self, vocab_size: int = 2**32) -> None:
+        self._vocab_size = vocab_size
+        """A token beyond it would fail a pass, and with it other requests."""
         self.committed: list[int] = []
         """The reply so far."""
         self.root = Node(token=-1)
@@ -110,7 +112,8 @@ class DraftTree:
         Returns whether there were any.
         """
         mask = self.allowed(parent) if self.allowed and chances else None
-        legal = {token: one for token, one in chances.items() if mask is None or mask[token]}
+        known = (token for token in chances if 0 <= token < self._vocab_size)
+        legal = {token: chances[token] for token in known if mask is None or mask[token]}
         parent.guesses[source] = legal
         for token in legal:
             self._child(parent, token)
@@ -134,7 +137,7 @@ class DraftTree:
     def by_survival(
         self, chances: Correction = _uncorrected, max_depth: int = MAX_TREE_NODES
     ) -> Iterator[tuple[float, Node]]:
-        """Yield each node with the chance that the reply runs through it, likeliest first.
+        """Yield each node with its survival, likeliest first.
 
         Ties go to the shallower node, and no node comes before its parent.
         """
@@ -162,7 +165,7 @@ class DraftTree:
                 parent = node
         return Block(len(self.committed), tuple(rows))
 
-    def merge(self, block: Block, vocab_size: int) -> None:
+    def merge(self, block: Block) -> None:
         """Add the nodes of `block` that can still come true, as far as the tree has room."""
         # Where each node of the block landed: in the tree, on the committed text with so many
         # tokens before its children, or nowhere.
@@ -171,7 +174,7 @@ class DraftTree:
             above, place = places[parent], None
             if isinstance(above, int) and self.committed[above] == token:
                 place = self._place(above + 1)
-            elif isinstance(above, Node) and token < vocab_size:
+            elif isinstance(above, Node) and token < self._vocab_size:
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
                 place = self._receive(above, token, chance) if has_room else None
             places.append(place)

@@ -60,10 +60,10 @@ class Request:
         self.sampler = Sampler(self._options, self.prompt_ids)
         self._detokenizer = Detokenizer(self._options.stop, self.prompt.call_marker)
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
-        self.tree = DraftTree()
+        self.tree = DraftTree(len(tokenizer.pieces))
         self.finish_reason: messages.FinishReason | None = None
-        self.has_met_failure = False
-        """Whether it has been in a pass that failed, since its last token."""
+        self.num_suspect_passes = 0
+        """After it was in a pass that failed: how many more must succeed to clear it."""
         self._resume(message.reply_ids)
         self.sources = list(sources)
         context = DraftContext(
@@ -106,7 +106,7 @@ class Request:
         excess = sum(len(block.nodes) for block in blocks) - _MAX_MERGED_NODES
         for block in blocks:
             if excess <= 0:
-                self.tree.merge(block, len(self._tokenizer.pieces))
+                self.tree.merge(block)
             excess -= len(block.nodes)
 
     def offer(self) -> Offer:
@@ -149,7 +149,7 @@ class Request:
             num_accepted_chars=sum(map(len, texts[:num_accepted])),
         )
         self._send(commit)
-        self.has_met_failure = False
+        self.num_suspect_passes = max(self.num_suspect_passes - 1, 0)
         return tokens
 
     def finish(self, error: EdgespecError | None = None) -> None:

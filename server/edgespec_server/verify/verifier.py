@@ -7,8 +7,8 @@ to date. With no drafts it is plain decoding, so there is no separate path to fa
 
 import logging
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from edgespec_engines.grammar.constraint import GrammarCompiler
@@ -35,6 +35,8 @@ MAX_SEQUENCES = 64
 MAX_NODES = 128
 MAX_BATCH = 512
 _PROFILE_BUDGET_S = 2.0
+# A pass that follows a failure has no drafts and may succeed anyway, so one proves little.
+_NUM_SUSPECT_PASSES = 16
 _SHORT_OF_MEMORY = ", perhaps for lack of memory"
 
 
@@ -89,6 +91,9 @@ class Verifier:
     def step(self) -> bool:
         """Run at most one pass, and send what came of it. Returns False if there was no work."""
         self.batch.refresh()
+        for request in list(self.batch.running):
+            with self._failing_alone(request):
+                request.merge_drafts()
         requests = list(self.batch.running)
         if self.is_broken:
             self._test_engine()
@@ -107,12 +112,10 @@ class Verifier:
             return True
         reports = self._report(inputs, admitted, self._clock() - started)
         for request, one, output, report in zip(requests, inputs, outputs, reports, strict=True):
-            try:
+            with self._failing_alone(request):
                 old_root = request.tree.root
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
-            except Exception:
-                self._fail(request)
         if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
             self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
         return True
@@ -129,8 +132,6 @@ class Verifier:
     def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
         trunks = self.batch.running
         pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
-        for request in requests:
-            request.merge_drafts()
         # The first token goes without drafts, which would only delay it.
         decoding = [one for one in requests if one.tree.committed and len(pending[one]) == 1]
         sequences = {request: trunks[request].sequence for request in decoding}
@@ -185,6 +186,13 @@ class Verifier:
             request.calibration.observe(old_root, 1, *tokens)
             self._drafter.update(request, old_root, tokens)
 
+    @contextmanager
+    def _failing_alone(self, request: Request) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._fail(request)
+
     def _find_culprit(self, requests: Sequence[Request]) -> Request:
         """Return the request for which no pass can be planned even alone, or else the youngest."""
         for request in requests:
@@ -197,22 +205,22 @@ class Verifier:
     def _recover(self, requests: Sequence[Request]) -> None:
         """Start over after a failed pass, with more memory.
 
-        The idle trunks give way first, or else the youngest request. If a pass fails again before
-        the longest request has got a token, that is the likelier cause, and would fail all others.
+        The idle trunks give way first, or else the youngest request. If a pass soon fails again,
+        the longest request is the likelier cause, and would otherwise fail all others in turn.
         """
         cache, longest = self.batch.cache, max(requests, key=lambda request: request.length)
         had_idle_tokens = cache.num_idle_tokens > 0
         cache.shrink_idle(0)
         for trunk in self.batch.running.values():
             cache.cut(trunk, 0)
-        if longest.has_met_failure:
+        if longest.num_suspect_passes:
             self._fail(longest, _SHORT_OF_MEMORY)
         elif had_idle_tokens:
             logger.exception("A pass failed, and is tried again with an empty cache")
         else:
             self._fail(requests[-1], _SHORT_OF_MEMORY)
         for request in requests:
-            request.has_met_failure = True
+            request.num_suspect_passes = _NUM_SUSPECT_PASSES
         self._test_engine()
 
     def _test_engine(self) -> None:

@@ -142,3 +142,14 @@ def test_if_a_connection_s_task_fails_its_replies_end_with_the_cause(url, truth,
             with pytest.raises(EdgespecError, match="ZeroDivisionError"):
                 client.chat(PROMPT, timeout=30)
         assert client.chat(PROMPT, **OPTIONS).token_ids == truth
+
+
+def test_a_fault_in_reading_one_reply_s_draft_costs_no_other_its_drafts(url, truth, monkeypatch):
+    def predict_calls(request):
+        if request.options.seed and not request.lock._is_owned():  # not while it reads a commit
+            raise KeyError
+
+    monkeypatch.setattr(Request, "predict_calls", predict_calls)
+    with Client(url, draft="retrieval") as client:
+        assert "KeyError" in client.chat("ab ab ab", seed=1, max_tokens=99).stats.draft_problem
+        assert client.chat(PROMPT, **OPTIONS).stats.draft_problem is None

@@ -116,3 +116,13 @@ def test_a_vocabulary_is_recognised_whatever_the_model_is_called():
     assert "Qwen2.5" in recommend_draft(pieces)
     pieces[151667] = b"<think>"
     assert "Qwen3" in recommend_draft(pieces)
+
+
+def test_a_grammar_may_allow_nothing_that_the_draft_model_can_write(
+    verifier, open_engine, make_gguf
+):
+    drafter = make_drafter(open_engine(make_gguf(merges=["Ġ t", "h e", "o r", "a n", "e e"])))
+    options = {"grammar": "start: /[a-z]{3}/ <[263]> /[a-z]{10}/", "top_p": 0.9, "max_tokens": 20}
+    transcript = converse(verifier, drafter, **options)
+    assert transcript.tokens == converse(verifier, **options).tokens
+    assert transcript.num_drafted > 0

@@ -15,6 +15,7 @@ from edgespec_engines.models.traits import FAMILIES
 from edgespec_protocols.errors import ModelError
 from tests.engines.families import SETTINGS, write_family
 
+VARIED = [one for one in SETTINGS if one != "gpt2"]  # which only transformers itself runs
 TOKENS = list(range(40, 70))
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
@@ -59,7 +60,7 @@ def settings_of(family):
 
 CASES = [
     (family, {name: value})
-    for family in FAMILIES["mlx"]
+    for family in VARIED
     for name in sorted(settings_of(family) & UNUSUAL.keys())
     for value in (
         GEMMA3_ROPES if (family, name) == ("gemma3_text", "rope_parameters") else UNUSUAL[name]
@@ -98,7 +99,7 @@ def engines_that_run(open_engine):
     return check
 
 
-@pytest.mark.parametrize("family", FAMILIES["mlx"])
+@pytest.mark.parametrize("family", VARIED)
 def test_every_setting_that_transformers_knows_is_accounted_for(family):
     assert settings_of(family) - UNUSUAL.keys() - NOT_VARIED == set()
 
@@ -109,14 +110,15 @@ def test_an_unusual_setting_is_followed_or_refused(engines_that_run, tmp_path, f
     assert "torch" in engines_that_run(tmp_path)
 
 
-@pytest.mark.parametrize("family", FAMILIES["mlx"])
+@pytest.mark.parametrize("family", VARIED)
 def test_a_setting_that_is_left_out_has_transformers_default(engines_that_run, tmp_path, family):
     write_family(tmp_path, family)
     config = json.loads((tmp_path / "config.json").read_text())
     for name in ("rope_parameters", "query_pre_attn_scalar", "hidden_act", "hidden_activation"):
         config.pop(name, None)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
+    expected = [engine for engine in ("torch", "mlx") if family in FAMILIES[engine]]
+    assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))
 
 
 @pytest.mark.parametrize(
@@ -139,7 +141,8 @@ def test_a_config_that_was_edited_by_hand_is_read_as_transformers_reads_it(
 ):
     write_family(tmp_path, family)
     edit_config(tmp_path, edit)
-    assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
+    expected = [engine for engine in ("torch", "mlx") if family in FAMILIES[engine]]
+    assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))
 
 
 @pytest.mark.parametrize("engine", ["cpu", "llama"])
@@ -159,5 +162,6 @@ def test_an_output_layer_in_the_weights_wins_over_a_config_that_says_tied(
     weights = load_file(tmp_path / "model.safetensors")
     weights["lm_head.weight"] = torch.randn_like(weights["model.embed_tokens.weight"])
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    expected = {"torch", "mlx", *(["cpu", "llama"] if family == "llama" else [])}
+    engines = ("torch", "mlx", *(["cpu", "llama"] if family == "llama" else []))
+    expected = [engine for engine in engines if family in FAMILIES[engine]]
     assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))

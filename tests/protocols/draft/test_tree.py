@@ -17,11 +17,11 @@ def paths(tree):
 
 
 def grown(*blocks, committed=()):
-    tree = DraftTree()
+    tree = DraftTree(vocab_size=2**20)
     for token in committed:
         tree.commit(token)
     for block in blocks:
-        tree.merge(block, vocab_size=2**20)
+        tree.merge(block)
     return tree
 
 

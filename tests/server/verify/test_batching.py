@@ -9,6 +9,7 @@ from edgespec_protocols.wire.messages import ChatMessage, Commit, Finished, Refu
 from edgespec_server.verify.batch import Batch
 from tests.harness import (
     at_random,
+    chain,
     converse,
     make_verifier,
     plain_reply,
@@ -187,14 +188,35 @@ def test_a_failure_that_a_request_has_outlived_is_not_held_against_it(open_engin
         verifier.step()
         engine.forward, num_tokens = forward, len(user.transcript.tokens)
         assert "memory" in youngest.of(Refused)[0].message
-        while len(user.transcript.tokens) == num_tokens:
+        while len(user.transcript.tokens) < num_tokens + 20:
             assert verifier.step()
     drain(verifier)
     assert user.transcript.tokens == user.truth
 
 
+def test_a_request_whose_drafts_exhaust_memory_does_not_fail_all_others(open_engine, target_path):
+    engine = open_engine(target_path, cache_tokens=2000)
+    verifier, forward = make_verifier(engine), engine.forward
+    users = [User(engine, number) for number in range(4)]
+    glutton, transcript = submit(verifier, [ChatMessage("user", "x" * 60)], max_tokens=100)
+    for user in users:
+        user.join(verifier)
+
+    def short_of_memory(inputs):
+        if any(one.sampler is glutton.sampler and one.nodes for one in inputs):
+            raise MemoryError
+        return forward(inputs)
+
+    engine.forward = short_of_memory
+    while verifier.step():
+        if all(user.transcript.tokens for user in users):
+            glutton.receive(chain(len(transcript.tokens), [5, 6, 7]))
+    assert transcript.of(Refused)
+    assert [user.transcript.tokens == user.truth for user in users] == [True, True, True, False]
+
+
 @pytest.mark.parametrize("culprit", [0, 1, 2])
-@pytest.mark.parametrize("broken", ["merge_drafts", "offer"])
+@pytest.mark.parametrize("broken", ["merge", "by_survival"])
 def test_an_error_in_planning_fails_its_request_and_costs_no_cache(
     open_engine, target_path, culprit, broken
 ):
@@ -206,7 +228,8 @@ def test_an_error_in_planning_fails_its_request_and_costs_no_cache(
     while not all(user.transcript.tokens for user in users):
         verifier.step()
     num_idle_tokens, inputs = verifier.batch.cache.num_idle_tokens, spy_on(engine)
-    setattr(users[culprit].request, broken, raising(KeyError))
+    setattr(users[culprit].request.tree, broken, raising(KeyError))
+    users[culprit].draft()
     verifier.step()
     assert verifier.batch.cache.num_idle_tokens == num_idle_tokens > 100
     drain(verifier)

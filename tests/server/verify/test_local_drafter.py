@@ -103,3 +103,12 @@ def test_a_source_that_fails_is_dropped_and_the_reply_goes_on(verifier, stage, c
     transcript = converse(verifier, sources=[source], max_tokens=9)
     assert transcript.tokens == plain_reply(verifier.engine, max_tokens=9)
     assert [record.source for record in caplog.records] == ["Counting"]
+
+
+@pytest.mark.parametrize("token", [-1, 5000])
+def test_a_guess_beyond_the_vocabulary_fails_no_pass(verifier, token):
+    source = Counting(0)
+    source.propose = lambda _: source.tree.propose(source, source.tree.root, {token: 0.9})
+    transcript = converse(verifier, sources=[source], max_tokens=9)
+    assert transcript.tokens == plain_reply(verifier.engine, max_tokens=9)
+    assert transcript.num_drafted == 0

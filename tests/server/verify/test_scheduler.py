@@ -14,7 +14,7 @@ GENTLE = PassCost({size: 0.1 + 0.01 * size for size in (1, 50, 100)})
 
 def certain_chain(length):
     tree = DraftTree()
-    tree.merge(chain(0, [1] * length), vocab_size=2)
+    tree.merge(chain(0, [1] * length))
     return tree.by_survival()
 
 

@@ -49,7 +49,7 @@ def _forecast(recording: Recording, calibration: Calibration) -> Iterator[Foreca
     tree, depth = DraftTree(), 0
     for position, token in enumerate(recording.token_ids):
         for _, block in honest(recording, position):
-            tree.merge(block, vocab_size=2**32)
+            tree.merge(block)
         rest = recording.token_ids[position:]
         offer = list(islice(tree.by_survival(calibration.chances, len(rest)), _NUM_NODES))
         true_path = tree.root.follow(rest)

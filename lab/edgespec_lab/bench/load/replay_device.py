@@ -72,7 +72,7 @@ class ReplayDevice:
     def _draft(self, seconds: float, block: Block) -> None:
         """A block for a branch that is known to be dead would never have been drafted."""
         num_nodes = self._tree.num_nodes
-        self._tree.merge(block, vocab_size=2**32)
+        self._tree.merge(block)
         if self._tree.num_nodes > num_nodes:
             self._clock += seconds
             self._block = block

@@ -54,3 +54,15 @@ def test_an_import_is_found_out_if_it_is_missing_indirect_or_only_for_developmen
     code = "import json, numpy.linalg, no_such, pytest\ndef late():\n    from h11 import Data\n"
     (tmp_path / "module.py").write_text(code)
     assert find_undeclared([tmp_path], USERS_EXTRAS).keys() == {"no_such", "pytest", "h11"}
+
+
+def test_every_source_folder_is_a_package_since_import_linter_skips_the_others():
+    folders = {
+        folder
+        for package in SOURCES
+        for path in (ROOT / package).rglob("*.py")
+        for folder in path.parents
+        if folder.is_relative_to(ROOT / package)
+    }
+    assert len(folders) > len(SOURCES)
+    assert {folder for folder in folders if not (folder / "__init__.py").exists()} == set()

@@ -82,12 +82,12 @@ def prepare_target(
     progress: Progress,
     engine: EngineName | None,
 ) -> Model:
-    """As `prepare`, for a target that may have a DSpark drafter beside it."""
+    """As `prepare`, for a target that may have a DSpark head beside it."""
     if dspark is None:
         return prepare(model, dtype, progress, engine=engine)
     if engine not in (None, "torch"):
-        raise ModelError("A DSpark drafter runs on the torch engine only. Leave --engine out.")
-    require("torch", "A DSpark drafter")
+        raise ModelError("A DSpark head runs on the torch engine only. Leave --engine out.")
+    require("torch", "A DSpark head")
     check_folder(folder := locate(dspark, progress))
     return replace(prepare(model, dtype, progress, engine="torch"), dspark=str(folder))
 

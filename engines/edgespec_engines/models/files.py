@@ -24,7 +24,7 @@ class Model:
     """None for a GGUF file or an MLX model of the user's, which has its own."""
     fingerprint: str = ""
     dspark: str | None = None
-    """The folder of a DSpark drafter to run beside it."""
+    """The folder of a DSpark head to run beside it."""
 
 
 def no_progress(_label: str, _done: int, _total: int) -> None:

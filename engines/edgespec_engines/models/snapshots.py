@@ -59,7 +59,7 @@ def lacks_nothing(snapshot: Path) -> bool:
 
 
 def _is_dspark(snapshot: Path) -> bool:
-    """Such a drafter uses its target's tokenizer."""
+    """Such a head uses its target's tokenizer."""
     return "num_target_layers" in read_json(snapshot / "config.json")
 
 

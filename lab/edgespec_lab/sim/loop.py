@@ -108,6 +108,7 @@ class _Server:
     ) -> None:
         self.factory = factory
         self.transports: list[asyncio.Transport] = []
+        """Those that it has accepted, so that a test can cut them as a crash would."""
         self.sockets = [
             SimpleNamespace(family=socket.AF_INET, getsockname=lambda: ("virtual", port))
         ]

@@ -1,4 +1,4 @@
-"""Training a DSpark drafter."""
+"""Training a DSpark head."""
 
 from functools import partial
 from pathlib import Path
@@ -31,7 +31,7 @@ class Design(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """What the drafter makes of some anchors, each as `[anchors, block_size, ...]`."""
+    """What the head makes of some anchors, each as `[anchors, block_size, ...]`."""
 
     hidden: Tensor
     logits: Tensor

@@ -1,4 +1,4 @@
-"""A DSpark drafter on held-out answers: its temperatures, and its tokens per pass."""
+"""A DSpark head on held-out answers: its temperatures, and its tokens per pass."""
 
 from collections.abc import Iterator
 from itertools import islice

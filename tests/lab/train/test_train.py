@@ -57,7 +57,7 @@ def test_the_answers_are_plain_decoding_s(dspark, verifier):
         assert len(answer.features) == len(tokens) - 1
 
 
-def test_a_dspark_drafter_s_loss_falls_and_its_checkpoint_serves(dspark, target_folder, verifier):
+def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, target_folder, verifier):
     losses = torch.load(dspark / "training" / "checkpoint" / "state.pt")["losses"]
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
     chat, options = [ChatMessage("user", "Count to 41.")], {"temperature": 0, "max_tokens": 16}

@@ -134,7 +134,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     summary = "a time per token that no reply is slowed beyond for the sake of others"
     add("--token-latency MS", summary, between(1, 10**6))
     add("--retrieval", "also draft here, from each prompt and reply", action="store_true")
-    add("--dspark MODEL", "also draft here, with this drafter")
+    add("--dspark MODEL", "also draft here, with this DSpark head")
     summary = "the hub id of a draft model for clients, or none (default: by the vocabulary)"
     add("--recommend MODEL", summary)
     add("--host", "0.0.0.0 admits other machines", default="127.0.0.1")

@@ -23,7 +23,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     summary = "the results, from which an interrupted run resumes; a plot goes beside them"
     add("--output FILE", summary, Path, default=Path("edgespec-bench.json"))
     add("--json", "print the summary as JSON instead of a table", action="store_true")
-    add("--dspark MODEL", "a drafter beside the verifier, for edgespec and dspark-only")
+    add("--dspark MODEL", "a head beside the verifier, for edgespec and dspark-only")
     add_pair(parser)
 
 

@@ -4,10 +4,11 @@ import gc
 from collections.abc import Sequence
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
+from mlx.nn.layers.quantized import quantize
 from mlx_lm.utils import load_model
 
-import mlx.core as mx
 from edgespec_engines.backends.cpu.weights import Weights
 from edgespec_engines.backends.mlx import settings
 from edgespec_engines.backends.mlx.network import Network
@@ -20,7 +21,6 @@ from edgespec_engines.models.folder import read_json
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import Placement
-from mlx.nn.layers.quantized import quantize
 
 _BITS = {"q8": 8, "q4": 4}
 _GROUP_SIZE = 64

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import mlx.core as mx
+
 from edgespec_engines.backends.mlx.slots import Pass
 
 _GROWTH_SLOTS = 512

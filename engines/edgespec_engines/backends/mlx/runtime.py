@@ -2,9 +2,8 @@
 
 import threading
 
-from mlx_lm.utils import maybe_set_recommended_wired_limit
-
 import mlx.core as mx
+from mlx_lm.utils import maybe_set_recommended_wired_limit
 
 _ROWS_BETWEEN_SWEEPS = 256  # as mlx-lm has it
 

@@ -7,6 +7,8 @@ from importlib.util import find_spec
 from typing import Self
 
 import torch
+from torch import Tensor
+
 from edgespec_engines.backends.torch.dspark.head import DSparkHead, HeadOutput
 from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_engines.backends.torch.dspark.source import DSparkSource
@@ -22,7 +24,6 @@ from edgespec_engines.models.files import Model
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import Placement
-from torch import Tensor
 
 logger = logging.getLogger(__name__)
 

@@ -10,13 +10,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-
 import torch
+from torch import Tensor
+
 from edgespec_engines.backends.torch import fused_kernels as kernels
 from edgespec_engines.backends.torch.network import Layer, Network
 from edgespec_engines.interface import Capacity
 from edgespec_engines.kv.layout import HIDDEN, Layout
-from torch import Tensor
 
 _BUCKETS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192)
 _TILE_ROWS: int = kernels.TILE_ROWS.value

@@ -8,10 +8,11 @@ import ctypes
 import functools
 
 import torch
+from torch import Tensor
+
 from edgespec_engines.backends.cpu.kernel import Kernel
 from edgespec_engines.backends.cpu.matrix import Arena
 from edgespec_engines.models.catalog import Dtype
-from torch import Tensor
 
 
 class PackedLinear(torch.nn.Module):

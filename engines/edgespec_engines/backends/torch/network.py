@@ -5,11 +5,11 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-import transformers
-
 import torch
-from edgespec_protocols.errors import ModelError
+import transformers
 from torch import Tensor
+
+from edgespec_protocols.errors import ModelError
 
 _ATTENTION = "edgespec"
 
@@ -102,7 +102,7 @@ class Network:
 
         for index, number in enumerate(layer_ids):
             if not hasattr(body, "layers"):
-                raise ModelError("A DSpark drafter cannot read this model's layers. Leave it out.")
+                raise ModelError("A DSpark head cannot read this model's layers. Leave it out.")
             source = [*body.layers[:-1], body.norm, body.embed_tokens][number]
             source.register_forward_hook(partial(keep, index))
         return features.flatten(1)

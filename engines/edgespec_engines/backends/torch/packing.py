@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
+import torch
+from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-import torch
 from edgespec_engines.backends.cpu.kernel import Kernel
 from edgespec_engines.backends.torch.matmul import PackedLinear
 from edgespec_engines.models.catalog import Dtype
-from torch import Tensor, nn
 
 
 def pack_weights(model: Any, kernel: Kernel, dtype: Dtype) -> None:

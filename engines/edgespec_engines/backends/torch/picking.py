@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import ArrayLike
-
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
 from edgespec_engines.interface import Output, SequenceInput
 from edgespec_protocols.sampling import noise
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler
-from torch import Tensor
 
 
 class _DeviceOutput:

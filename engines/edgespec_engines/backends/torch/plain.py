@@ -1,12 +1,12 @@
 """A pass with torch's own attention, one call per sequence. It runs on any device."""
 
 import numpy as np
-
 import torch
-from edgespec_engines.backends.torch.network import Layer, Network
-from edgespec_engines.kv.layout import Layout, Segment
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
+
+from edgespec_engines.backends.torch.network import Layer, Network
+from edgespec_engines.kv.layout import Layout, Segment
 
 
 class PlainRunner:

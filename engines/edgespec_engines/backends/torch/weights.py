@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 
-import torch
 from edgespec_engines.backends.cpu.kernel import load_kernel
 from edgespec_engines.backends.torch.dspark.checkpoint import read_checkpoint
 from edgespec_engines.backends.torch.dspark.model import DSpark

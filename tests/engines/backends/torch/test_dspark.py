@@ -225,7 +225,7 @@ def test_in_the_original_dflash_layout_the_anchor_guesses_nothing(
         ({"target_layer_ids": [0, 1, 9]}, "reads the layers"),
         ({"markov_head_type": "gated"}, "vanilla"),
         ({"markov_rank": 4}, "confidence_head.proj.weight is missing, unknown or of another"),
-        ({"block_size": None}, "not a DSpark or DFlash drafter"),
+        ({"block_size": None}, "not a DSpark or DFlash head"),
         ({"edgespec_format_version": 2}, "later edgespec"),
     ],
 )

@@ -1,16 +1,16 @@
-"""Reading a drafter's folder, if it was made for this target."""
+"""Reading a head's folder, if it was made for this target."""
 
 from pathlib import Path
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
+from torch import Tensor
 
-import torch
 from edgespec_engines.backends.torch.dspark.config import Config
 from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_engines.backends.torch.network import Network
 from edgespec_protocols.errors import ModelError
-from torch import Tensor
 
 _NUM_COMPARED_ROWS = 512
 _MIN_LIKENESS = 0.9  # which a quantised or lightly tuned target still has
@@ -23,10 +23,10 @@ def read_checkpoint(folder: Path, target: Network, dtype: torch.dtype) -> DSpark
         for path in folder.glob("model*.safetensors"):
             tensors |= load_file(path)
     except (OSError, SafetensorError) as error:
-        raise ModelError(f"Cannot read the drafter in {folder}: {error}. Fetch it again.") from None
+        raise ModelError(f"Cannot read the head in {folder}: {error}. Fetch it again.") from None
     if reason := _why_not_for(target, config) or _why_head_differs(target, tensors):
         raise ModelError(
-            f"The drafter in {folder} is for another target: {reason}. "
+            f"The DSpark head in {folder} is for another target: {reason}. "
             "Serve the model that it was trained for, or train one with `edgespec train dspark`."
         )
     model = DSpark(config)
@@ -36,7 +36,7 @@ def read_checkpoint(folder: Path, target: Network, dtype: torch.dtype) -> DSpark
         tensors.pop(name, None)
     if odd := wanted.items() ^ {name: one.shape for name, one in tensors.items()}.items():
         raise ModelError(
-            f"The drafter in {folder} does not fit its config.json: {min(odd)[0]} is missing, "
+            f"The head in {folder} does not fit its config.json: {min(odd)[0]} is missing, "
             "unknown or of another shape. Use a DSpark or DFlash checkpoint."
         )
     cast = {

@@ -1,4 +1,4 @@
-"""A drafter's config.json: a Qwen3 backbone's, with some more keys."""
+"""A head's config.json: a Qwen3 backbone's, with some more keys."""
 
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -45,7 +45,7 @@ class Config(msgspec.Struct, kw_only=True):
         if "edgespec_format_version" not in values:  # others use this key, for other tensors
             values.pop("draft_vocab_size", None)
         if values.get("edgespec_format_version", FORMAT_VERSION) != FORMAT_VERSION:
-            raise ModelError(f"The drafter in {folder} is from a later edgespec. Upgrade it.")
+            raise ModelError(f"The DSpark head in {folder} is from a later edgespec. Upgrade it.")
         try:
             config = msgspec.convert(values | {"backbone": None}, cls)
             own = cls.__struct_fields__
@@ -54,7 +54,7 @@ class Config(msgspec.Struct, kw_only=True):
             )
         except Exception as error:  # transformers checks a config in many ways
             raise ModelError(
-                f"{folder} is not a DSpark or DFlash drafter: {error}. Check its config.json."
+                f"{folder} is not a DSpark or DFlash head: {error}. Check its config.json."
             ) from None
         if (
             values.get("model_type") != "qwen3"
@@ -62,7 +62,7 @@ class Config(msgspec.Struct, kw_only=True):
             or set(config.backbone.layer_types) != {"full_attention"}
         ):
             raise ModelError(
-                f"The drafter in {folder} is of a kind that edgespec cannot run. It needs Qwen3 "
+                f"The head in {folder} is of a kind that edgespec cannot run. It needs Qwen3 "
                 "layers with full attention, and a vanilla Markov head or none."
             )
         return config

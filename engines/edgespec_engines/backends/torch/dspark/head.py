@@ -5,14 +5,14 @@ sequences, so they are kept, cut and forked with them.
 """
 
 import numpy as np
-
 import torch
+from torch import Tensor
+
 from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_engines.backends.torch.network import Network, TensorStage
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import KVSequence
 from edgespec_protocols.sampling.sampler import Logits
-from torch import Tensor
 
 
 class HeadOutput:

@@ -1,14 +1,14 @@
-"""The drafter's network. Its tensors have the names of the released checkpoints."""
+"""The head's network. Its tensors have the names of the released checkpoints."""
 
 from typing import Any
 
-from transformers.models.qwen3 import modeling_qwen3 as qwen3
-
 import torch
-from edgespec_engines.backends.torch.dspark.config import Config
-from edgespec_engines.backends.torch.network import register_attention
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
+
+from edgespec_engines.backends.torch.dspark.config import Config
+from edgespec_engines.backends.torch.network import register_attention
 
 
 class DSpark(nn.Module):

@@ -1,0 +1,1 @@
+"""One implementation of `Engine` in each folder."""

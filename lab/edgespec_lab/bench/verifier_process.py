@@ -73,6 +73,8 @@ def _main(pipe: Connection, model: Model, threads: int) -> None:
 async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
     tokenizer, serving = verifier.engine.tokenizer, AsyncExitStack()
     port = (await serving.enter_async_context(listen(verifier, "127.0.0.1", 0))).port
+    headless = SwitchableVerifier(verifier.engine, verifier.cost, VerifierSettings(uses_head=False))
+    verifiers = {True: verifier, False: headless}  # each lasts, so the head's credit does too
     with suppress(EOFError, OSError):
         pipe.send((port, (len(tokenizer.pieces), tokenizer.end_tokens, tuple(tokenizer.pieces))))
         while True:
@@ -80,8 +82,7 @@ async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
             if verifier.engine.head_source and uses_head != verifier.settings.uses_head:
                 await serving.aclose()
                 verifier.forget()
-                settings = VerifierSettings(uses_head=uses_head)
-                verifier = SwitchableVerifier(verifier.engine, verifier.cost, settings)
+                verifier = verifiers[uses_head]
                 await serving.enter_async_context(listen(verifier, "127.0.0.1", port))
             verifier.waits = waits
             verifier.calibration = Calibration()  # earlier trials showed it this very reply

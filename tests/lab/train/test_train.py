@@ -82,7 +82,7 @@ def test_with_any_device_drafts_beside_it_the_reply_is_exact(
         assert (transcript.tokens, transcript.num_drafted > 0) == (truth, True)
 
 
-def test_a_broken_drafter_is_left_out_and_fails_no_reply(
+def test_a_broken_head_is_left_out_and_fails_no_reply(
     dspark, target_folder, open_engine, caplog
 ):
     verifier = make_verifier(open_engine(beside(target_folder, dspark)))
@@ -154,3 +154,16 @@ def test_sequential_scaling_finds_each_depth_s_temperature():
     survived = torch.bernoulli(truth.sigmoid()).cumprod(1)
     found = scale_sequentially(truth * temperatures, survived, torch.ones_like(truth, dtype=bool))
     assert found == pytest.approx(temperatures.tolist(), rel=0.15)
+
+
+def test_the_benchmark_turns_the_head_on_and_off_between_runs(
+    dspark, target_folder, draft_path, tmp_path
+):
+    (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Count to 41."}\n' * 2)
+    models = f"--model {target_folder} --dtype f32 --dspark {dspark} --draft {draft_path}"
+    runs = f"--prompts {prompts} --max-tokens 16 --link 1 --modes dspark-only"
+    assert main(f"bench {models} {runs} --output {tmp_path / 'bench.json'}".split()) == 0
+    plain, drafted, _, plain_again = json.loads((tmp_path / "bench.json").read_text())["runs"]
+    assert plain["token_ids"] == drafted["token_ids"] == plain_again["token_ids"]
+    assert plain["stats"]["drafted_tokens"] == plain_again["stats"]["drafted_tokens"] == 0
+    assert drafted["stats"]["drafted_tokens"] > 0

@@ -82,9 +82,7 @@ def test_with_any_device_drafts_beside_it_the_reply_is_exact(
         assert (transcript.tokens, transcript.num_drafted > 0) == (truth, True)
 
 
-def test_a_broken_head_is_left_out_and_fails_no_reply(
-    dspark, target_folder, open_engine, caplog
-):
+def test_a_broken_head_is_left_out_and_fails_no_reply(dspark, target_folder, open_engine, caplog):
     verifier = make_verifier(open_engine(beside(target_folder, dspark)))
     verifier.engine._head._model.norm.weight.data = torch.full((64,), torch.nan)
     assert converse(verifier, max_tokens=9).tokens == plain_reply(verifier.engine, max_tokens=9)

@@ -12,15 +12,12 @@ from edgespec_tui.arguments import CONFIGURED_COMMANDS, build_parser
 from edgespec_tui.config import configure
 from tests.edgespec.tools.test_tool_loop import calling
 from tests.harness import converse, plain_reply, script
+from tests.test_dependencies import SOURCES
 
 ROOT = Path(__file__).parents[1]
 FILES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = "\n".join(page.read_text() for page in FILES)
-SOURCES = [
-    path
-    for package in ("protocols", "engines", "edgespec", "server", "lab", "tui")
-    for path in (ROOT / package).rglob("*")
-]
+SOURCE_PATHS = [path for package in SOURCES for path in (ROOT / package).rglob("*")]
 
 
 def blocks(language):
@@ -88,7 +85,7 @@ def test_links_lead_to_pages_and_headings_that_exist():
 
 
 def test_the_source_files_that_are_named_exist():
-    paths = [path.as_posix() for path in [*SOURCES, *(ROOT / "tests").rglob("*")]]
+    paths = [path.as_posix() for path in [*SOURCE_PATHS, *(ROOT / "tests").rglob("*")]]
     names = set(re.findall(r"`([\w/]+\.(?:py|h))`", PAGES))
     assert len(names) > 50
     assert {name for name in names if not any(path.endswith(f"/{name}") for path in paths)} == set()
@@ -97,7 +94,7 @@ def test_the_source_files_that_are_named_exist():
 def test_every_class_says_what_it_is_for():
     classes = [
         (path.name, node)
-        for path in SOURCES
+        for path in SOURCE_PATHS
         if path.suffix == ".py"
         for node in ast.walk(ast.parse(path.read_bytes()))
         if isinstance(node, ast.ClassDef)

@@ -110,15 +110,14 @@ def test_an_unusual_setting_is_followed_or_refused(engines_that_run, tmp_path, f
     assert "torch" in engines_that_run(tmp_path)
 
 
-@pytest.mark.parametrize("family", VARIED)
+@pytest.mark.parametrize("family", FAMILIES["mlx"])
 def test_a_setting_that_is_left_out_has_transformers_default(engines_that_run, tmp_path, family):
     write_family(tmp_path, family)
     config = json.loads((tmp_path / "config.json").read_text())
     for name in ("rope_parameters", "query_pre_attn_scalar", "hidden_act", "hidden_activation"):
         config.pop(name, None)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    expected = [engine for engine in ("torch", "mlx") if family in FAMILIES[engine]]
-    assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))
+    assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
 
 
 @pytest.mark.parametrize(
@@ -141,8 +140,7 @@ def test_a_config_that_was_edited_by_hand_is_read_as_transformers_reads_it(
 ):
     write_family(tmp_path, family)
     edit_config(tmp_path, edit)
-    expected = [engine for engine in ("torch", "mlx") if family in FAMILIES[engine]]
-    assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))
+    assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
 
 
 @pytest.mark.parametrize("engine", ["cpu", "llama"])
@@ -162,6 +160,5 @@ def test_an_output_layer_in_the_weights_wins_over_a_config_that_says_tied(
     weights = load_file(tmp_path / "model.safetensors")
     weights["lm_head.weight"] = torch.randn_like(weights["model.embed_tokens.weight"])
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
-    engines = ("torch", "mlx", *(["cpu", "llama"] if family == "llama" else []))
-    expected = [engine for engine in engines if family in FAMILIES[engine]]
+    expected = {"torch", "mlx", *(["cpu", "llama"] if family == "llama" else [])}
     assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))

@@ -54,7 +54,9 @@ def main(args: Namespace) -> None:
     else:
         _print_table(args.link, panels, traces)
     if args.plot:
-        save_plot(args.plot, "--plot", "edgespec_lab.sim.plot", args.link, panels)
+        from edgespec_lab.sim.plot import plot
+
+        save_plot(plot(args.link, panels), args.plot, "--plot")
     return None
 
 

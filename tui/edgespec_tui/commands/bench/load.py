@@ -18,7 +18,7 @@ from edgespec_lab.bench.load.summary import Comparison, Row, summarize
 from edgespec_lab.bench.records import BenchSettings, open_results, save
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import MAX_NODES
-from edgespec_tui.output.plotting import save_plot_beside
+from edgespec_tui.output.plotting import can_plot, save_plot_beside
 from edgespec_tui.output.progress import show_progress
 from edgespec_tui.output.terminal import say
 
@@ -35,7 +35,10 @@ def main(
         print(msgspec.json.format(msgspec.json.encode(summary)).decode())
     else:
         _print_report(rows, comparisons, errors)
-    save_plot_beside(args.output, "edgespec_lab.bench.load.plot", rows, settings.target)
+    if can_plot():
+        from edgespec_lab.bench.load.plot import plot
+
+        save_plot_beside(plot(rows, settings.target), args.output)
 
 
 def _complete(

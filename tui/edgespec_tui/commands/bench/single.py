@@ -16,7 +16,7 @@ from edgespec_lab.bench.records import BenchSettings, Results, open_results, sav
 from edgespec_lab.bench.runner import Bench, Rivals
 from edgespec_lab.bench.summary import Row, summarize
 from edgespec_lab.link.shape import label
-from edgespec_tui.output.plotting import save_plot_beside
+from edgespec_tui.output.plotting import can_plot, save_plot_beside
 from edgespec_tui.output.progress import show_progress
 from edgespec_tui.output.terminal import say
 
@@ -42,9 +42,10 @@ def main(
                 save(args.output, results)
 
     rows = summarize(results)
-    if len({row.link for row in rows}) > 1:
-        title = f"{settings.target}, with {settings.draft}"
-        save_plot_beside(args.output, "edgespec_lab.bench.plot", rows, title)
+    if len({row.link for row in rows}) > 1 and can_plot():
+        from edgespec_lab.bench.plot import plot
+
+        save_plot_beside(plot(rows, f"{settings.target}, with {settings.draft}"), args.output)
     if args.json:
         print(json.dumps([dataclasses.asdict(row) for row in rows], indent=2))
     else:

@@ -73,13 +73,15 @@ def _main(pipe: Connection, model: Model, threads: int) -> None:
 async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
     tokenizer, serving = verifier.engine.tokenizer, AsyncExitStack()
     port = (await serving.enter_async_context(listen(verifier, "127.0.0.1", 0))).port
-    headless = SwitchableVerifier(verifier.engine, verifier.cost, VerifierSettings(uses_head=False))
-    verifiers = {True: verifier, False: headless}  # each lasts, so the head's credit does too
+    verifiers = {True: verifier, False: verifier}  # each lasts, so the head's credit does too
+    if verifier.engine.head_source:
+        settings = VerifierSettings(uses_head=False)
+        verifiers[False] = SwitchableVerifier(verifier.engine, verifier.cost, settings)
     with suppress(EOFError, OSError):
         pipe.send((port, (len(tokenizer.pieces), tokenizer.end_tokens, tuple(tokenizer.pieces))))
         while True:
             chat, waits, is_cold, uses_head = await asyncio.to_thread(pipe.recv)
-            if verifier.engine.head_source and uses_head != verifier.settings.uses_head:
+            if verifiers[uses_head] is not verifier:
                 await serving.aclose()
                 verifier.forget()
                 verifier = verifiers[uses_head]

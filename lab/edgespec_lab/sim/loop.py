@@ -81,6 +81,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
         server.transports.append(transport)
         return await super().create_connection(factory, sock=ours)
 
+    def kill(self, port: int) -> None:
+        """Close a server's sockets without a word, as the system does when its process dies."""
+        server = self._servers.pop(port)
+        server.close()
+        for transport in server.transports:
+            transport.abort()
+
 
 def run_virtually(main: Callable[[VirtualLoop], Coroutine[Any, Any, T]]) -> T:
     loop = VirtualLoop()
@@ -108,7 +115,6 @@ class _Server:
     ) -> None:
         self.factory = factory
         self.transports: list[asyncio.Transport] = []
-        """Those that it has accepted, so that a test can cut them as a crash would."""
         self.sockets = [
             SimpleNamespace(family=socket.AF_INET, getsockname=lambda: ("virtual", port))
         ]

@@ -62,6 +62,10 @@ class World:
     async def stop_daemon(self) -> None:
         await self._daemon.aclose()
 
+    async def kill_daemon(self) -> None:
+        self._loop.kill(self._port)
+        await self.stop_daemon()
+
     def connect(
         self, seed: int = 0, *, drafts: bool = True
     ) -> AbstractAsyncContextManager[Session]:

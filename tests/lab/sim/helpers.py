@@ -85,12 +85,3 @@ def truth(traces, number=0):
 
 def now():
     return asyncio.get_running_loop().time()
-
-
-async def kill_daemon(world):
-    """Close its sockets without a word, as the system does when its process dies."""
-    server = asyncio.get_running_loop()._servers.pop(world._port)
-    server.close()
-    for transport in server.transports:
-        transport.abort()
-    await world.stop_daemon()

@@ -22,7 +22,6 @@ from tests.lab.sim.helpers import (
     cpu,
     good,
     gpu,
-    kill_daemon,
     make_traces,
     now,
     play,
@@ -58,7 +57,7 @@ def disturbed_run(seed):
 
     async def restart(world):
         await asyncio.sleep(rng.uniform(0, 2))
-        await rng.choice([kill_daemon, type(world).stop_daemon])(world)
+        await rng.choice([world.kill_daemon, world.stop_daemon])()
         await asyncio.sleep(rng.expovariate(1))
         await world.start_daemon()
 
@@ -133,7 +132,7 @@ def test_drafting_goes_on_after_a_restart():
         async with world.connect() as session:
             listener = Listener(session)
             await asyncio.sleep(1)
-            await kill_daemon(world)
+            await world.kill_daemon()
             accepted = listener.reply.stats.accepted_tokens
             await asyncio.sleep(60)
             await world.start_daemon()
@@ -149,7 +148,7 @@ def test_another_model_is_reported_and_not_continued():
         async with world.connect() as session:
             listener = Listener(session)
             await asyncio.sleep(1)
-            await kill_daemon(world)
+            await world.kill_daemon()
             await world.start_daemon(fingerprint="other")
             assert "now serves another model" in str(await listener.end)
             assert truth(LONG)[: len(listener.reply.token_ids)] == listener.reply.token_ids != []
@@ -167,7 +166,7 @@ def test_the_client_backs_off_and_gives_up_in_the_end():
         async with world.connect() as session:
             listener = Listener(session)
             await asyncio.sleep(1)
-            await kill_daemon(world)
+            await world.kill_daemon()
             attempts = []
             session._address = Address(session._address.url, check=lambda: attempts.append(now()))
             error = await listener.end

@@ -99,7 +99,8 @@ def check_text(text: object) -> str:
     return text
 
 
-def parse_options(values: Mapping[str, Any]) -> Options:
+def parse_options(values: Mapping[str, Any], recommended: Mapping[str, float]) -> Options:
+    """`recommended` are the model's own, which apply where `values` has none."""
     given = {name: value for name, value in values.items() if value is not None}
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
@@ -107,7 +108,7 @@ def parse_options(values: Mapping[str, Any]) -> Options:
         given["json_schema"] = _to_json(given["json_schema"], "json_schema")
     if isinstance(given.get("tools"), list | tuple):
         given["tools"] = [_to_json(_unwrap(tool), "tools") for tool in given["tools"]]
-    return Options.parse({"seed": secrets.randbits(32), **given})
+    return Options.parse({"seed": secrets.randbits(32), **recommended, **given})
 
 
 def check_timeout(timeout: object) -> float | None:

@@ -21,6 +21,7 @@ from edgespec._tools.toolbox import Toolbox
 from edgespec_engines.models.catalog import AUTO, Dtype, EngineName
 from edgespec_engines.models.files import Progress, no_progress
 from edgespec_protocols.errors import LinkError, RequestError
+from edgespec_protocols.sampling.options import usable_defaults
 
 if TYPE_CHECKING:
     from edgespec._api.typed_output import TypedOutput
@@ -98,6 +99,11 @@ class _BaseClient:
         return str(placement) if placement else None
 
     @property
+    def model_options(self) -> dict[str, float]:
+        """The sampling options that the model's makers recommend. They apply unless you set them."""
+        return usable_defaults(self._device.session.target.sampling or {})
+
+    @property
     def context_length(self) -> int:
         """The tokens that a prompt and its reply may have together."""
         return self._device.session.target.context_length
@@ -119,7 +125,9 @@ class _BaseClient:
 
     def _start(self, kind: type[S], prompt: Prompt, options: ReplyOptions) -> S:
         timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
-        return kind(self._device, prompt, arguments.parse_options(options), timeout_s)
+        return kind(
+            self._device, prompt, arguments.parse_options(options, self.model_options), timeout_s
+        )
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         return self._start(AsyncStream, arguments.parse_chat(chat), options)

@@ -94,7 +94,7 @@ class ToolRunner:
 
     def fill(self, tools: Collection[Tool], early: Collection[str]) -> None:
         self.specs = [msgspec.to_builtins(tool.spec) for tool in tools]
-        parse_options({"tools": self.specs})
+        parse_options({"tools": self.specs}, {})
         self.tools, self.early = {tool.spec.name: tool for tool in tools}, frozenset(early)
         if unknown := [name for name in early if name not in self.tools]:
             known = ", ".join(self.tools) or "none"

@@ -5,7 +5,7 @@ hanging below its end. Nodes are those of a `DraftTree` whose root stands for th
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Protocol, Self
@@ -31,6 +31,8 @@ class Capacity:
     """Draft nodes of all sequences together."""
     max_batch: int
     """Tokens and nodes in one pass."""
+    has_branches: bool = True
+    """False if the nodes of a sequence must form a single chain. Only an engine says so."""
 
     def within(self, model_limit: int) -> Self:
         """Return this capacity with the context cut to what the model and the cache allow."""
@@ -116,6 +118,8 @@ class Tokenizer(Protocol):
     """The `vocabulary_digest` of the pieces."""
     end_tokens: frozenset[int]
     template: ChatTemplate
+    sampling: Mapping[str, float]
+    """The options that the model's makers recommend."""
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         """Return the ids of raw text. `with_start` adds the start token, if the model has one."""

@@ -12,12 +12,13 @@ from edgespec_engines.backends.llama import UnconvertibleError
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.machine.installed import require
 from edgespec_engines.models import hub
-from edgespec_engines.models.architecture import Config
 from edgespec_engines.models.catalog import Dtype, EngineName
+from edgespec_engines.models.config import quantisation
+from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.engine_choice import check_named, choose_engine, rank_engines
 from edgespec_engines.models.files import Model, Progress, no_progress, parts_of
 from edgespec_engines.models.fingerprint import fingerprint
-from edgespec_engines.models.folder import check_folder, read_json
+from edgespec_engines.models.folder import check_folder, read_config
 from edgespec_engines.models.names import find_local
 from edgespec_protocols.errors import ModelError
 
@@ -56,15 +57,16 @@ def prepare(
     ranked = [engine] if engine else rank_engines(dtype, is_draft=is_draft)
 
     def choose(config: Config) -> EngineName:
+        if "quantization" in config or quantisation.method(config):
+            _check_bits(name, config, dtype)
         is_for_mlx = "quantization" in config and not engine  # even where MLX is slow
         return choose_engine(name, config, ["mlx"] if is_for_mlx else ranked, progress)
 
     check_folder(folder := locate(model, progress, choose))
-    config = read_json(folder / "config.json")
+    config = read_config(folder)
     while True:
         chosen = choose(config)
-        if "quantization" in config:
-            _check_bits(name, config, dtype)
+        if "quantization" in config or quantisation.method(config):
             return Model(chosen, folder, name, fingerprint=fingerprint(folder, ""))
         usual: Dtype = "q8" if is_draft and chosen != "torch" else "bf16"
         try:
@@ -143,7 +145,7 @@ def _run_on(engine: EngineName, folder: Path, name: str, dtype: Dtype, progress:
 
 
 def _check_bits(name: str, config: Config, dtype: Dtype | None) -> None:
-    if dtype and dtype != f"q{config['quantization'].get('bits')}":
+    if dtype and dtype != f"q{config.get('quantization', {}).get('bits')}":
         raise ModelError(f"{name} is quantised already, and not to {dtype}. Leave the dtype out.")
 
 

@@ -1,20 +1,22 @@
 """Each family on each engine, against transformers, and each engine drafting for each other."""
 
+import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare
-from edgespec_engines.models.traits import FAMILIES
+from edgespec_engines.models.config.families import FAMILIES
+from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.wire.messages import Started
+from edgespec_protocols.wire.messages import ChatMessage, Started
 from tests import tiny
-from tests.engines.families import write_family
+from tests.engines.families import logits_of, write_family
 from tests.engines.ggufs import write_gguf
+from tests.engines.test_engine import grow, tokens_of
 from tests.harness import (
     always_wrong,
     at_random,
@@ -22,48 +24,100 @@ from tests.harness import (
     make_drafter,
     make_verifier,
     plain_reply,
+    submit,
 )
 
 ENGINES = ["cpu", "llama", "torch", "mlx"]
 # As these families are released: with no window, which llama.cpp does not apply to them.
 UNWINDOWED = {"use_sliding_window": False, "layer_types": ["full_attention"] * 2}
+AS_GGUF = {
+    "qwen3_5_text": {
+        "linear_num_key_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+    "lfm2": {"conv_bias": False},
+}
 CASES = [
     *((family, engine, {}) for engine in ("cpu", "torch", "mlx") for family in FAMILIES[engine]),
     ("llama", "cpu", {"attention_bias": True, "mlp_bias": True, "hidden_size": 72}),
     ("qwen2", "cpu", {"tie_word_embeddings": True}),
+    ("qwen3_5_text", "cpu", {"linear_value_head_dim": 72, "attention_bias": True}),
     ("gemma3_text", "mlx", {"hidden_size": 72}),  # whose root bf16 cannot hold
-    (
-        "qwen2",
-        "mlx",
-        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}},
-    ),
     *((family, "llama", {}) for family in ("llama", "gemma2", "gemma3_text")),
     *((family, "llama", UNWINDOWED) for family in ("qwen2", "qwen3")),
+    *((family, "llama", changes) for family, changes in AS_GGUF.items()),
     ("mistral", "llama", {"sliding_window": None}),
 ]
 
 
-@pytest.mark.parametrize(("family", "engine", "changes"), CASES)
-def test_a_family_decodes_as_in_transformers_far_past_its_window(
+def write_for(folder, family, engine, **changes):
+    """Returns the library's model, and the same prepared for an engine."""
+    reference = write_family(folder, family, **changes)
+    is_gguf = engine == "llama" and family not in FAMILIES["llama"]
+    return reference, prepare(str(write_gguf(folder) if is_gguf else folder), "f32", engine=engine)
+
+
+def grow_for(engine, tree, count, rng):
+    if engine.capacity.has_branches:
+        return grow(tree, count, rng)
+    nodes = [[tree.root, *tree.root.descendants()][-1]]
+    for _ in range(count):
+        nodes.append(tree.add(nodes[-1], rng.randrange(tiny.VOCAB_SIZE), 1))
+    return nodes[1:]
+
+
+def assert_trees_score_as_their_paths(engine, reference, tolerance=1e-3):
+    """Two sequences longer than any window, each with a tree, of which a part is accepted."""
+    rng, trunks = random.Random(0), [[], []]
+    for lengths in ([13, 18], [1, 1]):
+        inputs = [
+            SequenceInput(
+                n, rng.choices(range(200), k=length), grow_for(engine, DraftTree(), 6, rng)
+            )
+            for n, length in enumerate(lengths)
+        ]
+        for trunk, one, output in zip(trunks, inputs, engine.forward(inputs), strict=True):
+            trunk += one.tokens
+            for leaf in (node for node in one.nodes if not node.children):
+                rows = [0, *(1 + one.nodes.index(node) for node in leaf.path())]
+                expected = logits_of(reference, trunk + tokens_of(leaf))[-len(rows) :]
+                np.testing.assert_allclose(output.logits[rows], expected, atol=tolerance)
+            engine.keep(one.sequence, one.nodes[3].path())
+            trunk += tokens_of(one.nodes[3])
+            assert engine.rewind(one.sequence, len(trunk)) == len(trunk)
+    for sequence in (0, 1):
+        engine.rewind(sequence, 0)
+
+
+@pytest.mark.parametrize(("family", "engine", "changes"), CASES, ids=str)
+def test_a_family_is_exact_past_its_window_after_preemption_and_in_company(
     open_engine, tmp_path, family, engine, changes
 ):
-    reference = write_family(tmp_path, family, **changes)
-    is_gguf = engine == "llama" and family not in ("llama", "mistral")
-    model = prepare(str(write_gguf(tmp_path) if is_gguf else tmp_path), "f32", engine=engine)
-    engine, options = open_engine(model), {"temperature": 0, "max_tokens": 30}
-    truth, verifier = plain_reply(engine, **options), make_verifier(engine)
-    for drafter in (always_wrong, at_random):  # the second rewinds the first's cache
-        transcript = converse(verifier, drafter(truth), **options)
-        assert transcript.tokens == truth
-        assert transcript.num_drafted > 30
-
-    ids = [*transcript.of(Started)[0].prompt_ids, *truth[:-1]]
-    expected = reference(torch.tensor([ids])).logits[0].detach()
-    assert expected[-30:].argmax(-1).tolist() == truth
+    reference, model = write_for(tmp_path, family, engine, **changes)
     # llama.cpp takes Gemma's GELU from a table of 16-bit floats.
-    tolerance = 2e-2 if is_gguf and "gemma" in family else 1e-3
-    (output,) = engine.forward([SequenceInput(50, ids)])
-    np.testing.assert_allclose(output.logits[0], expected[-1], atol=tolerance)
+    tolerance = 2e-2 if engine == "llama" and "gemma" in family else 1e-3
+    engine, options = open_engine(model), {"temperature": 0, "max_tokens": 20}
+    assert_trees_score_as_their_paths(engine, reference, tolerance)
+
+    verifier = make_verifier(engine)
+    plain = converse(verifier, **options)
+    truth, prompt_ids = plain.tokens, plain.of(Started)[0].prompt_ids
+    assert logits_of(reference, [*prompt_ids, *truth[:-1]])[-20:].argmax(-1).tolist() == truth
+    assert converse(verifier, always_wrong(truth), **options).tokens == truth
+
+    submit(verifier, [ChatMessage("user", "Hi")], max_tokens=10)
+    (request, transcript), drafter = submit(verifier, **options), at_random(truth)
+    while verifier.step():
+        if not request.finish_reason and request.tree.committed:
+            request.receive(drafter._draft(request.tree.committed))
+            if len(request.tree.committed) > 4 * (1 + verifier.batch.num_preemptions):
+                verifier.batch.preempt(request)
+                if verifier.batch.num_preemptions == 2:  # as when another needs its room
+                    verifier.forget()
+    assert transcript.tokens == truth
+    assert verifier.batch.num_preemptions >= 2
+    assert transcript.num_drafted > transcript.num_accepted > 0
 
 
 @pytest.mark.parametrize("draft_engine", ENGINES)
@@ -86,22 +140,6 @@ def test_an_engine_may_change_threads_between_passes(open_engine, target_model):
         with ThreadPoolExecutor(1) as thread:
             (output,) = thread.submit(engine.forward, [SequenceInput(1, [token])]).result()
     np.testing.assert_allclose(output.logits, whole.logits, atol=2e-4)
-
-
-@pytest.mark.parametrize(
-    ("engine", "message"),
-    [("llama", "recurrent layers"), *((one, "is 'mamba'") for one in ("cpu", "torch", "mlx"))],
-)
-def test_a_recurrent_model_is_refused_with_the_reason(open_engine, tmp_path, engine, message):
-    sizes = {"vocab_size": tiny.VOCAB_SIZE, "hidden_size": 32, "num_hidden_layers": 1}
-    AutoModelForCausalLM.from_config(AutoConfig.for_model("mamba", **sizes)).save_pretrained(
-        tmp_path
-    )
-    tiny.write_tokenizer(tmp_path)
-    with pytest.raises(ModelError, match=message):
-        open_engine(
-            prepare(str(write_gguf(tmp_path) if engine == "llama" else tmp_path), engine=engine)
-        )
 
 
 def test_a_split_gguf_file_loads_from_any_part_if_all_are_there(open_engine, tmp_path):

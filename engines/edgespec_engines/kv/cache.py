@@ -6,14 +6,15 @@ from contextlib import suppress
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import NO_MEMORY, KVSequence, Stage
+from edgespec_engines.states.cache import StateCache
 from edgespec_protocols.draft.tree import Node
 
 
 class KVCache:
     """The base of such an engine. It supplies all of `Engine` that runs no model."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
-        self._stages = stages
+    def __init__(self, stages: Sequence[Stage], states: StateCache) -> None:
+        self._stages, self.states = stages, states
         self.sequences: dict[int, KVSequence] = {}
 
     def extend(self, inputs: Sequence[SequenceInput]) -> Layout:
@@ -22,13 +23,16 @@ class KVCache:
             if seq_input.sequence not in self.sequences:
                 self.sequences[seq_input.sequence] = KVSequence(self._stages)
             self.sequences[seq_input.sequence].extend(seq_input)
-        return Layout(inputs, [self.sequences[seq_input.sequence] for seq_input in inputs])
+        sequences = [self.sequences[seq_input.sequence] for seq_input in inputs]
+        return Layout(inputs, sequences, self.states.extend(inputs))
 
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
         if path:
             self.sequences[sequence].keep(path)
+            self.states.keep(sequence, path)
 
     def rewind(self, sequence: int, length: int) -> int:
+        length = self.states.rewind(sequence, length)
         if length == 0:
             self.sequences.pop(sequence, None)
         else:
@@ -37,7 +41,11 @@ class KVCache:
 
     def fork(self, source: int, target: int, length: int) -> int:
         with suppress(*NO_MEMORY):
-            if length:
+            if length := self.states.fork(source, target, length):
                 self.sequences[target] = self.sequences[source].fork_trunk(length)
             return length
-        return 0
+        return self.rewind(target, 0)
+
+    def clear(self) -> None:
+        self.sequences.clear()
+        self.states.sequences.clear()

@@ -12,6 +12,7 @@ import numpy as np
 
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.kv.sequence import KVSequence
+from edgespec_engines.states.walk import Walk
 
 HIDDEN = 2**30
 
@@ -26,8 +27,12 @@ class Segment(NamedTuple):
 class Layout:
     """The tokens, positions and segments of one pass, for any backend to run."""
 
-    def __init__(self, inputs: Sequence[SequenceInput], sequences: Sequence[KVSequence]) -> None:
+    def __init__(
+        self, inputs: Sequence[SequenceInput], sequences: Sequence[KVSequence], walks: list[Walk]
+    ) -> None:
         """Lay out inputs whose sequences have been extended by them."""
+        self.walks = walks
+        """Those of the recurrent layers, if the model has any."""
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.output_rows: list[int] = []

@@ -3,14 +3,17 @@
 import platform
 import sys
 from collections.abc import Collection
+from typing import get_args
 
 from edgespec_engines.backends.cpu.kernel import load_kernel
 from edgespec_engines.machine import gpu
 from edgespec_engines.machine.installed import is_installed, require
-from edgespec_engines.models.architecture import Config
 from edgespec_engines.models.catalog import Dtype, EngineName
+from edgespec_engines.models.config import quantisation
+from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.families import FAMILIES, is_tested
+from edgespec_engines.models.config.traits import find_obstacle
 from edgespec_engines.models.files import Progress
-from edgespec_engines.models.traits import FAMILIES, why_unfit
 from edgespec_protocols.errors import ModelError
 
 _WITH_Q4 = ("llama", "mlx")
@@ -44,24 +47,30 @@ def choose_engine(
 ) -> EngineName:
     """Return the first engine that runs the model here, or raise `ModelError` with the remedy."""
     problems = []
-    for engine in (one for one in ranked if not why_unfit(one, config)):
+    tested_first = sorted(ranked, key=lambda engine: not is_tested(engine, config))
+    for engine in (one for one in tested_first if not find_obstacle(one, config)):
         try:
             require(engine, name)
             if engine == "cpu":
                 load_kernel(progress)
+            quantisation.require_loader(config, name)
         except ModelError as error:
             problems.append(error)
         else:
             return engine
-    if problems:
-        raise problems[0]
-    widest = "torch" if "torch" in ranked else next(iter(ranked))
-    subject = f"The {widest} engine cannot run" if len(ranked) == 1 else "No engine runs"
-    others = "another engine or dtype, or " if len(ranked) == 1 else ""
-    raise ModelError(
-        f"{subject} the safetensors of {name}: {why_unfit(widest, config)}. "
-        f"Try {others}a GGUF file of it, which on the hub is OWNER/NAME:QUANT."
-    )
+    raise problems[0] if problems else _refusal(name, config, ranked)
+
+
+def _refusal(name: str, config: Config, ranked: Collection[EngineName]) -> ModelError:
+    widest = next((one for one in ("torch", "mlx") if one in ranked), next(iter(ranked)))
+    obstacle = find_obstacle(widest, config)
+    assert obstacle is not None
+    remedy = obstacle.remedy
+    others = sorted(get_args(EngineName), key=lambda engine: not is_tested(engine, config))
+    if other := next((one for one in others if not find_obstacle(one, config)), None):
+        remedy = f"Use the {other} engine{'' if len(ranked) == 1 else ', and leave the dtype out'}."
+    subject = f"The {widest} engine cannot run" if other or len(ranked) == 1 else "No engine runs"
+    return ModelError(f"{subject} the safetensors of {name}: {obstacle.description}. {remedy}")
 
 
 def is_apple_silicon() -> bool:

@@ -21,7 +21,7 @@ class Model:
     path: Path
     name: str
     dtype: Dtype | None = None
-    """None for a GGUF file or an MLX model of the user's, which has its own."""
+    """None for a GGUF file or a quantised checkpoint, which has its own."""
     fingerprint: str = ""
     dspark: str | None = None
     """The folder of a DSpark head to run beside it."""

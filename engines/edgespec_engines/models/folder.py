@@ -4,7 +4,9 @@ import json
 from pathlib import Path
 from typing import Any
 
+from edgespec_engines.models.config.architecture import Config, language_model
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.sampling.options import usable_defaults
 
 
 def check_folder(folder: Path) -> None:
@@ -23,6 +25,16 @@ def read_json(path: Path) -> dict[str, Any]:
         raise ModelError(
             f"{path} is damaged or incomplete ({error}). Correct it, or download the model again."
         ) from None
+
+
+def read_config(folder: Path) -> Config:
+    """Return the config of the folder's language model."""
+    return language_model(read_json(folder / "config.json"))
+
+
+def read_sampling(folder: Path) -> dict[str, float]:
+    """Return the sampling options that the model's makers recommend."""
+    return usable_defaults(read_json(folder / "generation_config.json"))
 
 
 def end_tokens(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) -> set[int]:

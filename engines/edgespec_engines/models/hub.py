@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from edgespec_engines.machine.disk_cache import NOT_WRITABLE, cached_file
-from edgespec_engines.models.architecture import Config
+from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.files import SPLIT_SUFFIX, Progress, parts_of
-from edgespec_engines.models.folder import read_json
+from edgespec_engines.models.folder import read_config, read_json
 from edgespec_engines.models.names import explain_bare_name
 from edgespec_engines.models.snapshots import find_snapshots, is_usable, is_whole, lacks_nothing
 from edgespec_protocols.errors import ModelError
@@ -25,6 +25,10 @@ logger = logging.getLogger("edgespec")
 
 _WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "*chat_template*.jinja")
 _WEIGHTS = "model*.safetensors*"
+# Vision projectors, draft heads and calibration data lie beside a model, under the same endings.
+_SIDE_FILE = re.compile(
+    r"mmproj|^(mtp|dflash|eagle3|dspark)-|^imatrix|imatrix\.gguf$", re.IGNORECASE
+)
 _CHECK_TIMEOUT_S = 5  # for a model that is here, and can do without the answer
 _TIMEOUT_S = 30
 
@@ -78,7 +82,7 @@ def _fetch(
                 logger.warning("%s is cut short, and is fetched again.", paths[-1])
                 hf_hub_download(repo, name, revision=commit, tqdm_class=bar, force_download=True)
         if name == "config.json":
-            check_config(read_json(paths[-1]))
+            check_config(read_config(paths[-1].parent))
     return paths[0] if quant else paths[0].parent
 
 
@@ -129,8 +133,8 @@ def _first_parts(names: Iterable[str], quant: str) -> list[str]:
 
 
 def _models(names: Iterable[str]) -> list[str]:
-    """Vision projectors lie beside the models, under the same endings."""
-    return [name for name in names if name.endswith(".gguf") and "mmproj" not in Path(name).name]
+    files = [name for name in names if name.endswith(".gguf")]
+    return [name for name in files if not _SIDE_FILE.search(Path(name).name)]
 
 
 def _stem(name: str) -> str:

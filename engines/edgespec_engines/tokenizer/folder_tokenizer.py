@@ -13,7 +13,13 @@ import tokenizers
 from gguf.vocab import bytes_to_unicode
 
 from edgespec_engines.interface import Tokenizer
-from edgespec_engines.models.folder import end_tokens, read_json, read_templates
+from edgespec_engines.models.folder import (
+    end_tokens,
+    read_config,
+    read_json,
+    read_sampling,
+    read_templates,
+)
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.vocabulary import vocabulary_digest
@@ -30,7 +36,7 @@ class FolderTokenizer(Tokenizer):
                 f"Could not read the tokenizer in {folder}: {error}. It needs a tokenizer.json."
             ) from None
         settings = read_json(folder / "tokenizer_config.json")
-        config = read_json(folder / "config.json")
+        config = read_config(folder)
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -46,6 +52,7 @@ class FolderTokenizer(Tokenizer):
 
         bos, eos = (_spelling(settings.get(name)) for name in ("bos_token", "eos_token"))
         self.end_tokens = frozenset(end_tokens(folder, config, self._tokenizer.token_to_id(eos)))
+        self.sampling = read_sampling(folder)
         sources = read_templates(folder)
         self.template = ChatTemplate(
             sources.get("default"), sources.get("tool_use"), bos_token=bos, eos_token=eos

@@ -5,7 +5,7 @@ same on the true path and off it. Off it, their scores come from other positions
 The drafter thus sees nothing that would tell it, as no real model would, where the reply will go.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ class TraceTokenizer:
     digest = vocabulary_digest(pieces)
     end_tokens = frozenset([_END])
     template = ChatTemplate(None)
+    sampling: Mapping[str, float] = {}
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         return [int(text) // _DIGITS**place % _DIGITS for place in range(_PROMPT_LENGTH)]

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Self
 
 import msgspec
@@ -102,6 +103,19 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             )
 
 
+def usable_defaults(values: Mapping[str, Any]) -> dict[str, float]:
+    """Return those of a model's recommended settings that are sampling options, and in range."""
+    usable = {}
+    for name in (name for name in _DEFAULTABLE if name in values):
+        with suppress(RequestError):  # such as a top_k of -1 or null, for none
+            usable[name] = getattr(Options.parse({"seed": 0, name: values[name]}), name)
+    return usable
+
+
+_DEFAULTABLE = (
+    *("temperature", "top_k", "top_p", "min_p"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty"),
+)
 _CONSTRAINT_FIELDS = (
     "json_schema",
     "regex",

@@ -133,8 +133,10 @@ class Welcome(_Message, frozen=True):
     draft: Name | None = None
     """The hub id of a draft model that suits the target."""
     features: Annotated[tuple[Name, ...], Meta(max_length=1024)] | None = None
-    """What a client may send; see features.py. Release 0.1 sends neither this nor the next."""
+    """What a client may send; see features.py. Release 0.1 ends before this field."""
     placement: Placement | None = None
+    sampling: Annotated[dict[Name, int | float], Meta(max_length=64)] | None = None
+    """The options that the model's makers recommend. A client sends those that its user has not set."""
 
 
 class Generate(_Message, frozen=True):

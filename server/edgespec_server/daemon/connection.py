@@ -168,6 +168,7 @@ class Connection:
             draft=verifier.recommended_draft,
             features=FEATURES,
             placement=self._engine.placement,
+            sampling=dict(tokenizer.sampling),
         )
 
     async def _generate(self, message: messages.Generate | UnreadableRequestError) -> None:

@@ -93,5 +93,15 @@ class Scheduler:
         return limit_s is None or seconds / min(expected) <= max(limit_s, plain_s)
 
 
+def likeliest_chain(offer: Offer) -> Offer:
+    """Return the part of an offer that an engine without branches can score."""
+    last = None
+    for survival, node in offer:
+        if last is None or node.parent is last:
+            yield survival, (last := node)
+            if not node.children:
+                return
+
+
 def _bids(index: int, offer: Offer) -> Iterator[tuple[float, int, Node]]:
     return ((survival, index, node) for survival, node in offer)

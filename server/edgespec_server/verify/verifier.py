@@ -25,7 +25,7 @@ from edgespec_server.request.request import Request
 from edgespec_server.verify.batch import Batch
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.local_drafter import LocalDrafter
-from edgespec_server.verify.scheduler import Admitted, Scheduler
+from edgespec_server.verify.scheduler import Admitted, Offer, Scheduler, likeliest_chain
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.sources import make_sources
 
@@ -126,8 +126,12 @@ class Verifier:
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
-        offers = [request.offer() for request in decoding]
-        return self._scheduler.admit(offers, num_tokens, self._drafting_s)
+        return self._scheduler.admit(list(map(self.offer, decoding)), num_tokens, self._drafting_s)
+
+    def offer(self, request: Request) -> Offer:
+        """Return the nodes of a request that the engine can score together."""
+        offer = request.offer()
+        return offer if self.engine.capacity.has_branches else likeliest_chain(offer)
 
     def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
         trunks = self.batch.running

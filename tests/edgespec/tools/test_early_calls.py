@@ -83,7 +83,7 @@ async def play(world, toolbox):
         toolbox._runner.patterns.observe(history, random_calls(world.rng))
 
     def start(chat, **options):
-        return AsyncStream(world, parse_chat(chat), parse_options(options), None)
+        return AsyncStream(world, parse_chat(chat), parse_options(options, {}), None)
 
     return await ToolLoop(start, "Go.", toolbox).run({"seed": 0}, 8)
 

@@ -8,7 +8,7 @@ import torch
 from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.kv import sequence
 from edgespec_engines.loading import load, prepare
-from edgespec_engines.models.traits import FAMILIES
+from edgespec_engines.models.config.families import FAMILIES
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
 from tests import tiny

@@ -9,7 +9,7 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare
-from edgespec_engines.models.architecture import windows
+from edgespec_engines.models.config.architecture import windows
 from edgespec_protocols.errors import ModelError
 from tests import tiny
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PretrainedConfig
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare
 from edgespec_engines.machine.installed import is_installed
-from edgespec_engines.models.traits import FAMILIES
+from edgespec_engines.models.config.families import FAMILIES
 from edgespec_protocols.errors import ModelError
 from tests.engines.families import SETTINGS, write_family
 

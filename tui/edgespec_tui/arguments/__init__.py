@@ -40,7 +40,7 @@ _EXAMPLES = {
 }
 
 SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
-    "temperature": (float, "0 is greedy (default: 0.7)"),
+    "temperature": (float, "0 is greedy (default: the model's own, or else 0.7)"),
     "top_k": (int, "sample from the likeliest N tokens"),
     "top_p": (float, "sample from the likeliest tokens that make up this probability"),
     "min_p": (float, "leave out tokens below this share of the best one's probability"),

@@ -13,8 +13,12 @@ from edgespec_engines.backends.cpu.network import Network
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
 from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import Layout
+from edgespec_engines.models.config.architecture import context_limit
 from edgespec_engines.models.files import Model
-from edgespec_engines.models.folder import read_json
+from edgespec_engines.models.folder import read_config
+from edgespec_engines.states import walk
+from edgespec_engines.states.cache import StateCache
+from edgespec_engines.states.recurrence import Recurrence
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Logits
@@ -34,9 +38,12 @@ class _Segment(ctypes.Structure):
 class _Layout(ctypes.Structure):
     """The rows of a whole pass, as pass.h reads them."""
 
-    _fields_ = fields(
-        pointers="segments positions node_positions output_rows",
-        integers="num_segments num_rows max_nodes num_outputs",
+    _fields_ = (
+        *fields(pointers="walks steps", integers="num_walks"),
+        *fields(
+            pointers="segments positions node_positions output_rows",
+            integers="num_segments num_rows max_nodes num_outputs",
+        ),
     )
 
 
@@ -52,6 +59,20 @@ class _WordStage(NamedTuple):
         return np.zeros((*self.before, room, *self.after), np.int32)
 
 
+class _StateStage(NamedTuple):
+    """A `StateStage`, as recurrence.h reads it."""
+
+    kind: Recurrence
+    num_layers: int
+
+    def new_state(self) -> NDArray[np.float32]:
+        return np.zeros((self.num_layers, *self.kind.state_shape), np.float32)
+
+    def new_records(self, num_nodes: int) -> NDArray[np.float32]:
+        by_node = np.empty((num_nodes, self.num_layers, self.kind.num_inputs), np.float32)
+        return by_node.swapaxes(0, 1)
+
+
 class CpuEngine(KVCache):
     """An `Engine` that runs each pass in one call to our kernel."""
 
@@ -60,12 +81,12 @@ class CpuEngine(KVCache):
     def __init__(self, model: Model, capacity: Capacity, threads: int) -> None:
         """Raises `ModelError`."""
         self.name, self._dtype, self._threads = model.name, model.dtype or "bf16", threads
-        self._kernel, config = load_kernel(), read_json(model.path / "config.json")
+        self._kernel, config = load_kernel(), read_config(model.path)
         self.backend = self._kernel.name
         self.placement = Placement("cpu", Placement.CPU, self._dtype)
         try:
             self._network = Network(self._kernel, model.path, config, self._dtype)
-            self.capacity = capacity.within(config["max_position_embeddings"])
+            self.capacity = capacity.within(context_limit(config))
         except MemoryError:
             raise ModelError(
                 f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
@@ -77,10 +98,13 @@ class CpuEngine(KVCache):
             ) from None
         self.tokenizer: Tokenizer = FolderTokenizer(model.path)
         shape, lanes = self._network.structure, self._kernel.lanes
-        heads = shape.num_layers, shape.num_kv_heads
+        num_states = self._network.num_recurrent_layers
+        heads = shape.num_layers - num_states, shape.num_kv_heads
         num_words = shape.head_size // (1 if self._dtype == "f32" else 2)
         keys = _WordStage((*heads, num_words))
-        super().__init__([keys, _WordStage((*heads, math.ceil(num_words / lanes)), (lanes,))])
+        values = _WordStage((*heads, math.ceil(num_words / lanes)), (lanes,))
+        stages = [_StateStage(kind, num_states) for kind in self._network.recurrences]
+        super().__init__([keys, values], StateCache(stages, self.tokenizer.end_tokens))
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
         try:
@@ -89,7 +113,7 @@ class CpuEngine(KVCache):
             raise ModelError(f"A pass of {self.name} failed: memory ran out.") from None
 
     def close(self) -> None:
-        self.sequences.clear()
+        self.clear()
         vars(self).pop("_network", None)
 
     def _run(self, layout: Layout) -> Logits:
@@ -100,7 +124,9 @@ class CpuEngine(KVCache):
         lists = layout.positions, layout.node_positions, layout.output_rows
         arrays = [np.asarray(numbers, np.int64) for numbers in lists]
         counts = len(segments), *layout.node_positions.shape, len(layout.output_rows)
-        structure = _Layout(ctypes.addressof(segments), *map(address, arrays), *counts)
+        tables = walk.tabulate(layout.walks, len(self._network.recurrences), address)
+        routes = *map(address, tables), len(layout.walks)
+        structure = _Layout(*routes, ctypes.addressof(segments), *map(address, arrays), *counts)
         network = self._network.structure
         logits = np.empty((len(layout.output_rows), network.unembedding.width), np.float32)
         embeddings = self._network.embed(layout.tokens)

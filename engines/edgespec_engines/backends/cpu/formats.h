@@ -138,3 +138,12 @@ struct Int8 {
 
     static int rounded(float value) { return int(value + std::copysign(0.5f, value)); }
 };
+
+// Rows of numbers, each padded to whole blocks.
+struct Rows {
+    const int64_t size, width;
+    std::vector<float> numbers;
+
+    Rows(int64_t count, int64_t size) : size(size), width(round_up(size, BLOCK)), numbers(count * width) {}
+    float* operator[](int64_t row) { return numbers.data() + row * width; }
+};

@@ -1,25 +1,46 @@
-// One pass of a Llama-like model, from the embeddings of its rows to their logits.
+// One pass of a Llama-like model, from the embeddings of its rows to their logits. As in Qwen3.5, some
+// layers may have Gated DeltaNet in place of attention.
 #pragma once
 
 #include "attention.h"
 #include "matmul.h"
+#include "recurrence.h"
+
+struct Attention {
+    Matrix query, key, value;
+    Matrix gate;                         // or one without outputs
+    const float *query_norm, *key_norm;  // or null
+    int64_t window, rotates;
+};
+
+struct DeltaNet {
+    Matrix channels, gate, decay, rate;
+    const float *convolution, *decay_scales, *decay_biases, *norm;
+};
 
 struct Layer {
-    Matrix query, key, value, output, gate, up, down;
-    const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm;  // or null
-    int64_t window;
+    Attention attention;
+    DeltaNet delta_net;
+    Matrix output, gate, up, down;
+    const float *mixer_norm, *mlp_norm;
+    int64_t has_state, index;  // the index counts the layers of its kind
+};
+
+struct DeltaShape {
+    int64_t num_key_heads, key_size, num_heads, value_size, convolution_length;
 };
 
 struct Network {
     const Layer* layers;
     Matrix unembedding;
+    DeltaShape delta;
     const float *norm, *frequencies;
-    int64_t num_layers, num_heads, num_kv_heads, head_size;
-    float epsilon;
+    int64_t num_layers, num_heads, num_kv_heads, head_size, rotary_size;
+    float epsilon, rotary_factor;
 };
 
 struct Layout {
+    Routes routes;
     const Segment* segments;
     const int64_t *positions, *node_positions, *output_rows;
     int64_t num_segments, num_rows, max_nodes, num_outputs;
@@ -49,15 +70,6 @@ inline std::vector<QueryRun> split_queries(const Network& network, const Layout&
     return runs;
 }
 
-// Rows of numbers, each padded to whole blocks.
-struct Rows {
-    const int64_t size, width;
-    std::vector<float> numbers;
-
-    Rows(int64_t count, int64_t size) : size(size), width(round_up(size, BLOCK)), numbers(count * width) {}
-    float* operator[](int64_t row) { return numbers.data() + row * width; }
-};
-
 template <class Format>
 class Pass {
     using CachedHead = Head<std::conditional_t<std::is_same_v<Format, F32>, F32, WidenedBf16>>;
@@ -65,12 +77,15 @@ class Pass {
     const Layout& layout;
     const Threads& threads;
     int64_t num_rows = layout.num_rows;
-    const Layer& shape = network.layers[0];
-    Rows hidden{num_rows, shape.query.num_inputs}, spare{num_rows, hidden.size};
-    Rows queries{num_rows, shape.query.num_outputs}, attended{num_rows, queries.size};
-    Rows keys{num_rows, shape.key.num_outputs}, values{num_rows, keys.size};
-    Rows gates{num_rows, shape.gate.num_outputs}, ups{num_rows, gates.size};
-    Rows turns{num_rows, network.head_size};  // RoPE's cosines, and then its sines
+    const DeltaShape& delta = network.delta;
+    const int64_t num_delta_keys = delta.num_key_heads * delta.key_size, num_delta_values = delta.num_heads * delta.value_size;
+    Rows hidden{num_rows, network.unembedding.num_inputs}, spare{num_rows, hidden.size};
+    Rows queries{num_rows, network.num_heads * network.head_size}, attended{num_rows, queries.size};
+    Rows keys{num_rows, network.num_kv_heads * network.head_size}, values{num_rows, keys.size};
+    Rows channels{num_rows, 2 * num_delta_keys + num_delta_values}, decays{num_rows, delta.num_heads}, rates{num_rows, delta.num_heads};
+    Rows convolved{num_rows, channels.size + 2 * delta.num_heads}, scanned{num_rows, num_delta_values};
+    Rows gates{num_rows, network.layers[0].gate.num_outputs}, ups{num_rows, gates.size};
+    Rows turns{num_rows, network.rotary_size};  // RoPE's cosines, and then its sines
     Rows weights{threads.count, QUERIES_AT_ONCE * largest_room()};
     Staged<Format> staged;
     const int64_t group = network.num_heads / network.num_kv_heads;
@@ -83,19 +98,20 @@ public:
     }
 
     void run(const float* embeddings, float* logits) {
-        const int64_t half = network.head_size / 2;
+        const int64_t half = network.rotary_size / 2;
         threads.for_each(num_rows, [&](int64_t row, int) {
             std::copy_n(embeddings + row * hidden.size, hidden.size, hidden[row]);
             for (int64_t i = 0; i < half; i++) {
                 const float angle = layout.positions[row] * network.frequencies[i];
-                turns[row][i] = std::cos(angle), turns[row][half + i] = std::sin(angle);
+                turns[row][i] = network.rotary_factor * std::cos(angle), turns[row][half + i] = network.rotary_factor * std::sin(angle);
             }
         });
         for (int64_t number = 0; number < network.num_layers; number++) {
             const Layer& layer = network.layers[number];
-            attend(layer, number);
-            if (number + 1 == network.num_layers) keep_output_rows();
-            add_product(layer.output, attended);
+            stage_normalised(layer.mixer_norm);
+            Rows& mixed = layer.has_state ? recur(layer.delta_net, layer.index) : attend(layer.attention, layer.index);
+            if (number + 1 == network.num_layers) keep_output_rows(mixed);
+            add_product(layer.output, mixed);
             feed_forward(layer);
         }
         stage_normalised(network.norm);
@@ -109,8 +125,7 @@ private:
         return room;
     }
 
-    void attend(const Layer& layer, int64_t number) {
-        stage_normalised(layer.attention_norm);
+    Rows& attend(const Attention& layer, int64_t number) {
         multiply(layer.query, staged, queries[0], threads);
         multiply(layer.key, staged, keys[0], threads);
         multiply(layer.value, staged, values[0], threads);
@@ -120,27 +135,32 @@ private:
         threads.for_each(query_runs.size(), [&](int64_t index, int thread) {
             attend_with(layer, number, query_runs[index], weights[thread]);
         });
+        if (layer.gate.num_outputs) {
+            multiply(layer.gate, staged, queries[0], threads);  // which have served
+            combine(attended, queries, [](Floats value, Floats gate) { return value * sigmoid(gate); });
+        }
+        return attended;
     }
 
-    CachedHead cached_head(const Layer& layer, int64_t number, int64_t kv_head, const Segment& segment) const {
+    CachedHead cached_head(const Attention& layer, int64_t number, int64_t kv_head, const Segment& segment) const {
         return {segment, number * network.num_kv_heads + kv_head, network.head_size, layer.window};
     }
 
-    void write_to_cache(const Layer& layer, int64_t number, int64_t kv_head, int64_t row) {
+    void write_to_cache(const Attention& layer, int64_t number, int64_t kv_head, int64_t row) {
         const Segment& segment = *segment_of[row];
         const int64_t column = kv_head * network.head_size;
-        rotate(keys[row] + column, layer.key_norm, turns[row], 1);
+        rotate(keys[row] + column, layer.key_norm, layer.rotates ? turns[row] : nullptr, 1);
         cached_head(layer, number, kv_head, segment).write(segment.slot_of(row), keys[row] + column, values[row] + column);
     }
 
-    void attend_with(const Layer& layer, int64_t number, const QueryRun& run, float* scratch) {
+    void attend_with(const Attention& layer, int64_t number, const QueryRun& run, float* scratch) {
         const Segment& segment = *run.segment;
         const int64_t size = network.head_size;
         Query some[QUERIES_AT_ONCE];
         for (int i = 0; i < run.count; i++) {
             const int64_t row = segment.first_row + (run.first + i) / group;
             const int64_t column = (run.kv_head * group + (run.first + i) % group) * size;
-            rotate(queries[row] + column, layer.query_norm, turns[row], 1 / std::sqrt(float(size)));
+            rotate(queries[row] + column, layer.query_norm, layer.rotates ? turns[row] : nullptr, 1 / std::sqrt(float(size)));
             some[i] = {queries[row] + column, attended[row] + column, segment.slot_of(row), layout.positions[row],
                        layout.node_positions + row * layout.max_nodes};
         }
@@ -150,19 +170,52 @@ private:
 
     void rotate(float* numbers, const float* norm, const float* turn, float scale) const {
         if (norm) normalise(numbers, norm, network.head_size, numbers);
-        const int64_t half = network.head_size / 2;
+        for (int64_t i = 0; i < network.head_size; i++) numbers[i] *= scale;
+        const int64_t half = turn ? network.rotary_size / 2 : 0;
         for (int64_t i = 0; i < half; i++) {
-            const float x = numbers[i] * scale, y = numbers[half + i] * scale;
+            const float x = numbers[i], y = numbers[half + i];
             numbers[i] = x * turn[i] - y * turn[half + i];
             numbers[half + i] = y * turn[i] + x * turn[half + i];
         }
     }
 
-    // After the last attention, no row is of use to another.
-    void keep_output_rows() {
+    Rows& recur(const DeltaNet& layer, int64_t number) {
+        multiply(layer.channels, staged, channels[0], threads);
+        multiply(layer.decay, staged, decays[0], threads);
+        multiply(layer.rate, staged, rates[0], threads);
+        Recurrence(layout.routes, CONVOLUTION, number, channels, convolved, threads).convolve(layer.convolution, delta.convolution_length);
+        threads.for_each(num_rows, [&](int64_t row, int) { prepare_scan(layer, row); });
+        Recurrence(layout.routes, SCAN, number, convolved, scanned, threads).scan(delta.num_key_heads, delta.key_size, delta.num_heads, delta.value_size);
+        threads.for_each(num_rows, [&](int64_t row, int) {
+            for (float* head = scanned[row]; head < scanned[row] + scanned.size; head += delta.value_size) normalise(head, layer.norm, delta.value_size, head);
+        });
+        Rows gate{num_rows, scanned.size};
+        multiply(layer.gate, staged, gate[0], threads);
+        combine(scanned, gate, [](Floats value, Floats gate) { return value * silu(gate); });
+        return scanned;
+    }
+
+    void prepare_scan(const DeltaNet& layer, int64_t row) {
+        float* numbers = convolved[row];
+        for (int64_t i = 0; i < channels.size; i += LANES) store(numbers + i, silu(load<Floats>(numbers + i)));
+        for (int64_t first = 0; first < 2 * num_delta_keys; first += delta.key_size) {
+            const float squares = sum_of_squares(numbers + first, delta.key_size) + LENGTH_EPSILON;
+            const float scale = 1 / std::sqrt(first < num_delta_keys ? squares * delta.key_size : squares);
+            for (int64_t i = 0; i < delta.key_size; i++) numbers[first + i] *= scale;
+        }
+        for (int64_t head = 0; head < delta.num_heads; head++) {
+            const float step = decays[row][head] + layer.decay_biases[head];
+            const float softplus = std::max(step, 0.f) + std::log1p(std::exp(-std::abs(step)));
+            numbers[channels.size + head] = std::exp(-layer.decay_scales[head] * softplus);
+            numbers[channels.size + delta.num_heads + head] = 1 / (1 + std::exp(-rates[row][head]));
+        }
+    }
+
+    // After the last layer has mixed them, no row is of use to another.
+    void keep_output_rows(Rows& mixed) {
         num_rows = layout.num_outputs;
         for (int64_t row = 0; row < num_rows; row++)
-            for (Rows* rows : {&hidden, &attended})
+            for (Rows* rows : {&hidden, &mixed})
                 std::memmove((*rows)[row], (*rows)[layout.output_rows[row]], rows->size * sizeof(float));
     }
 
@@ -170,13 +223,15 @@ private:
         stage_normalised(layer.mlp_norm);
         multiply(layer.gate, staged, gates[0], threads);
         multiply(layer.up, staged, ups[0], threads);
-        threads.for_each(num_rows, [&](int64_t row, int) {
-            for (int64_t i = 0; i < gates.size; i += LANES) {
-                const auto gate = load<Floats>(gates[row] + i);
-                store(gates[row] + i, gate / (1 + exponential(-gate)) * load<Floats>(ups[row] + i));
-            }
-        });
+        combine(gates, ups, [](Floats gate, Floats up) { return silu(gate) * up; });
         add_product(layer.down, gates);
+    }
+
+    template <class Function>
+    void combine(Rows& rows, Rows& others, Function function) {
+        threads.for_each(num_rows, [&](int64_t row, int) {
+            for (int64_t i = 0; i < rows.size; i += LANES) store(rows[row] + i, function(load<Floats>(rows[row] + i), load<Floats>(others[row] + i)));
+        });
     }
 
     void add_product(const Matrix& matrix, Rows& inputs) {
@@ -191,13 +246,7 @@ private:
     }
 
     void normalise(const float* numbers, const float* norm, int64_t count, float* target) const {
-        Floats squares{};
-        float total = 0;
-        int64_t i = 0;
-        for (; i + LANES <= count; i += LANES) squares = multiply_add(load<Floats>(numbers + i), load<Floats>(numbers + i), squares);
-        for (; i < count; i++) total += numbers[i] * numbers[i];
-        for (int lane = 0; lane < LANES; lane++) total += squares[lane];
-        const float scale = 1 / std::sqrt(total / count + network.epsilon);
-        for (i = 0; i < count; i++) target[i] = numbers[i] * scale * norm[i];
+        const float scale = 1 / std::sqrt(sum_of_squares(numbers, count) / count + network.epsilon);
+        for (int64_t i = 0; i < count; i++) target[i] = numbers[i] * scale * norm[i];
     }
 };

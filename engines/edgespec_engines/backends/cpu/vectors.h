@@ -78,6 +78,19 @@ inline Floats exponential(Floats x) {
     return x < -80 ? Floats{} : series * (Floats)(((Words)shifted + 127) << 23);
 }
 
+inline Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+inline Floats silu(Floats x) { return x / (1 + exponential(-x)); }
+
+inline float sum_of_squares(const float* numbers, int64_t count) {
+    Floats squares{};
+    float total = 0;
+    int64_t i = 0;
+    for (; i + LANES <= count; i += LANES) squares = multiply_add(load<Floats>(numbers + i), load<Floats>(numbers + i), squares);
+    for (; i < count; i++) total += numbers[i] * numbers[i];
+    for (int lane = 0; lane < LANES; lane++) total += squares[lane];
+    return total;
+}
+
 // Calls `action` with `count` as a constant, so that so many sums can live in registers.
 template <int MAX, class Action>
 void with_constant(int count, Action action) {

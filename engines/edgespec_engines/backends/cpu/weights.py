@@ -1,5 +1,6 @@
 """A folder's safetensors, read in place. Their own reader for numpy knows no bf16."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
+from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES
 from edgespec_protocols.errors import ModelError
 
 _NUMBERS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
@@ -19,13 +21,18 @@ class Weights:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._tensors = {
-            name: tensor
+            _in_language_model(name): tensor
             for file in sorted(folder.glob("model*.safetensors"))
             for name, tensor in SafetensorsLocal(file).tensors.items()
         }
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def shapes(self, prefix: str) -> list[tuple[int, ...]]:
+        """Return those of the matrices whose names begin so."""
+        found = (one.shape for name, one in self._tensors.items() if name.startswith(prefix))
+        return [shape for shape in found if len(shape) == 2]
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """Return a tensor as it is stored. bf16 numbers come as their bits."""
@@ -38,6 +45,12 @@ class Weights:
                 f"implies floats {shape}. Check the model's files."
             )
         return np.asarray(tensor.mmap_bytes()).view(_NUMBERS[tensor.dtype]).reshape(shape)
+
+
+def _in_language_model(name: str) -> str:
+    for pattern, replacement in LANGUAGE_MODEL_PREFIXES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def as_floats(stored: NDArray[Any]) -> NDArray[np.float32]:

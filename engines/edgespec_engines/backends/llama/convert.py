@@ -11,12 +11,13 @@ from gguf import GGMLQuantizationType as Quant
 from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
-from edgespec_engines.backends.llama import UnconvertibleError
+from edgespec_engines.backends.llama import SAMPLING_KEYS, UnconvertibleError
 from edgespec_engines.backends.llama.convert_vocabulary import add_vocabulary
-from edgespec_engines.models import architecture
 from edgespec_engines.models.catalog import Dtype
+from edgespec_engines.models.config import architecture
+from edgespec_engines.models.config.rope import frequencies, read_rope
 from edgespec_engines.models.files import Progress
-from edgespec_engines.models.folder import read_json
+from edgespec_engines.models.folder import read_json, read_sampling
 from edgespec_protocols.errors import ModelError
 
 _FORMATS: dict[Dtype, tuple[Quant, gguf.LlamaFileType]] = {
@@ -50,6 +51,8 @@ def convert(folder: Path, path: Path, name: str, dtype: Dtype, progress: Progres
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         rope_factors = _add_architecture(writer, config)
         add_vocabulary(writer, folder, config)
+        for option, value in read_sampling(folder).items():
+            writer.add_key_value(SAMPLING_KEYS[option], value, gguf.GGUFValueType.get_type(value))
         tensors = _plan(folder, config, dtype)
         total_bytes = sum(tensor.source.data_range.size for tensor in tensors)
         label = f"Converting {name} to {dtype}"
@@ -81,7 +84,7 @@ def _add_architecture(
     writer: gguf.GGUFWriter, config: architecture.Config
 ) -> NDArray[np.float32] | None:
     """Write the model's shape. Returns the divisors of its RoPE frequencies, if it has any."""
-    head_dim, rope = architecture.head_size(config), architecture.read_rope(config)
+    head_dim, rope = architecture.head_size(config), read_rope(config)
     writer.add_vocab_size(config["vocab_size"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -94,7 +97,10 @@ def _add_architecture(
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(rope["rope_theta"])
-    return architecture.rope_divisors(rope, head_dim)
+    if rope["rope_type"] == "default":
+        return None
+    plain, scaled = (frequencies(one, head_dim) for one in (rope | {"rope_type": "default"}, rope))
+    return np.asarray(plain.angles / scaled.angles, np.float32)
 
 
 def _plan(folder: Path, config: architecture.Config, dtype: Dtype) -> list[_Tensor]:

@@ -9,7 +9,7 @@ from edgespec_engines.machine.disk_cache import cached_file
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.models.files import Progress
 
-_CONVERTER_VERSION = 1  # raise it when the same source would convert differently
+_CONVERTER_VERSION = 2  # raise it when the same source would convert differently
 
 
 def cached_gguf(folder: Path, name: str, dtype: Dtype, progress: Progress) -> Path:

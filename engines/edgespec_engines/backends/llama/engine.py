@@ -4,16 +4,18 @@ import ctypes
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import gguf
 import llama_cpp
 import numpy as np
 
-from edgespec_engines.backends.llama import native
+from edgespec_engines.backends.llama import chains, native
+from edgespec_engines.backends.llama.chains import Chain
 from edgespec_engines.backends.llama.lanes import Lanes, Row
 from edgespec_engines.backends.llama.tokenizer import LlamaTokenizer
-from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.interface import Capacity, HostOutput, Output, SequenceInput, Tokenizer
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Logits
@@ -32,6 +34,9 @@ class LlamaEngine:
             self.name = native.read_metadata(model, "general.name") or path.stem
             self.tokenizer: Tokenizer = LlamaTokenizer(model)
             self.capacity = capacity.within(llama_cpp.llama_model_n_ctx_train(model))
+            if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
+                count = min(capacity.max_sequences, chains.MAX_SEQUENCES)
+                self.capacity = replace(self.capacity, max_sequences=count, has_branches=False)
             self.backend = llama_cpp.llama_print_system_info().decode()
             self.placement = Placement.on("llama", native.gpu_names(), _precision(model))
             self._context = _create_context(model, self.capacity, threads, resources)
@@ -44,22 +49,19 @@ class LlamaEngine:
             self._batch, self._memory = batch, memory
             self._resources = resources.pop_all()
         self._free_lanes = list(reversed(range(llama_cpp.llama_n_seq_max(self._context))))
-        self._sequences: dict[int, Lanes] = {}
+        self._sequences: dict[int, Lanes | Chain] = {}
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
-        # llama.cpp aborts the whole process on a batch that is empty or too large.
-        assert 0 < sum(seq_input.size for seq_input in inputs) <= self.capacity.max_batch
-        llama_cpp.llama_batch_ext_clear(self._batch)
-        for seq_input in inputs:
-            if seq_input.sequence not in self._sequences:
-                self._sequences[seq_input.sequence] = Lanes(self._memory, self._free_lanes)
-            for row in self._sequences[seq_input.sequence].extend(seq_input):
-                self._add_row(row)
-        if llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch):
-            raise ModelError(f"A pass of {self.name} failed: {native.take_error()}")
-        return split_logits(
-            inputs, self._read_logits(sum(seq_input.num_outputs for seq_input in inputs))
-        )
+        parts = [self._find_sequence(one.sequence).extend(one) for one in inputs]
+        logits = [[np.empty((0, len(self.tokenizer.pieces)), np.float32)] for _ in inputs]
+        while any(shares := [next(one, []) for one in parts]):
+            rows, size = [row for share in shares for row in share], self.capacity.max_batch
+            # llama.cpp aborts the whole process on a batch that is empty or too large.
+            found = _join([self._run(rows[i : i + size]) for i in range(0, len(rows), size)])
+            ends = np.cumsum([sum(row.needs_logits for row in share) for share in shares])
+            for own, some in zip(logits, np.split(found, ends[:-1]), strict=True):
+                own.append(some)
+        return [HostOutput(one, _join(own)) for one, own in zip(inputs, logits, strict=True)]
 
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
         if path:
@@ -74,13 +76,32 @@ class LlamaEngine:
         return length
 
     def fork(self, source: int, target: int, length: int) -> int:
-        if length == 0 or self._sequences[source].has_lost_slots:
+        forked = self._sequences[source].fork_trunk(length) if length else None
+        if forked is None:
             return 0
-        self._sequences[target] = self._sequences[source].fork_trunk(length)
+        self._sequences[target], length = forked
         return length
 
     def close(self) -> None:
         self._resources.close()
+
+    def _find_sequence(self, sequence: int) -> Lanes | Chain:
+        if sequence not in self._sequences:
+            shared = self._memory, self._free_lanes
+            self._sequences[sequence] = (
+                Lanes(*shared)
+                if self.capacity.has_branches
+                else Chain(*shared, self.tokenizer.end_tokens)
+            )
+        return self._sequences[sequence]
+
+    def _run(self, rows: Sequence[Row]) -> Logits:
+        llama_cpp.llama_batch_ext_clear(self._batch)
+        for row in rows:
+            self._add_row(row)
+        if llama_cpp.llama_process(self._context, llama_cpp.LLAMA_PROCESS_TYPE_DECODE, self._batch):
+            raise ModelError(f"A pass of {self.name} failed: {native.take_error()}")
+        return self._read_logits(sum(row.needs_logits for row in rows))
 
     def _add_row(self, row: Row) -> None:
         index = llama_cpp.llama_batch_ext_add_token(self._batch, row.lanes[0], row.token)
@@ -100,6 +121,12 @@ class LlamaEngine:
         return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self._context), shape).copy()
 
 
+def _join(parts: Sequence[Logits]) -> Logits:
+    """Without a copy, if it can: a row has as many numbers as the vocabulary has tokens."""
+    filled = [part for part in parts if len(part)] or parts[:1]
+    return filled[0] if len(filled) == 1 else np.concatenate(filled)
+
+
 def _load_model(path: Path, resources: ExitStack) -> llama_cpp.llama_model_p:
     params = llama_cpp.llama_model_default_params()
     model: llama_cpp.llama_model_p | None
@@ -110,11 +137,6 @@ def _load_model(path: Path, resources: ExitStack) -> llama_cpp.llama_model_p:
             "Give a whole GGUF file, or the folder of a safetensors model."
         )
     resources.callback(llama_cpp.llama_model_free, model)
-    if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
-        raise ModelError(
-            f"{path} has recurrent layers, whose state cannot be rolled back after a rejected "
-            "draft. Use a model with attention layers only."
-        )
     return model
 
 
@@ -131,6 +153,9 @@ def _create_context(
     params.n_ctx = capacity.cache_tokens + capacity.max_nodes
     params.n_batch = params.n_ubatch = capacity.max_batch
     params.n_seq_max = params.n_outputs_max = capacity.max_nodes + capacity.max_sequences
+    if not capacity.has_branches:
+        params.n_seq_max = capacity.max_sequences * chains.LANES_PER_SEQUENCE
+        params.n_outputs_max = max(params.n_outputs_max, params.n_seq_max)
     params.n_threads = params.n_threads_batch = threads
     params.kv_unified = params.swa_full = True
     if llama_cpp.llama_model_ftype(model) == llama_cpp.LLAMA_FTYPE_ALL_F32:

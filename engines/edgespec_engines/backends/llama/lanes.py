@@ -5,7 +5,7 @@ it, and a cache slot belongs to all the lanes that run through it. A token atten
 its lane, which are exactly its trunk and its ancestors. Forking a lane copies no keys or values.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import llama_cpp
@@ -34,21 +34,23 @@ class Lanes:
         """The nodes on each lane below the trunk. No path is a prefix of another."""
 
     @property
-    def has_lost_slots(self) -> bool:
+    def _has_lost_slots(self) -> bool:
         """A sliding-window cache recycles old slots, which a shorter trunk would need again."""
         return bool(llama_cpp.llama_memory_seq_pos_min(self._memory, next(iter(self._paths))) > 0)
 
-    def fork_trunk(self, length: int) -> "Lanes":
-        """Return a new sequence that shares the slots of this one's first `length` tokens."""
+    def fork_trunk(self, length: int) -> "tuple[Lanes, int] | None":
+        """Return a new sequence with up to `length` of this one's tokens, and how many it has."""
         assert length <= self._trunk_length
+        if length == 0 or self._has_lost_slots:
+            return None
         forked = Lanes(self._memory, self._free_lanes)
         forked._trunk_length = length
         source, target = next(iter(self._paths)), next(iter(forked._paths))
         llama_cpp.llama_memory_seq_cp(self._memory, source, target, 0, length)
-        return forked
+        return forked, length
 
-    def extend(self, seq_input: SequenceInput) -> list[Row]:
-        """Give each new leaf a lane, and return the rows that put `seq_input` into the cache."""
+    def extend(self, seq_input: SequenceInput) -> Iterator[list[Row]]:
+        """Yield the rows that put `seq_input` into the cache. Run each part before the next."""
         assert not (seq_input.tokens and any(self._paths.values())), "the trunk has nodes below it"
         cached = dict(self._paths)
         lanes_through: dict[Node, list[int]] = {node: [] for node in seq_input.nodes}
@@ -69,7 +71,7 @@ class Lanes:
             Row(token, position, lanes, seq_input.needs_logits and position == last)
             for position, token in enumerate(seq_input.tokens, start)
         ]
-        return rows + [
+        yield rows + [
             Row(node.token, last + len(node.path()), through, True)
             for node, through in lanes_through.items()
         ]
@@ -91,7 +93,7 @@ class Lanes:
         lane, *others = self._paths
         for other in others:
             self._release(other)
-        if length == 0 or (length < self._trunk_length and self.has_lost_slots):
+        if length == 0 or (length < self._trunk_length and self._has_lost_slots):
             self._release(lane)
             return 0
         llama_cpp.llama_memory_seq_rm(self._memory, lane, length, -1)

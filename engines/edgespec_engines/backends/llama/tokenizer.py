@@ -1,14 +1,17 @@
 """The tokenizer and chat template inside a GGUF file."""
 
 import ctypes
+import json
 from collections.abc import Sequence
+from contextlib import suppress
 
 import llama_cpp
 
-from edgespec_engines.backends.llama import END_TOKENS_KEY
+from edgespec_engines.backends.llama import END_TOKENS_KEY, SAMPLING_KEYS
 from edgespec_engines.backends.llama.native import read_metadata
 from edgespec_engines.interface import Tokenizer
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
+from edgespec_protocols.sampling.options import usable_defaults
 from edgespec_protocols.vocabulary import vocabulary_digest
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
@@ -28,6 +31,9 @@ class LlamaTokenizer(Tokenizer):
         listed = read_metadata(model, END_TOKENS_KEY)
         guessed = (token for token in tokens if llama_cpp.llama_vocab_is_eog(vocab, token))
         self.end_tokens = frozenset(map(int, listed.split()) if listed else guessed)
+
+        stored = {name: read_metadata(model, key) for name, key in SAMPLING_KEYS.items()}
+        self.sampling = usable_defaults({name: _number(one) for name, one in stored.items() if one})
 
         sources = [llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use")]
         self.template = ChatTemplate(
@@ -55,3 +61,10 @@ class LlamaTokenizer(Tokenizer):
         buffer = ctypes.create_string_buffer(size)
         count = llama_cpp.llama_token_to_piece(self._vocab, token, buffer, size, 0, True)
         return buffer.raw[:count] if count >= 0 else self._read_piece(token, -count)
+
+
+def _number(text: str) -> object:
+    """llama.cpp spells all metadata out."""
+    with suppress(ValueError):
+        return json.loads(text)
+    return None

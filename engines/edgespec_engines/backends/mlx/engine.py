@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import mlx.core as mx
@@ -13,13 +14,20 @@ from edgespec_engines.backends.cpu.weights import Weights
 from edgespec_engines.backends.mlx import settings
 from edgespec_engines.backends.mlx.network import Network
 from edgespec_engines.backends.mlx.runtime import Memory, guard_thread
+from edgespec_engines.backends.mlx.scaled_rope import scale_rope
 from edgespec_engines.backends.mlx.slots import Slots
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
-from edgespec_engines.models.architecture import Config, windows
+from edgespec_engines.models.config import architecture
+from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.families import is_tested
+from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import Model
-from edgespec_engines.models.folder import read_json
+from edgespec_engines.models.folder import read_config
+from edgespec_engines.probe import Probe
+from edgespec_engines.states.cache import StateCache
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.wire.messages import Placement
 
 _BITS = {"q8": 8, "q4": 4}
@@ -34,24 +42,36 @@ class MlxEngine(Slots):
     def __init__(self, model: Model, capacity: Capacity) -> None:
         """Raises `ModelError`."""
         guard_thread()
-        config, self._memory = read_json(model.path / "config.json"), Memory()
-        try:
-            module = _read(model, config)
-            self._network: Network | None = Network(
-                module, windows(config), _embedding_scale(model, config)
-            )
-            self.capacity = capacity.within(config["max_position_embeddings"])
-        except Exception as error:  # mlx-lm passes on whatever a bad file causes
-            cause = str(error).partition("\n")[0]
-            raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
+        config, self._memory = read_config(model.path), Memory()
         self.name = model.name
         self.tokenizer: Tokenizer = FolderTokenizer(model.path)
         self.backend = f"mlx {mx.default_device()}"
         self.placement = Placement(
             "mlx", _device_name(), model.dtype or f"q{config['quantization'].get('bits')}"
         )
-        super().__init__()
+        try:
+            self._start(model, config, capacity)
+        except ModelError:
+            raise
+        except Exception as error:  # mlx-lm passes on whatever a bad file causes
+            cause = str(error).partition("\n")[0]
+            if is_tested("mlx", config):
+                raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
+            raise ModelError(
+                f"The mlx engine cannot run {model.name}: {cause}. {TRY_GGUF}"
+            ) from None
         self._memory.sweep()  # of the weights as they were stored
+
+    def _start(self, model: Model, config: Config, capacity: Capacity) -> None:
+        module, windows = _read(model, config), architecture.windows(config) or []
+        scale_rope(module, config, windows)
+        is_new = not is_tested("mlx", config)
+        probe = Probe(self.tokenizer, partial(_run_plainly, module)) if is_new else None
+        self._network: Network | None = Network(module, windows, _embedding_scale(model, config))
+        self.capacity = capacity.within(architecture.context_limit(config))
+        super().__init__(StateCache(self._network.state_stages, self.tokenizer.end_tokens))
+        if probe:
+            probe.check(self, TRY_GGUF)
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
         assert self._network is not None, "the engine is closed"
@@ -83,6 +103,10 @@ def _read(model: Model, config: Config) -> Any:
         quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
     mx.eval(module.parameters())
     return module
+
+
+def _run_plainly(module: Any, tokens: list[int]) -> Logits:
+    return np.array(module(mx.array([tokens]))[0].astype(mx.float32))
 
 
 def _device_name() -> str:

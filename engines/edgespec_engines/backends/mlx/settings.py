@@ -4,24 +4,72 @@ mlx-lm passes over some keys without a word, such as the newer spelling of RoPE'
 other defaults than transformers. What it cannot be told is in `traits`, and refused.
 """
 
-from edgespec_engines.models.architecture import Config, read_rope, window_period
+import math
+
+from edgespec_engines.models.config import architecture
+from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.rope import read_rope
+
+_TIED_AS_A_RULE = ("gemma", "smollm3", "lfm2")
+_GEMMA4_DEFAULTS = {
+    "final_logit_softcapping": None,
+    "num_kv_shared_layers": 0,
+    "use_double_wide_mlp": False,
+}
 
 
 def overrides(config: Config, *, has_output_layer: bool) -> Config:
-    family, rope = config["model_type"], read_rope(config)
-    is_tied = config.get("tie_word_embeddings", family.startswith("gemma"))
-    found: Config = {
-        "tie_word_embeddings": is_tied and not has_output_layer,  # the weights win, as elsewhere
-        "layer_types": None,  # we apply the windows ourselves
-        "rope_theta": rope.pop("rope_theta"),
-        "rope_scaling": None if rope["rope_type"] == "default" else rope,
-        "rope_parameters": None,
-    }
-    if family == "gemma2":
-        found["query_pre_attn_scalar"] = config.get("query_pre_attn_scalar", 256)
-    if family == "gemma3_text":
-        found["sliding_window_pattern"] = window_period(config)
-        found["rope_local_base_freq"] = read_rope(config, "sliding_attention")["rope_theta"]
-    if family == "qwen3_moe":
-        found["num_experts"] = config.get("num_experts", config.get("num_local_experts"))
+    """Take the language model's config, and return what to lay over the whole checkpoint's."""
+    family = config["model_type"]
+    is_tied = config.get("tie_word_embeddings", family.startswith(_TIED_AS_A_RULE))
+    found = config | _rope(config) | _of_family(config)
+    found["tie_word_embeddings"] = is_tied and not has_output_layer  # the weights win, as elsewhere
+    if config["is_multimodal"]:
+        return {"text_config": found, "vocab_size": config["vocab_size"]}
     return found
+
+
+def _rope(config: Config) -> Config:
+    """Without its scaling, which `scaled_rope.py` adds, unless a family reads more from that."""
+    family, rope = config["model_type"], read_rope(config)
+    found = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor")}
+    if family == "gemma4_text":  # which reads the newer spelling as it is
+        return {}
+    if family == "gemma3_text":
+        found["rope_local_base_freq"] = read_rope(config, "sliding_attention")["rope_theta"]
+    is_read = family == "deepseek_v3" and rope["rope_type"] == "yarn"
+    plain = rope | {"rope_type": "default"}
+    return found | {"rope_scaling": rope if is_read else None, "rope_parameters": plain}
+
+
+def _of_family(config: Config) -> Config:
+    match family := config["model_type"]:
+        case "llama" | "mistral" | "smollm3" | "ministral3":
+            return {"layer_types": None}  # we apply the windows ourselves
+        case "gemma2":
+            return {"query_pre_attn_scalar": config.get("query_pre_attn_scalar", 256)}
+        case "gemma3_text":
+            return {"sliding_window_pattern": architecture.window_period(config)}
+        case "qwen3_moe":
+            return {"num_experts": config.get("num_experts", config.get("num_local_experts"))}
+        case "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
+            period = architecture.attention_period(config)
+            return {"model_type": family.removesuffix("_text"), "full_attention_interval": period}
+        case "granitemoehybrid" | "nemotron_h":
+            low, high = config.get("time_step_limit") or (0, math.inf)
+            # JSON has no infinity, so transformers writes an object for it.
+            return {"time_step_limit": (low, math.inf if isinstance(high, dict) else high)}
+        case "lfm2":
+            return {"block_dim": config["hidden_size"]}
+        case "gemma4_text":
+            return _global_heads(config) | {
+                key: config.get(key, usual) for key, usual in _GEMMA4_DEFAULTS.items()
+            }
+    return {}
+
+
+def _global_heads(config: Config) -> Config:
+    """transformers now lists them by layer, where Gemma 4 came with a key for each."""
+    layer = next(iter((config.get("per_layer_config") or {}).values()), {})
+    names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
+    return {names[key]: value for key, value in layer.items() if key in names}

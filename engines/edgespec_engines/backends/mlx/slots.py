@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec_engines.interface import SequenceInput
+from edgespec_engines.states.cache import StateCache
+from edgespec_engines.states.walk import Walk
 from edgespec_protocols.draft.tree import Node, below
 
 _HIDDEN = 2**30
@@ -38,6 +40,7 @@ class Pass:
     """The slots that any row sees."""
     seen: NDArray[np.int32]
     """`[rows, span]`: the position that each slot has for each row."""
+    walks: list[Walk]
 
     def mask(self, window: int | None) -> NDArray[np.bool_]:
         distance = self.positions[:, None] - self.seen
@@ -47,10 +50,12 @@ class Pass:
 class Slots:
     """The sequences of an engine whose keys and values share one array. See `Engine`."""
 
-    def __init__(self) -> None:
+    def __init__(self, states: StateCache) -> None:
+        self.states = states
         self.clear()
 
     def clear(self) -> None:
+        self.states.sequences.clear()
         self._num_users = np.zeros(0, np.int32)
         self._sequences: dict[int, _Sequence] = {}
 
@@ -78,7 +83,8 @@ class Slots:
             output_rows += range(len(tokens) - seq_input.num_outputs, len(tokens))
         used = np.flatnonzero((seen != _HIDDEN).any(0))
         span = slice(int(used[0]), int(used[-1]) + 1)
-        return Pass(tokens, np.array(positions, np.int32), slots, output_rows, span, seen[:, span])
+        places = np.array(positions, np.int32), slots, output_rows, span, seen[:, span]
+        return Pass(tokens, *places, self.states.extend(inputs))
 
     def keep(self, sequence: int, path: Sequence[Node]) -> None:
         if path:
@@ -87,8 +93,10 @@ class Slots:
             kept = below(path[-1], held.nodes)
             self._release(slot for node, slot in held.nodes.items() if node not in kept)
             held.nodes = kept
+            self.states.keep(sequence, path)
 
     def rewind(self, sequence: int, length: int) -> int:
+        length = self.states.rewind(sequence, length)
         if held := self._sequences.pop(sequence, None):
             self._release([*held.trunk[length:], *held.nodes.values()])
             if length:
@@ -96,7 +104,7 @@ class Slots:
         return length
 
     def fork(self, source: int, target: int, length: int) -> int:
-        if length:
+        if length := self.states.fork(source, target, length):
             self._sequences[target] = _Sequence(self._sequences[source].trunk[:length])
             self._num_users[self._sequences[target].trunk] += 1
         return length

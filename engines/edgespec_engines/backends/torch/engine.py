@@ -20,7 +20,12 @@ from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenize
 from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import NO_MEMORY
+from edgespec_engines.models.config.families import is_tested
+from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import Model
+from edgespec_engines.models.folder import read_config
+from edgespec_engines.probe import Probe
+from edgespec_engines.states.cache import StateCache
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import Placement
@@ -51,7 +56,8 @@ class TorchEngine(KVCache):
         self._threads = threads
         self.head_source = partial(DSparkSource, self.run_head) if dspark else None
         self._head = DSparkHead(dspark, network, capacity.max_batch) if dspark else None
-        super().__init__([*network.stages, *([self._head.stage] if self._head else [])])
+        stages = [*network.stages, *([self._head.stage] if self._head else [])]
+        super().__init__(stages, StateCache(network.state_stages, tokenizer.end_tokens))
         self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
         if fuses:
@@ -64,7 +70,7 @@ class TorchEngine(KVCache):
                     "The fused CUDA path did not start, so passes will be slower: %s", error
                 )
                 self._is_fused, self.runner = False, PlainRunner(network)
-                self.sequences.clear()
+                self.clear()
 
     @classmethod
     def load(cls, model: Model, capacity: Capacity, threads: int) -> Self:
@@ -74,7 +80,10 @@ class TorchEngine(KVCache):
             network = load_network(model)  # first, since it says best why a model is unfit
             dspark = load_dspark(model, network) if model.dspark else None
             tokenizer = FolderTokenizer(model.path)
-            return cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
+            engine = cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
+            if not is_tested("torch", read_config(model.path)):
+                Probe(tokenizer, network.run_plainly).check(engine, TRY_GGUF)
+            return engine
         except (MemoryError, torch.OutOfMemoryError):
             raise ModelError(
                 f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
@@ -109,11 +118,11 @@ class TorchEngine(KVCache):
     fork = torch.inference_mode()(KVCache.fork)
 
     def close(self) -> None:
-        self.sequences.clear()
+        self.clear()
         self.runner = self._head = None
 
     def _fuse(self, network: Network) -> None:
-        from edgespec_engines.backends.torch.fused import FusedRunner
+        from edgespec_engines.backends.torch.fused.runner import FusedRunner
 
         self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
         self.forward([SequenceInput(0, [0])])  # the kernels are compiled on first use

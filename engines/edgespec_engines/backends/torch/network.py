@@ -1,80 +1,93 @@
-"""A transformers model, with our attention in place of its own."""
+"""A transformers model, with our attention and recurrences in place of its own."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import groupby
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, Protocol
 
 import torch
-import transformers
 from torch import Tensor
 
+from edgespec_engines.backends.torch import hooks
+from edgespec_engines.backends.torch.experts import is_experts
+from edgespec_engines.backends.torch.hooks import Mixer, Scoring
+from edgespec_engines.backends.torch.survey import Layer, Survey
+from edgespec_engines.models.config import architecture
+from edgespec_engines.states.recurrence import Recurrence
 from edgespec_protocols.errors import ModelError
-
-_ATTENTION = "edgespec"
-
-
-class TensorStage(NamedTuple):
-    """A `Stage`: a run of layers on one device, whose keys and values share a tensor."""
-
-    device: torch.device
-    dtype: torch.dtype
-    num_kv_heads: int
-    head_dim: int
-    num_layers: int
-
-    def new_array(self, num_slots: int) -> Tensor:
-        shape = (self.num_layers, 2, self.num_kv_heads, num_slots, self.head_dim)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+from edgespec_protocols.sampling.sampler import Logits
 
 
-class Layer(NamedTuple):
-    """What attention must know of one layer: where its cache lies, and how it scores."""
+class Pass(Protocol):
+    """What a runner does at each layer that reads earlier tokens."""
 
-    stage: int
-    index_in_stage: int
-    scaling: float
-    window: int | None
-    softcap: float | None
+    def attend(self, layer: Layer, heads: list[Tensor], scoring: Scoring) -> Tensor:
+        """Cache the rows' keys and values, and attend. The shapes are those of `Mixer`."""
+
+    def recur(
+        self, layer: Layer, kind: Recurrence, inputs: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        """Take the pass's walks through a layer."""
 
 
-Attention = Callable[[Layer, Tensor, Tensor, Tensor], Tensor]
-"""Caches keys and values `[kv_heads, rows, dim]`, and takes queries `[heads, rows, dim]` to
-outputs `[rows, heads, dim]`."""
+class _InTurn:
+    """The `Mixer` of a pass. It knows each layer by its turn."""
+
+    def __init__(self, survey: Survey, one_pass: Pass) -> None:
+        self._attention_layers = iter(survey.attention_layers)
+        self._recurrent_layers = iter(survey.recurrent_layers)
+        self._pass = one_pass
+
+    def attend(self, heads: list[Tensor], scoring: Scoring, _given: dict[str, object]) -> Tensor:
+        return self._pass.attend(next(self._attention_layers), heads, scoring)
+
+    def recur(self, kind: Recurrence, inputs: Tensor, weights: Tensor | None) -> Tensor:
+        return self._pass.recur(next(self._recurrent_layers), kind, inputs, weights)
 
 
 class Network:
-    """Runs packed rows through a transformers model, with the attention that the caller gives."""
+    """Runs packed rows through a transformers model, as the caller's `Pass` mixes them."""
 
+    @torch.inference_mode()
     def __init__(self, module: Any, precision: str) -> None:
-        """Take a transformers model whose `attn_implementation` is `register_attention()`."""
+        """Raises `NotImplementedError` with the reason, if the model cannot be run in this way."""
         self._module, self.config = module, module.config
         self.precision = precision
-        self.context_limit: int = module.config.max_position_embeddings
-        self.stages = self._find_stages()
+        self.context_limit = architecture.context_limit(self.config.to_dict())
+        self._own_attention = self.config._attn_implementation
+        hooks.install(module)
+        self._survey, zero = Survey(), torch.zeros(1, dtype=torch.long, device=module.device)
+        self.config._attn_implementation = hooks.SURVEYED_ATTENTION
+        self._run(zero, zero, self._survey, None)
+        self.config._attn_implementation = hooks.ATTENTION
+        self.stages, self.state_stages = self._survey.stages, self._survey.state_stages
+        if not self.stages:
+            raise NotImplementedError("it has no attention layer of the usual kind")
         self.device = self.stages[0].device
-        self._places = [
-            (number, index)
-            for number, stage in enumerate(self.stages)
-            for index in range(stage.num_layers)
-        ]
 
     @property
-    def is_replayable(self) -> bool:
-        """Whether all passes of one size launch the same kernels, and on one device."""
-        devices = {parameter.device for parameter in self._module.parameters()}
-        has_experts = any(name.endswith(".experts") for name, _ in self._module.named_modules())
-        return devices == {self.device} and not has_experts
+    def is_on_one_device(self) -> bool:
+        return {parameter.device for parameter in self._module.parameters()} == {self.device}
 
     def run(
-        self, tokens: Tensor, positions: Tensor, attention: Attention, output_rows: Tensor | None
+        self, tokens: Tensor, positions: Tensor, one_pass: Pass, output_rows: Tensor | None
     ) -> Tensor:
         """Return the logits `[outputs, vocab]` of some rows, or of all."""
+        return self._run(tokens, positions, _InTurn(self._survey, one_pass), output_rows)
 
-        def attend(number: int, heads: list[Tensor], *settings: Any) -> Tensor:
-            return attention(Layer(*self._places[number], *settings), *heads)
+    @torch.inference_mode()
+    def run_plainly(self, tokens: list[int]) -> Logits:
+        """Return the logits after each token, as transformers itself computes them."""
+        with self._using("_attn_implementation", self._own_attention):
+            ids = torch.tensor([tokens], device=self._module.device)
+            logits: Tensor = self._module(input_ids=ids, use_cache=False).logits
+        return logits[0].float().cpu().numpy()
 
-        return self._run(tokens, positions, attend, output_rows)
+    def using_experts(self, implementation: str) -> AbstractContextManager[None]:
+        """Run with another of transformers' implementations, unless the experts are quantised."""
+        if not self._has_plain_experts:
+            return nullcontext()
+        return self._using("_experts_implementation", implementation)
 
     def embed(self, tokens: Tensor) -> Tensor:
         embedded: Tensor = self._module.get_input_embeddings()(tokens)
@@ -101,61 +114,35 @@ class Network:
                 features[: output.shape[1], index] = output[0]
 
         for index, number in enumerate(layer_ids):
-            if not hasattr(body, "layers"):
+            if not all(hasattr(body, name) for name in ("layers", "norm", "embed_tokens")):
                 raise ModelError("A DSpark head cannot read this model's layers. Leave it out.")
             source = [*body.layers[:-1], body.norm, body.embed_tokens][number]
             source.register_forward_hook(partial(keep, index))
         return features.flatten(1)
 
+    @cached_property
+    def _has_plain_experts(self) -> bool:
+        layers = list(filter(is_experts, self._module.modules()))
+        kinds = {getattr(getattr(one, "down_proj", None), "dtype", None) for one in layers}
+        return kinds == {self.stages[0].dtype}
+
+    @contextmanager
+    def _using(self, setting: str, value: str) -> Iterator[None]:
+        usual = getattr(self.config, setting)
+        setattr(self.config, setting, value)
+        try:
+            yield
+        finally:
+            setattr(self.config, setting, usual)
+
     def _run(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        attend: Callable[..., Tensor],
-        output_rows: Tensor | None,
+        self, tokens: Tensor, positions: Tensor, mixer: Mixer, output_rows: Tensor | None
     ) -> Tensor:
         logits: Tensor = self._module(
             input_ids=tokens[None],
             position_ids=positions[None],
             logits_to_keep=0 if output_rows is None else output_rows,
             use_cache=False,
-            attend=attend,
+            mixer=mixer,
         ).logits
         return logits[0]
-
-    @torch.inference_mode()
-    def _find_stages(self) -> list[TensorStage]:
-        """Watch a token go through, since accelerate decides where each layer runs."""
-        kinds = []
-
-        def watch(_number: int, heads: list[Tensor], *_: object) -> Tensor:
-            query, key, _value = heads
-            kinds.append((key.device, key.dtype, key.shape[0], key.shape[2]))
-            return query.transpose(0, 1)
-
-        zero = torch.zeros(1, dtype=torch.long, device=self._module.device)
-        self._run(zero, zero, watch, None)
-        return [TensorStage(*kind, len(list(layers))) for kind, layers in groupby(kinds)]
-
-
-def register_attention() -> str:
-    """Return the name under which transformers hands attention over to `Network.run`'s caller."""
-    transformers.AttentionInterface.register(_ATTENTION, _hook)
-    return _ATTENTION
-
-
-def _hook(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    _mask: None,
-    *,
-    attend: Callable[..., Tensor],
-    scaling: float,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    **_: object,
-) -> tuple[Tensor, None]:
-    heads = [query[0], key[0], value[0]]
-    return attend(module.layer_idx, heads, scaling, sliding_window, softcap)[None], None

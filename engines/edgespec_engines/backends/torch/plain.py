@@ -1,12 +1,18 @@
-"""A pass with torch's own attention, one call per sequence. It runs on any device."""
+"""A pass with torch's own operations, a few calls per sequence. It runs on any device."""
+
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from edgespec_engines.backends.torch.network import Layer, Network
+from edgespec_engines.backends.torch.hooks import Scoring
+from edgespec_engines.backends.torch.network import Network
+from edgespec_engines.backends.torch.survey import Layer
 from edgespec_engines.kv.layout import Layout, Segment
+from edgespec_engines.states.closed_form import ClosedForm
+from edgespec_engines.states.recurrence import Recurrence
 
 
 class PlainRunner:
@@ -21,20 +27,22 @@ class PlainRunner:
         return self._network.run(
             torch.tensor(layout.tokens, device=device),
             torch.tensor(layout.positions, device=device),
-            _Attention(layout),
+            _PlainPass(layout),
             torch.tensor(layout.output_rows, dtype=torch.long),
         )
 
 
-class _Attention:
-    """The attention of one pass. Layers of one kind share their masks."""
+class _PlainPass:
+    """A `Pass`. Layers of one kind share their masks."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._biases: dict[tuple[int, int | None], list[Tensor]] = {}
         """Each segment's additive mask, by stage and window."""
+        self._closed_forms: dict[torch.device, ClosedForm] = {}
 
-    def __call__(self, layer: Layer, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, layer: Layer, heads: list[Tensor], scoring: Scoring) -> Tensor:
+        query, key, value = heads
         segments, kind = self._layout.segments, (layer.stage, layer.window)
         if kind not in self._biases:
             masks = (
@@ -44,11 +52,21 @@ class _Attention:
         new, outputs = torch.stack((key, value)), []
         for (sequence, rows), bias in zip(segments, self._biases[kind], strict=True):
             cache = sequence.arrays[layer.stage][layer.index_in_stage, :, :, : sequence.num_slots]
-            cache[:, :, -len(rows) :] = new[:, :, rows.start : rows.stop]
+            if not layer.is_borrowing:
+                cache[:, :, -len(rows) :] = new[:, :, rows.start : rows.stop]
             outputs.append(
-                _attend(layer, query[:, rows.start : rows.stop], cache[:1], cache[1:], bias)
+                _attend(scoring, query[:, rows.start : rows.stop], cache[:1], cache[1:], bias)
             )
         return torch.cat(outputs)
+
+    def recur(
+        self, layer: Layer, kind: Recurrence, inputs: Tensor, weights: Tensor | None
+    ) -> Tensor:
+        if (device := inputs.device) not in self._closed_forms:
+            to_tensor = partial(torch.as_tensor, device=device)
+            self._closed_forms[device] = ClosedForm(torch, to_tensor, self._layout.walks)
+        outputs: Tensor = self._closed_forms[device].run(kind, *layer[:2], inputs, weights)
+        return outputs
 
     def _mask(self, segment: Segment, window: int | None, num_groups: int) -> np.ndarray:
         (sequence, rows), layout = segment, self._layout
@@ -63,13 +81,19 @@ class _Attention:
         return np.tile(np.where(sees, np.float32(0), np.float32(-np.inf)), (num_groups, 1))
 
 
-def _attend(layer: Layer, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+def _attend(scoring: Scoring, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
     """From `[heads, rows, dim]` and a cache `[1, kv_heads, slots, dim]` to `[rows, heads, dim]`."""
     # Query heads that share a KV head become extra rows of it, so the cache is not repeated.
     grouped = query.reshape(1, keys.shape[1], -1, query.shape[2])
-    if layer.softcap is None:
-        output = scaled_dot_product_attention(grouped, keys, values, bias, scale=layer.scaling)
+    scaling, softcap, sinks = scoring
+    if softcap is None and sinks is None:
+        output = scaled_dot_product_attention(grouped, keys, values, bias, scale=scaling)
     else:
-        scores = layer.softcap * torch.tanh(grouped @ keys.mT * (layer.scaling / layer.softcap))
-        output = (scores + bias).softmax(-1, dtype=torch.float32).to(values.dtype) @ values
+        scores = grouped @ keys.mT * scaling
+        scores = (softcap * torch.tanh(scores / softcap) if softcap else scores) + bias
+        if sinks is not None:
+            by_row = sinks[:, None].expand(query.shape[:2]).reshape(*grouped.shape[:3], 1)
+            scores = torch.cat((scores, by_row), dim=3)
+        weights = scores.softmax(-1, dtype=torch.float32)[..., : keys.shape[2]]
+        output = weights.to(values.dtype) @ values
     return output.reshape(query.shape).transpose(0, 1)

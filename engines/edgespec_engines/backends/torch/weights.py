@@ -12,10 +12,14 @@ import transformers
 from edgespec_engines.backends.cpu.kernel import load_kernel
 from edgespec_engines.backends.torch.dspark.checkpoint import read_checkpoint
 from edgespec_engines.backends.torch.dspark.model import DSpark
-from edgespec_engines.backends.torch.network import Network, register_attention
+from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.packing import pack_weights
 from edgespec_engines.models.catalog import Dtype
+from edgespec_engines.models.config import quantisation
+from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES, Config
+from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import Model
+from edgespec_engines.models.folder import read_config
 from edgespec_protocols.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -25,22 +29,33 @@ def load_network(model: Model) -> Network:
     """Raises `ModelError`."""
     device_map = None if model.dtype == "q8" else _device_map()  # only our CPU kernel has int8
     with _explaining(model):
-        module = _read(model, device_map, register_attention())
-        if device_map is None and model.dtype != "f32":
+        module = _read(model, device_map)
+        scheme = quantisation.method(read_config(model.path))
+        if device_map is None and model.dtype != "f32" and not scheme:
             _tune_for_cpu(module, model.dtype or "bf16")
-        return Network(module, model.dtype or "bf16")
+        return Network(module, model.dtype or scheme or "bf16")
 
 
 def load_config(model: Model) -> Any:
-    """Raises `ModelError`."""
+    """Return that of the language model, even if a checkpoint has more. Raises `ModelError`."""
     with _explaining(model):
-        return transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+        whole = transformers.AutoConfig.from_pretrained(model.path, trust_remote_code=False)
+        config = whole.get_text_config(decoder=True)
+    if config is not whole:
+        config.tie_word_embeddings |= getattr(whole, "tie_word_embeddings", False)
+    if stored := read_config(model.path).get("quantization_config"):
+        config.quantization_config = quantisation.for_language_model(stored)
+        _fall_back_from_fp8(config.quantization_config)
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":  # see `rope.frequencies`
+        rope["short_factor"] = rope["long_factor"]
+    return config
 
 
 def load_module(model: Model) -> Any:
     """Return the model as transformers has it, for training. Raises `ModelError`."""
     with _explaining(model):
-        return _read(model, device_map=None, attention=None)
+        return _read(model, device_map=None)
 
 
 def load_dspark(model: Model, target: Network) -> DSpark:
@@ -59,6 +74,8 @@ def _explaining(model: Model) -> Iterator[None]:
         yield
     except (ModelError, MemoryError, torch.OutOfMemoryError):
         raise
+    except NotImplementedError as error:
+        raise ModelError(f"The torch engine cannot run {model.name}: {error}. {TRY_GGUF}") from None
     except Exception as error:  # transformers passes on the errors of many libraries
         cause = str(error).partition("\n")[0]
         raise ModelError(f"Could not load {model.path}: {cause} Check its files.") from None
@@ -70,13 +87,26 @@ def _device_map() -> Any:
     return "mps" if torch.backends.mps.is_available() else None
 
 
-def _read(model: Model, device_map: Any, attention: str | None) -> Any:
+def _fall_back_from_fp8(settings: Config) -> None:
+    """transformers fetches its FP8 kernel from the hub, and would only fail in the first pass."""
+    if settings.get("quant_method") == "fp8" and torch.cuda.is_available():
+        from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
+
+        try:
+            load_finegrained_fp8_kernel()
+        except Exception as error:  # the errors of the hub's client too
+            logger.warning("FP8 weights are widened to bf16, for lack of a kernel: %s", error)
+            settings["dequantize"] = True
+
+
+def _read(model: Model, device_map: Any) -> Any:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    is_multimodal = read_config(model.path)["is_multimodal"]
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         model.path,
         config=load_config(model),
         dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
-        attn_implementation=attention,
+        key_mapping=LANGUAGE_MODEL_PREFIXES if is_multimodal else None,
         device_map=device_map,
         use_safetensors=True,
         output_loading_info=True,

@@ -54,7 +54,7 @@ class FixedLengthVerifier(Verifier):
         if not self.length:
             return super().choose(decoding, num_tokens)
         return [
-            {node: survival for survival, node in islice(one.offer(), self.length)}
+            {node: survival for survival, node in islice(self.offer(one), self.length)}
             for one in decoding
         ]
 

@@ -1,5 +1,6 @@
 """The CUDA path. Without a card, Triton interprets the same kernels on the CPU."""
 
+import inspect
 import os
 import random
 import subprocess
@@ -9,12 +10,24 @@ import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+pytest.importorskip("triton")
 
 from edgespec_engines.backends.torch import weights
 from edgespec_engines.backends.torch.engine import TorchEngine
+from edgespec_engines.backends.torch.fused import (
+    attention_kernels,
+    expert_kernels,
+    recurrence_kernels,
+)
+from edgespec_engines.backends.torch.fused.runner import FusedRunner
+from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.weights import load_network
 from edgespec_engines.interface import Capacity, SequenceInput
-from edgespec_engines.models.traits import FAMILIES
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.models.config.families import FAMILIES
+from edgespec_engines.states.cache import StateCache
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.draft.tree import DraftTree
 from tests import tiny
@@ -22,9 +35,12 @@ from tests.engines.families import on_torch, write_family
 from tests.engines.test_engine import grow
 from tests.harness import at_random, converse, make_verifier, plain_reply
 
-pytest.importorskip("triton")
-
 CAPACITY = Capacity(tiny.CONTEXT_LENGTH, 2000, max_sequences=4, max_nodes=48, max_batch=256)
+# The interpreter takes milliseconds for each step of each head.
+SMALL_HYBRIDS = {
+    "qwen3_5_text": {"linear_num_key_heads": 1, "linear_num_value_heads": 2},
+    "nemotron_h": {"mamba_num_heads": 2, "n_groups": 1},
+}
 
 
 def fused_and_plain(folder, dtype="f32"):
@@ -35,7 +51,7 @@ def fused_and_plain(folder, dtype="f32"):
     ]
 
 
-def assert_same_passes(engines, **tolerance):
+def assert_same_passes(engines, prompt_length=70, num_nodes=20, **tolerance):
     """Long and short prefills, trees that span tiles, and nodes below cached nodes."""
     rng, trees = random.Random(0), [DraftTree(), DraftTree()]
 
@@ -43,10 +59,11 @@ def assert_same_passes(engines, **tolerance):
         for ours, plain in zip(*(engine.forward(inputs) for engine in engines), strict=True):
             np.testing.assert_allclose(ours.logits, plain.logits, **tolerance)
 
-    run(SequenceInput(0, rng.choices(range(200), k=70)), SequenceInput(1, [4], needs_logits=False))
+    prompt = [*rng.choices(range(200), k=prompt_length - 3), tiny.END_TOKEN, 8, 9]
+    run(SequenceInput(0, prompt), SequenceInput(1, [4], needs_logits=False))
     run(
         SequenceInput(1, [5], grow(trees[1], 3, rng)),
-        SequenceInput(0, [6], grow(trees[0], 20, rng)),
+        SequenceInput(0, [6], grow(trees[0], num_nodes, rng)),
     )
     path = max(trees[0].root.descendants(), key=lambda node: len(node.children)).path()
     for engine in engines:
@@ -58,12 +75,21 @@ def assert_same_passes(engines, **tolerance):
         SequenceInput(2, [7, 8]),
         SequenceInput(1, nodes=grow(trees[1], 2, rng)),
     )
+    for engine in engines:  # with a state, that goes back to the one saved at the message's end
+        assert engine.fork(0, 3, prompt_length - 2) == prompt_length - 2
+    run(SequenceInput(3, [5]))
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2"])
-def test_fused_attention_equals_plain(tmp_path, family):
+@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss"])
+def test_fused_attention_and_experts_equal_plain(tmp_path, family):
     write_family(tmp_path, family)
     assert_same_passes(fused_and_plain(tmp_path), atol=1e-3)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "nemotron_h"])
+def test_fused_recurrences_equal_plain(tmp_path, family):
+    write_family(tmp_path, family, **SMALL_HYBRIDS[family])
+    assert_same_passes(fused_and_plain(tmp_path), prompt_length=6, num_nodes=9, atol=1e-3)
 
 
 def test_a_head_size_that_is_no_power_of_two(tmp_path):
@@ -82,27 +108,84 @@ def test_a_drafted_reply_is_the_plain_one(target_folder):
 
 
 class Launches(TorchDispatchMode):
+    """Notes each operation and the shapes of its tensors."""
+
     def __init__(self):
         super().__init__()
-        self.names = []
+        self.names, self.shapes = [], []
 
     def __torch_dispatch__(self, function, _types, args=(), kwargs=None):
-        self.names.append(function.__name__.partition(".")[0])
+        name, tensors = function.__name__.partition(".")[0], tree_leaves(args)
+        tensors = [one for one in tensors if isinstance(one, torch.Tensor)]
+        is_masked = name.startswith("index") and any(one.dtype == torch.bool for one in tensors)
+        self.names.append("nonzero" if is_masked else name)
+        self.shapes.append([one.shape for one in tensors])
         return function(*args, **kwargs or {})
 
 
+class IdleKernel:
+    """Takes a Triton kernel's place. A launch never waits, and is replayed as long as its grid is."""
+
+    def __init__(self, grids):
+        self._grids = grids
+
+    def __getitem__(self, grid):
+        self._grids.append(grid)
+        return lambda *_, **__: None
+
+
+EXCHANGES = {"_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "equal"}
+EXCHANGES |= {"masked_select", "_unique2", "unique_consecutive", "bincount", "_grouped_mm"}
+
+
+def trace_passes(folder, monkeypatch):
+    """Return the launches of two passes of 8 rows, with other tokens, trees and sequences."""
+    grids, traces, rng = [], [], random.Random(0)
+    for module, names in (
+        (attention_kernels, ("store", "attend")),
+        (recurrence_kernels, ("convolve", "scan")),
+        (expert_kernels, ("multiply_groups",)),
+    ):
+        for name in names:
+            monkeypatch.setattr(module, name, IdleKernel(grids))
+    monkeypatch.setattr(weights, "_device_map", lambda: None)
+    # Inference mode would hide what composite operations are made of.
+    monkeypatch.setattr(Network, "__init__", torch.no_grad()(inspect.unwrap(Network.__init__)))
+    network = load_network(on_torch(folder))
+    runner, cache = (
+        FusedRunner(network, CAPACITY),
+        KVCache(network.stages, StateCache(network.state_stages, ())),
+    )
+    _, replay = runner._graphs[8]
+    for inputs in (
+        [SequenceInput(0, [3], grow(DraftTree(), 7, rng))],
+        [SequenceInput(1, [9, 8, 7]), SequenceInput(2, [5], grow(DraftTree(), 1, rng))],
+    ):
+        with torch.no_grad():
+            runner(cache.extend(inputs))  # fills the tables
+            grids.clear()
+            with Launches() as launches:
+                replay()
+        traces.append((launches.names, launches.shapes, list(grids)))
+    return traces
+
+
 @pytest.mark.parametrize("family", FAMILIES["torch"])
-def test_a_model_that_is_replayed_never_exchanges_values_with_the_host(tmp_path, family):
-    """A graph could not record that. Experts are chosen on the host, so they are not replayed."""
+def test_a_pass_has_fixed_shapes_and_never_waits_for_the_host(tmp_path, monkeypatch, family):
+    """That is what a graph needs, to record it."""
     write_family(tmp_path, family)
-    network = load_network(on_torch(tmp_path))
-    assert network.is_replayable == (family not in ("mixtral", "qwen3_moe"))
-    rows = torch.tensor([3, 0, 1], device=network.device)
-    with torch.no_grad(), Launches() as launches:
-        network.run(rows, rows, lambda _layer, query, *_: query.transpose(0, 1), None)
-    exchanges = {"_local_scalar_dense", "nonzero", "lift_fresh", "is_nonzero", "equal"}
-    assert "embedding" in launches.names
-    assert not (network.is_replayable and exchanges.intersection(launches.names))
+    first, second = trace_passes(tmp_path, monkeypatch)
+    assert first == second
+    assert "embedding" in first[0]
+    assert not EXCHANGES.intersection(first[0])
+
+
+def test_the_library_s_own_experts_would_wait(tmp_path, monkeypatch):
+    write_family(tmp_path, "mixtral")
+    monkeypatch.setattr(
+        Network, "using_experts", lambda self, _: self._using("_experts_implementation", "eager")
+    )
+    assert EXCHANGES.intersection(trace_passes(tmp_path, monkeypatch)[0][0])
 
 
 def test_the_kernels_compile_for_real_cards(tmp_path):
@@ -120,11 +203,13 @@ def test_the_kernels_compile_for_real_cards(tmp_path):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES["torch"])
-def test_on_a_card_each_family_is_fused_by_default_and_equals_plain(open_engine, tmp_path, family):
+def test_on_a_card_each_family_is_recorded_by_default_and_equals_plain(
+    open_engine, tmp_path, family
+):
     """bf16 is compared in test_fused_attention.py, since whole networks round too much in it."""
     write_family(tmp_path, family)
     for dtype in ("bf16", "f32"):  # the suites for every engine use f32
-        assert open_engine(on_torch(tmp_path, dtype))._is_fused
+        assert open_engine(on_torch(tmp_path, dtype)).runner._graphs
     assert_same_passes(fused_and_plain(tmp_path), atol=1e-3)
 
 
@@ -145,3 +230,36 @@ def test_a_model_spread_over_cards_or_partly_offloaded(target_folder, monkeypatc
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], second)
     monkeypatch.setattr(weights, "_device_map", lambda: places)
     assert_same_passes([fused_and_plain(target_folder)[0], whole], atol=1e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma4_text", {"head_dim": 256, "global_head_dim": 512}),
+        (
+            "deepseek_v3",
+            {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "head_dim": 64, "v_head_dim": 128},
+        ),
+        (
+            "qwen3_5_moe_text",
+            {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256},
+        ),
+        ("nemotron_h", {"ssm_state_size": 128, "mamba_head_dim": 80}),
+    ],
+)
+def test_on_a_card_heads_of_their_real_sizes_fit(tmp_path, family, changes):
+    write_family(tmp_path, family, **changes)
+    assert_same_passes(fused_and_plain(tmp_path), prompt_length=200, atol=5e-3)
+    assert fused_and_plain(tmp_path, "bf16")[0].runner._graphs
+
+
+@pytest.mark.gpu
+def test_on_a_card_a_pass_that_waits_for_the_host_is_not_recorded(tmp_path, monkeypatch):
+    write_family(tmp_path, "mixtral")
+    monkeypatch.setattr(
+        Network, "using_experts", lambda self, _: self._using("_experts_implementation", "eager")
+    )
+    engines = fused_and_plain(tmp_path)
+    assert not engines[0].runner._graphs
+    assert_same_passes(engines, atol=1e-3)

@@ -4,6 +4,7 @@ With no network around them, the only rounding is their own, and that has a know
 """
 
 import random
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -14,11 +15,13 @@ pytest.importorskip("triton")
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
-from edgespec_engines.backends.torch.fused import FusedRunner
-from edgespec_engines.backends.torch.network import Layer, TensorStage
+from edgespec_engines.backends.torch.fused.runner import FusedRunner
+from edgespec_engines.backends.torch.hooks import Scoring
+from edgespec_engines.backends.torch.survey import Layer, TensorStage
 from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import HIDDEN
+from edgespec_engines.states.cache import StateCache
 from edgespec_protocols.draft.tree import DraftTree
 from tests.conftest import HAS_GPU
 from tests.engines.test_engine import grow, tokens_of
@@ -26,8 +29,9 @@ from tests.tiny import VOCAB_SIZE
 
 NUM_HEADS, NUM_KV_HEADS, DIM = 4, 2, 24
 CAPACITY = Capacity(256, 2000, max_sequences=4, max_nodes=48, max_batch=64)
-FULL = Layer(0, 0, DIM**-0.5, window=None, softcap=None)
-WINDOWED = FULL._replace(window=8, softcap=2.0)
+FULL = Layer(0, 0), Scoring(DIM**-0.5)
+WINDOWED = Layer(0, 0, window=8), Scoring(DIM**-0.5, softcap=2.0)
+SINKING = Layer(0, 0), Scoring(DIM**-0.5, sinks=torch.tensor([-2.0, 0.0, 1.0, 4.0]))
 # The most by which rounding to bf16 changes a number. float32 gets room for its sums and its exp.
 ROUNDING = {torch.bfloat16: 2**-8 + 1e-5, torch.float32: 1e-5}
 
@@ -55,7 +59,8 @@ def _interpret_bf16_as_a_card_does(monkeypatch):
 class OneLayer:
     """A `Network` that looks up each token's heads, and gives their attention as its logits."""
 
-    is_replayable = True
+    is_on_one_device = True
+    state_stages = ()
 
     def __init__(self, layer, dtype):
         torch.manual_seed(0)
@@ -65,9 +70,15 @@ class OneLayer:
             torch.randn(count, VOCAB_SIZE, DIM).to(self.device, dtype)
             for count in (NUM_HEADS, NUM_KV_HEADS, NUM_KV_HEADS)
         ]
+        sinks = layer[1].sinks
+        self._scoring = layer[1]._replace(sinks=sinks if sinks is None else sinks.to(self.device))
 
-    def run(self, tokens, _positions, attention, output_rows):
-        mixed = attention(self._layer, *(table[:, tokens] for table in self._heads))
+    def using_experts(self, _implementation):
+        return nullcontext()
+
+    def run(self, tokens, _positions, one_pass, output_rows):
+        heads = [table[:, tokens] for table in self._heads]
+        mixed = one_pass.attend(self._layer[0], heads, self._scoring)
         return mixed if output_rows is None else mixed[output_rows]
 
     def exactly(self, tokens):
@@ -75,14 +86,17 @@ class OneLayer:
 
         The kernel rounds twice: each weight before it meets its value, and then the result.
         """
-        _, _, scaling, window, softcap = self._layer
+        (_, _, window, _), (scaling, softcap, sinks) = self._layer
         seen = tokens[-window:] if window else tokens
         queries, keys, values = (
             table.cpu().double()[:, seen].repeat_interleave(NUM_HEADS // len(table), 0)
             for table in self._heads
         )
         scores = queries[:, -1:] @ keys.mT * scaling
-        weights = (softcap * torch.tanh(scores / softcap) if softcap else scores).softmax(-1)
+        weights = (softcap * torch.tanh(scores / softcap) if softcap else scores).exp()
+        weights /= weights.sum(-1, keepdim=True) + (
+            0 if sinks is None else sinks.exp()[:, None, None]
+        )
         output = (weights @ values)[:, 0]
         return output, (weights @ values.abs())[:, 0] + output.abs()
 
@@ -93,7 +107,7 @@ def assert_within_rounding(layer, dtype, spoil=lambda _layout: None):
     `spoil` may change the last pass before it runs.
     """
     network, rng = OneLayer(layer, dtype), random.Random(0)
-    runner, cache = FusedRunner(network, CAPACITY), KVCache(network.stages)
+    runner, cache = FusedRunner(network, CAPACITY), KVCache(network.stages, StateCache([], ()))
     trunks, trees = [[], []], [DraftTree(), DraftTree()]
 
     def run(*inputs, spoil=lambda _layout: None):
@@ -126,7 +140,7 @@ def assert_within_rounding(layer, dtype, spoil=lambda _layout: None):
 
 
 @each_dtype
-@pytest.mark.parametrize("layer", [FULL, WINDOWED], ids=["full", "windowed and capped"])
+@pytest.mark.parametrize("layer", [FULL, WINDOWED, SINKING], ids=["full", "capped window", "sinks"])
 def test_the_kernels_are_exact_but_for_their_rounding(layer, dtype):
     assert_within_rounding(layer, dtype)
 

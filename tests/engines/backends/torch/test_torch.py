@@ -6,10 +6,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models
 
 from edgespec import Client
-from edgespec_engines.backends.torch import network, weights
+from edgespec_engines.backends.torch import survey, weights
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.kv import sequence
-from edgespec_engines.models.traits import FAMILIES
+from edgespec_engines.models.config.families import FAMILIES
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
 from tests import tiny
@@ -85,9 +85,12 @@ def test_a_model_that_accelerate_has_spread_gives_the_same_reply(
     places = dict.fromkeys(["model.embed_tokens", "model.rotary_emb", "model.layers.0"], "cpu")
     places |= dict.fromkeys(["model.layers.1", "model.norm", "lm_head"], "disk")
     monkeypatch.setattr(weights, "_device_map", lambda: places)
+    count_in = survey._count_in  # a stage each, as if the second "cpu" were another device
     monkeypatch.setattr(
-        network, "groupby", lambda kinds: [(kind, [kind]) for kind in kinds]
-    )  # a stage each
+        survey,
+        "_count_in",
+        lambda kinds, kind: count_in(kinds, (torch.device("cpu", len(kinds)), *kind[1:])),
+    )
     engine = open_engine(on_torch(target_folder))
     truth = plain_reply(open_engine(target_path), max_tokens=30)
     assert converse(make_verifier(engine), at_random(truth), max_tokens=30).tokens == truth
@@ -132,7 +135,7 @@ def test_the_cache_survives_growing_and_shrinking(open_engine, target_folder):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "qwen2_moe"}, "architecture is 'qwen2_moe'"),
+        ({"model_type": "bloom"}, "architecture is 'bloom'"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, "under dynamic RoPE"),
     ],
 )
@@ -166,7 +169,7 @@ def test_a_fused_path_that_does_not_start_leaves_the_plain_one(
     (expected,) = open_engine(on_torch(target_folder)).forward([SequenceInput(0, [5, 6])])
     monkeypatch.setattr("edgespec_engines.backends.torch.engine._can_fuse", lambda _: True)
     monkeypatch.setattr(
-        "edgespec_engines.backends.torch.fused.FusedRunner.__init__", lambda *_: 1 / 0
+        "edgespec_engines.backends.torch.fused.runner.FusedRunner.__init__", lambda *_: 1 / 0
     )
     (output,) = open_engine(on_torch(target_folder)).forward([SequenceInput(0, [5, 6])])
     np.testing.assert_allclose(output.logits, expected.logits, atol=2e-4)

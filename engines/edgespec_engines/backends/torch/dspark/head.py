@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from edgespec_engines.backends.torch.dspark.model import DSpark
-from edgespec_engines.backends.torch.network import Network, TensorStage
+from edgespec_engines.backends.torch.network import Network
+from edgespec_engines.backends.torch.survey import TensorStage
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import KVSequence
 from edgespec_protocols.sampling.sampler import Logits

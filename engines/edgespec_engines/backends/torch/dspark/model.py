@@ -1,6 +1,6 @@
 """The head's network. Its tensors have the names of the released checkpoints."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +8,21 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from edgespec_engines.backends.torch.dspark.config import Config
-from edgespec_engines.backends.torch.network import register_attention
+from edgespec_engines.backends.torch.hooks import Scoring, register_attention
+
+
+class _BlockMixer(NamedTuple):
+    """One layer's attention, over its context `[2, kv_heads, slots, dim]` and the blocks."""
+
+    context: Tensor
+    sees: Tensor
+
+    def attend(self, heads: list[Tensor], scoring: Scoring, _given: object) -> Tensor:
+        query, *own = heads
+        keys, values = (torch.cat(pair, 1)[None] for pair in zip(self.context, own, strict=True))
+        return scaled_dot_product_attention(
+            query[None], keys, values, self.sees, scale=scoring.scaling, enable_gqa=True
+        )[0].transpose(0, 1)
 
 
 class DSpark(nn.Module):
@@ -74,19 +88,10 @@ class DSpark(nn.Module):
         slots = torch.arange(context.shape[3], device=starts.device)
         sees = torch.cat((slots < starts[owners, None], owners == owners[:, None]), dim=1)
 
-        def attend(number: int, heads: list[Tensor], scaling: float, *_: object) -> Tensor:
-            query, *own = heads
-            keys, values = (
-                torch.cat(pair, 1)[None] for pair in zip(context[number], own, strict=True)
-            )
-            return scaled_dot_product_attention(
-                query[None], keys, values, sees, scale=scaling, enable_gqa=True
-            )[0].transpose(0, 1)
-
         hidden = embedded.reshape(1, -1, width)
         turns = self.rotary_emb(hidden, positions.reshape(1, -1))
-        for layer in self.layers:
-            hidden = layer(hidden, position_embeddings=turns, attend=attend)
+        for layer, cached in zip(self.layers, context, strict=True):
+            hidden = layer(hidden, position_embeddings=turns, mixer=_BlockMixer(cached, sees))
         normed: Tensor = self.norm(hidden).reshape(num_blocks, size, width)
         return normed if self.config.sample_from_anchor else normed[:, 1:]
 

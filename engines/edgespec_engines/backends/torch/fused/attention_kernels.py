@@ -48,7 +48,7 @@ def store(
 def attend(
     tiles: tl.tensor, tile_stride: tl.tensor, stage: tl.tensor, layer: tl.tensor,
     query: tl.tensor, output: tl.tensor, positions: tl.tensor, node_positions: tl.tensor,
-    node_stride: tl.tensor, scaling: tl.tensor, window: tl.tensor,
+    node_stride: tl.tensor, scaling: tl.tensor, window: tl.tensor, sinks: tl.tensor | None,
     SOFTCAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -69,6 +69,8 @@ def attend(
 
     best = tl.full([TILE_ROWS], -1e30, tl.float32)  # finite, as a chunk may hide all from a row
     total = tl.zeros([TILE_ROWS], tl.float32)
+    if sinks is not None:
+        best, total = total + tl.load(sinks + head).to(tl.float32), total + 1
     mixed = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
     first = tl.minimum(tl.maximum(tl.min(own) - window + 1, 0), trunk_length)
     end = tl.load(tile + FIRST_SLOT) + num_rows  # no row sees a later slot: parents come first

@@ -1,0 +1,69 @@
+"""The families that an engine runs: those that we have tested, and those that its library has."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from edgespec_engines.machine.installed import is_installed
+from edgespec_engines.models.catalog import EngineName
+from edgespec_engines.models.config.architecture import Config
+
+_ON_CPU = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "qwen3_5_text")
+_ON_MLX = (
+    *_ON_CPU,
+    *("mixtral", "ministral3", "qwen3_moe", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss"),
+    *("phi3", "glm4", "glm4_moe", "granite", "deepseek_v3"),
+    *("qwen3_5_moe_text", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid"),
+)
+FAMILIES: dict[EngineName, tuple[str, ...]] = {
+    "cpu": _ON_CPU,
+    "llama": ("llama", "mistral"),  # those that we convert; a GGUF file may be of any family
+    "mlx": _ON_MLX,
+    "torch": (*_ON_MLX, "ministral", "gpt2"),
+}
+"""The tested ones, by the `model_type` of their language model. Others must pass `probe.py`."""
+
+
+def is_tested(engine: EngineName, config: Config) -> bool:
+    return config.get("model_type") in FAMILIES[engine]
+
+
+def why_unknown(engine: EngineName, config: Config) -> str | None:
+    """Return why an engine cannot even try a family. One that is not installed might."""
+    family = config.get("model_type")
+    if is_tested(engine, config):
+        return None
+    if engine in ("cpu", "llama") or not isinstance(family, str):
+        return f"its architecture is {family!r}, not one of {', '.join(FAMILIES[engine])}"
+    if not is_installed(engine):
+        return None
+    return _why_not_transformers(family, config) if engine == "torch" else _why_not_mlx_lm(family)
+
+
+def _why_not_transformers(family: str, config: Config) -> str | None:
+    import transformers
+
+    from edgespec_engines.backends.torch.hooks import RECURRENCES
+
+    configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if family not in configs or configs[family] not in models:
+        return (
+            f"transformers {transformers.__version__} has no language model of the type {family!r}"
+        )
+    model: Any = models[configs[family]]
+    if not model._supports_attention_backend:
+        return f"its architecture is {family!r}, whose layers transformers does not let us replace"
+    kinds, module = set(config.get("layer_types") or ()), import_module(model.__module__)
+    scans = [name for name in RECURRENCES if "conv" not in name and hasattr(module, name)]
+    if kinds & {"linear_attention", "mamba", "hybrid"} and not scans:
+        return "its recurrent layers are neither Gated DeltaNet nor Mamba-2"
+    return None
+
+
+def _why_not_mlx_lm(family: str) -> str | None:
+    """Looks at its files, since importing it has side effects."""
+    spec = find_spec("mlx_lm")
+    assert spec is not None
+    known = {path.stem for path in Path(str(spec.origin)).with_name("models").iterdir()}
+    return None if family in known else f"mlx-lm has no model of the type {family!r}"

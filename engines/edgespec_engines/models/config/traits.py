@@ -1,0 +1,143 @@
+"""What a model's config.json asks for, and which engines implement it.
+
+mlx-lm, llama.cpp and our kernel all pass over settings that they do not know, and would then run
+another model without a word. So each setting that changes the arithmetic is listed here, with the
+engines that follow it as transformers does. Every other engine refuses the model. So does any engine
+for what neither it nor the probe of an untested family would notice.
+"""
+
+from collections.abc import Collection, Iterator
+from typing import NamedTuple
+
+from edgespec_engines.models.catalog import EngineName
+from edgespec_engines.models.config import architecture, families, quantisation
+from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.rope import SCALINGS, read_rope
+from edgespec_protocols.errors import ModelError
+
+TRY_GGUF = "If there is a GGUF file of it, use that: on the hub it is OWNER/NAME:QUANT."
+
+_SILU = ("silu", "swish")
+_DELTA_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
+_PARTLY_ROTATING = (*_DELTA_FAMILIES, "phi3", "glm4", "glm4_moe", "gemma4_text")
+_LAYER_TYPES = (
+    *("full_attention", "attention", "sliding_attention", "chunked_attention"),
+    *("linear_attention", "mamba", "hybrid", "conv", "mlp", "moe"),
+)
+
+
+class Trait(NamedTuple):
+    """A setting that changes a model's arithmetic, and the engines that implement it."""
+
+    description: str
+    engines: Collection[EngineName] = ()
+    remedy: str = TRY_GGUF
+    """For when none of them does."""
+
+
+def find_obstacle(engine: EngineName, config: Config) -> Trait | None:
+    """Return what keeps an engine from running a language model. May raise `ModelError`."""
+    if reason := families.why_unknown(engine, config):
+        return Trait(reason)
+    try:
+        traits = [*_storage(config), *_beyond_a_probe(config)]
+        if engine != "torch":  # which runs transformers' own code
+            traits += [*_layers(config), *_rope(config), *_gemma(config)]
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        if engine == "mlx" and not families.is_tested(engine, config):
+            return Trait("its config.json describes its layers in words of its own")
+        raise ModelError(
+            f"The model's config.json is damaged or incomplete ({error!r}). Check it."
+        ) from None
+    return next((one for one in traits if engine not in one.engines), None)
+
+
+def _storage(config: Config) -> Iterator[Trait]:
+    remedy = "Use its original weights, or a form of it in which only the weights are quantised."
+    if config.get("quantize_activations"):
+        yield Trait("it quantises activations in a way that we have not tested", remedy=remedy)
+    if method := quantisation.method(config):
+        reason = quantisation.why_inexact(config)
+        yield Trait(reason or f"it is quantised by {method}", [] if reason else ["torch"], remedy)
+    if "quantization" in config:
+        yield Trait("it is in MLX's own format", ["mlx"])
+    if config.get("is_multimodal"):
+        yield Trait("it is multimodal", ["cpu", "mlx", "torch"])
+    if config.get("model_file"):  # only mlx-lm reads this key, and would run the file
+        yield Trait("it needs code of its own", ["cpu", "llama", "torch"])
+
+
+def _beyond_a_probe(config: Config) -> Iterator[Trait]:
+    """What may only show far into a sequence, or beside another."""
+    # Gemma 4 says "vision" if only the tokens of an image see each other.
+    looks_ahead = config.get("use_bidirectional_attention") not in (None, False, "vision")
+    if looks_ahead or config.get("is_causal") is False or config.get("is_encoder_decoder"):
+        yield Trait("it does not write left to right", remedy="Use a decoder-only model.")
+    for kind in config.get("layer_types") or ():
+        if kind not in _LAYER_TYPES:
+            yield Trait(f"it has layers of the type {kind!r}")
+    for layer_type in ("full_attention", "sliding_attention"):
+        if "dynamic" in read_rope(config, layer_type)["rope_type"]:
+            yield Trait(
+                "under dynamic RoPE, the longest request in a pass would change others",
+                remedy="Take that scaling out of a copy of its config.json. Within the model's "
+                "max_position_embeddings, it makes no difference.",
+            )
+
+
+def _layers(config: Config) -> Iterator[Trait]:
+    family, windows = config["model_type"], architecture.windows(config)
+    has_own_activation = family.startswith(("gemma", "nemotron_h"))
+    is_tested = families.is_tested("mlx", config)
+    name = config.get("hidden_act", "silu")
+    if is_tested and not has_own_activation and name not in _SILU:
+        yield Trait(f"its activation is {name!r}, not SiLU")
+    if windows is None:
+        yield Trait("its config.json does not say which layers have what window")
+    elif any(windows):
+        yield Trait("it has a sliding window", ["cpu", "mlx"])
+    if config.get("attention_chunk_size") or config.get("index_topk"):
+        yield Trait("its attention changes further into a sequence")
+    if config.get("attention_bias") and family.startswith(("qwen3", "gemma")):
+        yield Trait("its attention has biases", ["cpu"])
+    width = architecture.head_size(config) * config["num_attention_heads"]
+    if family in ("qwen2", "mixtral") and width != config["hidden_size"]:
+        yield Trait("its heads are not as wide together as its layers", ["cpu"])
+    if family in _DELTA_FAMILIES and not architecture.attention_period(config):
+        yield Trait("its attention layers follow no regular pattern", ["cpu"])
+
+
+def _rope(config: Config) -> Iterator[Trait]:
+    family = config["model_type"]
+    if config.get("rope_traditional"):  # MLX's own key
+        is_read = not family.startswith(("qwen3", "gemma3"))
+        yield Trait("its RoPE turns neighbours together", ["mlx"] if is_read else [])
+    if family == "deepseek_v3" and config.get("rope_interleave") is False:
+        yield Trait("its RoPE turns the halves of a head together")
+    for layer_type in ("full_attention", "sliding_attention")[: 1 + family.startswith("gemma")]:
+        rope = read_rope(config, layer_type)
+        kind = rope["rope_type"]
+        if rope["partial_rotary_factor"] not in (None, 1) and family not in _PARTLY_ROTATING:
+            yield Trait("its RoPE turns only a part of each head")
+        if kind != "default" and (family, kind) != ("gemma4_text", "proportional"):
+            engines: list[EngineName] = ["cpu", "mlx"] if kind in SCALINGS else []
+            engines += ["llama"] if kind == "llama3" else []
+            yield Trait(f"it scales RoPE by the {kind!r} method", engines)
+
+
+def _gemma(config: Config) -> Iterator[Trait]:
+    """mlx-lm has these as the released models have them, whatever the config says."""
+    if not (family := config["model_type"]).startswith("gemma"):
+        return
+    if (name := config.get("hidden_activation")) not in (None, "gelu_pytorch_tanh"):
+        yield Trait(f"its activation is {name!r}, not Gemma's GELU")
+    is_capped = family == "gemma2"
+    for key in ("attn_logit_softcapping", "final_logit_softcapping")[
+        : 1 + (family != "gemma4_text")
+    ]:
+        if bool(config.get(key, is_capped)) != is_capped:
+            yield Trait(f"its {key} is {config[key]}")
+    if family == "gemma2" and not config.get("tie_word_embeddings", True):
+        yield Trait("it has an output layer of its own")
+    if family == "gemma3_text" and not architecture.window_period(config):
+        yield Trait("its sliding layers follow no regular pattern")

@@ -100,6 +100,8 @@ class ModelTuning:
     """Simulated. Less likely children are left out of the tree."""
     REACH, NOISE_REACH = 6, 8
     """Judged. In logits, and more per unit of temperature: a token further behind seldom wins."""
+    NUM_LENGTHENING_GUESSES = 16
+    """Judged. With another tokenizer: those that are tried as the rest of a longer token."""
     PRIOR_WEIGHT = 2.0
     """Simulated. How firmly it starts from the model's own probabilities."""
     MEMORY = 0.99

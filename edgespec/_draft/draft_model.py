@@ -1,8 +1,11 @@
 """The draft model as a source of drafts."""
 
+import math
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
+
+import numpy as np
 
 from edgespec._draft.chance_estimator import Candidates, ChanceEstimator
 from edgespec._draft.vocab_bridge import VocabBridge, make_bridge
@@ -28,6 +31,8 @@ _PROFILE_BUDGET_S = 0.3
 class _Expansion(NamedTuple):
     """A node of the tree that has been run."""
 
+    scores: Logits
+    """Of the target's tokens after it."""
     candidates: Candidates
     end: Node
     """The engine has nodes of its own, in its own tokens. This is the last that spells it."""
@@ -111,7 +116,10 @@ class DraftModel(Source):
     def can_expand(self, node: Node) -> bool:
         if node in self._expanded or node.parent not in self._expanded:
             return False
-        own_depth = len(self._expanded[node.parent].end.path()) + len(self.bridge.spell(node.token))
+        parent_depth = len(self._expanded[node.parent].end.path())
+        if not self.engine.capacity.has_branches and parent_depth < self._num_own_nodes():
+            return False
+        own_depth = parent_depth + len(self.bridge.spell(node.token))
         fits = len(self._cached_ids) + own_depth <= self.engine.capacity.context_length
         length = len(self.tree.committed) + len(node.path())
         return fits and self.context.wants_guess_after(node.token, length)
@@ -120,6 +128,10 @@ class DraftModel(Source):
         """Drop the cached tokens, so that the next prompt is computed from its start."""
         self.engine.rewind(_SEQUENCE, 0)
         self._cached_ids = []
+
+    def _num_own_nodes(self) -> int:
+        nodes = (node for node in self._expanded if node is not self.tree.root)
+        return sum(len(self.bridge.spell(node.token)) for node in nodes)
 
     def _spell(self, tokens: Sequence[int]) -> list[int]:
         return [own for token in tokens for own in self.bridge.spell(token)]
@@ -147,12 +159,11 @@ class DraftModel(Source):
         return True
 
     def _run(self, leaves: Sequence[Node]) -> bool:
-        capacity, root = self.engine.capacity, self.tree.root
-        used = sum(len(self.bridge.spell(one.token)) for one in self._expanded if one is not root)
-        room = min(capacity.max_nodes - used, capacity.max_batch)
+        capacity = self.engine.capacity
+        room = min(capacity.max_nodes - self._num_own_nodes(), capacity.max_batch)
         nodes: list[Node] = []
         rows: dict[Node, int] = {}
-        for leaf in leaves:
+        for leaf in leaves if capacity.has_branches else leaves[:1]:
             assert leaf.parent is not None
             spelling, parent = self.bridge.spell(leaf.token), self._expanded[leaf.parent].end
             if len(nodes) + len(spelling) <= room:
@@ -170,11 +181,29 @@ class DraftModel(Source):
         return True
 
     def _expand(self, node: Node, logits: Logits, end: Node) -> None:
-        """Hang the likely continuations below a node that has been run, likeliest first."""
+        """Take in the logits after a node that has been run."""
+        if node.token >= 0:  # as the root of an empty reply is not
+            longer, logits = self.bridge.lengthen(node.token, logits)
+            if longer and node.parent is not None:
+                self._share_out(node.parent, node.token, longer)
+        self._guess_below(node, self.bridge.project(logits), end)
+
+    def _share_out(self, parent: Node, token: int, longer: dict[int, float]) -> None:
+        """Move a guess's probability to the longer tokens that it has turned out to begin."""
+        scores, _, end = self._expanded[parent]
+        for other, chance in longer.items():
+            scores[other] = np.logaddexp(scores[other], scores[token] + _log(chance))
+        scores[token] += _log(1 - sum(longer.values()))
+        self._guess_below(parent, scores, end)
+
+    def _guess_below(self, node: Node, scores: Logits, end: Node) -> None:
+        """Hang the likely continuations below a node, likeliest first."""
         reply = self.tree.committed + [above.token for above in node.path()]
-        scores = self.bridge.project(logits)
-        if self.tree.allowed:
-            scores = mask(scores, self.tree.allowed(node))
-        candidates = Candidates.best_of(scores, self._sampler, reply)
-        self._expanded[node] = _Expansion(candidates, end)
+        legal = mask(scores, self.tree.allowed(node)) if self.tree.allowed else scores
+        candidates = Candidates.best_of(legal, self._sampler, reply)
+        self._expanded[node] = _Expansion(scores, candidates, end)
         self.tree.propose(self, node, self.estimator.estimate(candidates))
+
+
+def _log(chance: float) -> float:
+    return math.log(chance) if chance > 0 else -math.inf

@@ -4,6 +4,10 @@ With another tokenizer, the two meet in the bytes that tokens stand for. The dra
 of the target's tokens spelled in its own, and each of its guesses counts for the longest token of
 the target that the guess begins with. The scores then belong to the target's ids, so they take the
 target's noise, and trees and chances work as they do for a matching pair.
+
+A token of the target may be longer than any of the draft model's: ".\\n" where that has only "."
+and "\\n". It then guesses "." first. The pass that looks for what follows finds "\\n", and its share of
+the guess goes to ".\\n" instead, as a sibling. So longer tokens cost no pass of their own to find.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,9 +16,10 @@ from typing import Protocol
 
 import numpy as np
 
+from edgespec._tuning import ModelTuning as Tuning
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.draft.source import DraftContext
-from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.sampling.sampler import Logits, best_tokens, log_softmax
 from edgespec_protocols.vocabulary import first_difference
 
 
@@ -26,6 +31,13 @@ class VocabBridge(Protocol):
 
     def spell(self, token: int) -> Sequence[int]:
         """Return a token of the target as one or more of the draft model's."""
+
+    def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
+        """Take the draft model's logits after a token of the target, and split them in two.
+
+        Returns the longer tokens that it would then be a part of, each with its probability, and
+        the logits for the case that it stays as it is.
+        """
 
     def project(self, logits: Logits) -> Logits:
         """Turn the draft model's logits into scores for the target's tokens."""
@@ -52,6 +64,9 @@ class _SameVocabulary:
         # Any stand-in will do for an id that only the target has: drafts are just guesses.
         return (token if token < len(self._tokenizer.pieces) else 0,)
 
+    def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
+        return {}, logits
+
     def project(self, logits: Logits) -> Logits:
         return logits[: self._vocab_size]
 
@@ -68,6 +83,7 @@ class _ThroughText:
         self.start: Sequence[int] = tokenizer.encode("", with_start=True)
         self._pieces, self._end_tokens = pieces, context.end_tokens
         self._draft_ids, target_ids = _by_piece(tokenizer.pieces), _by_piece(pieces)
+        self._own_pieces, self._target_ids = tokenizer.pieces, target_ids
         self._spell = cache(self._spell_anew)
         pairs = [
             (_first_token(piece, target_ids)[0], i) for i, piece in enumerate(tokenizer.pieces)
@@ -79,6 +95,15 @@ class _ThroughText:
 
     def spell(self, token: int) -> Sequence[int]:
         return self._spell(token)
+
+    def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
+        piece, longer, rest = self._pieces[token], dict[int, float](), logits.copy()
+        likeliest = best_tokens(logits, Tuning.NUM_LENGTHENING_GUESSES)
+        for own, chance in zip(likeliest, np.exp(log_softmax(logits[likeliest])), strict=True):
+            joined, length = _first_token(piece + self._own_pieces[own], self._target_ids)
+            if length > len(piece) > 0:
+                longer[joined], rest[own] = longer.get(joined, 0) + float(chance), -np.inf
+        return longer, rest
 
     def project(self, logits: Logits) -> Logits:
         scores = np.full(len(self._pieces), -np.inf, np.float32)

@@ -131,6 +131,7 @@ SETTINGS = {
         "num_hidden_layers": 3,
         "layer_types": ["conv", "full_attention", "conv"],
         "conv_bias": True,
+        "tie_word_embeddings": True,
         "block_auto_adjust_ff_dim": False,
     },
     "nemotron_h": {

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 
@@ -178,3 +180,27 @@ def test_what_found_no_room_is_sent_later_if_it_is_still_of_use():
     assert policy.to_send(DraftTiming(room_bytes=40)) == chain[:2]
     assert policy.to_send(DraftTiming(now=5, committed_at=0)) == []
     assert policy.to_send(DraftTiming()) == chain
+
+
+def test_several_of_the_draft_model_s_tokens_spell_one_of_the_target_s(open_engine, make_gguf):
+    """It reads "Hi", and is sure of "a", "b", "c" and then "d". The target has "ab" and "abc"."""
+    engine = open_engine(make_gguf())
+    own, forward = engine.tokenizer.pieces, engine.forward
+    follows = {own.index(bytes([a])): own.index(bytes([b])) for a, b in pairwise(b"iabcde")}
+
+    def scripted(inputs):
+        (one,), (output,) = inputs, forward(inputs)
+        for token, row in zip(
+            [*one.tokens[-1:], *(n.token for n in one.nodes)], output.logits, strict=True
+        ):
+            row[follows.get(token, 0)] += 100
+        return [output]
+
+    engine.forward = scripted
+    pieces, drafter = [b"</s>", b"Hi", b"a", b"b", b"c", b"d", b"ab", b"abc"], make_drafter(engine)
+    drafter.begin(DraftContext([1], Options(seed=0, temperature=0), len(pieces), {0}, pieces))
+    for _ in range(4):
+        drafter.propose(DraftTiming())
+    line = drafter.main_line()
+    assert [pieces[node.token] for node in line] == [b"abc", b"d"]
+    assert line[0].chance > 0.9

@@ -111,13 +111,13 @@ def test_every_end_token_of_the_generation_config_counts(open_engine, folder):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        ({"model_type": "gpt2"}, "architecture is 'gpt2'"),
-        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "under dynamic RoPE"),
-        ({"quantization_config": {"bits": 4}}, "already quantised"),
+        ({"model_type": "gpt2"}, "architecture is 'gpt2'.*Use the torch engine"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "under dynamic RoPE.*Take that"),
+        ({"quantization_config": {"bits": 4}}, "quantised by.*Use its original weights"),
     ],
 )
-def test_a_model_that_we_cannot_convert_points_to_gguf(tmp_path, config, reason):
-    with pytest.raises(ModelError, match=f"{reason}.*a GGUF file of it"):
+def test_a_model_that_we_cannot_convert_gets_advice_that_works(tmp_path, config, reason):
+    with pytest.raises(ModelError, match=reason):
         prepare(str(tiny.write_model(tmp_path / "tiny", **config)))
 
 

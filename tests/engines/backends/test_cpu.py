@@ -21,7 +21,7 @@ def on_cpu(folder, dtype="f32"):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "q8"])
-@pytest.mark.parametrize("family", ["llama", "qwen3"])
+@pytest.mark.parametrize("family", ["smollm3", "qwen3", "qwen3_5_text"])
 def test_a_token_s_logits_are_the_same_to_the_bit_in_any_pass(
     kernel, monkeypatch, tmp_path, family, dtype
 ):
@@ -69,7 +69,7 @@ def test_each_precision_loses_no_more_than_it_must(
         ({"intermediate_size": 128}, r"gate_proj.* \(96, 64\), where config.json implies"),
         ({"num_key_value_heads": 3}, "damaged or incomplete"),
         ({"hidden_size": None}, "damaged or incomplete"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "scales RoPE by the 'yarn' method"),
+        ({"rope_scaling": {"rope_type": "proportional"}}, "scales RoPE by the 'proportional'"),
         ({"layer_types": ["full_attention"]}, "layers make no sense"),
         ({"rope_scaling": "linear"}, "RoPE settings that are no object"),
         ({"hidden_act": "gelu"}, "not SiLU"),

@@ -142,7 +142,6 @@ def test_a_download_is_finished_at_the_commit_that_it_began_with(hub, fetched, m
     [
         ("owner/tiny:Q8_0", "llama", "needs the llama engine.*Install it with", []),
         ("owner/tiny", "gemma2", "needs the (torch|mlx) engine.*Install it", ["config.json"]),
-        ("owner/tiny", "mamba", "No engine runs.*'mamba'", ["config.json"]),
     ],
 )
 def test_no_weights_are_fetched_for_a_model_that_cannot_run(
@@ -154,6 +153,25 @@ def test_no_weights_are_fetched_for_a_model_that_cannot_run(
     with pytest.raises(ModelError, match=message):
         prepare(model)
     assert fetched == files
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        ({"model_type": "next_year"}, "No engine runs.*no language model of the type 'next_year'"),
+        ({"model_type": "bloom"}, "No engine runs.*does not let us replace"),
+        ({"model_type": "minimax", "layer_types": ["linear_attention"]}, "neither Gated DeltaNet"),
+        ({"layer_types": ["compressed_attention"]}, "layers of the type 'compressed_attention'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "a draft could change the reply"),
+    ],
+)
+def test_the_config_alone_rules_a_model_out(hub, source, fetched, edit, message):
+    pytest.importorskip("transformers")
+    config = source / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | edit))
+    with pytest.raises(ModelError, match=message):
+        prepare("owner/tiny")
+    assert fetched == ["config.json"]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +224,8 @@ def test_a_folder_without_a_model_is_reported(tmp_path):
 GGUFS = [
     *(
         "m-Q8_0.gguf",
-        "mmproj-m-Q8_0.gguf",
+        *(f"{side}-m-Q8_0.gguf" for side in ("mmproj", "mtp", "DFlash", "eagle3", "dspark")),
+        *("imatrix_m.gguf", "m.imatrix.gguf"),
         "m-BF16.gguf",
         "m-f16.gguf",
         "a.Q2_K.gguf",
@@ -228,7 +247,12 @@ def gguf_hub(hub, source, fetched):
 
 @pytest.mark.parametrize(
     ("quant", "files"),
-    [("q8_0", GGUFS[:1]), ("F16", GGUFS[3:4]), ("a.Q2_K", GGUFS[4:5]), ("Q4_K_M", GGUFS[:-3:-1])],
+    [
+        ("q8_0", GGUFS[:1]),
+        ("F16", ["m-f16.gguf"]),
+        ("a.Q2_K", ["a.Q2_K.gguf"]),
+        ("Q4_K_M", GGUFS[:-3:-1]),
+    ],
 )
 def test_a_gguf_model_is_fetched_by_its_quant_with_all_its_parts(gguf_hub, quant, files):
     first = locate(f"owner/m:{quant}", no_progress)

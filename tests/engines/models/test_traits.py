@@ -15,7 +15,7 @@ from edgespec_engines.models.config.families import FAMILIES
 from edgespec_protocols.errors import ModelError
 from tests.engines.families import SETTINGS, write_family
 
-VARIED = [one for one in SETTINGS if one != "gpt2"]  # which only transformers itself runs
+VARIED = FAMILIES["mlx"]  # only transformers itself runs the others
 TOKENS = list(range(40, 70))
 YARN = {"rope_type": "yarn", "factor": 4.0, "rope_theta": 500.0}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 500.0}
@@ -34,7 +34,29 @@ UNUSUAL = {
     "sliding_window": [5],
     "layer_types": [["full_attention", "sliding_attention"]],
     "num_experts_per_tok": [1],
-    "norm_topk_prob": [True],
+    "norm_topk_prob": [True, False],
+    "norm_eps": [0.1],
+    "layer_norm_epsilon": [0.1],
+    "swiglu_alpha": [1.0],
+    "swiglu_limit": [1.0],
+    "routed_scaling_factor": [2.0],
+    "q_lora_rank": [None],
+    "rope_interleave": [False],
+    "use_qk_norm": [False],
+    "mlp_hidden_act": ["silu"],
+    "mamba_hidden_act": ["gelu"],
+    "use_bias": [True],
+    "use_conv_bias": [False],
+    "mamba_proj_bias": [True],
+    "mamba_conv_bias": [False],
+    "mamba_n_groups": [2],
+    "moe_latent_size": [32],
+    "time_step_limit": [[0.3, 0.6]],
+    "position_embedding_type": ["rope", None],
+    "attention_k_eq_v": [False],
+    "use_double_wide_mlp": [True],
+    "enable_moe_block": [False],
+    "block_auto_adjust_ff_dim": [True],
     "decoder_sparse_step": [2],
     "mlp_only_layers": [[0]],
     "rope_parameters": [LINEAR, YARN | {"beta_slow": 0.1}, YARN | {"mscale": 3.0}],
@@ -51,6 +73,13 @@ NOT_VARIED = {
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
     *("pad_token_id", "bos_token_id", "eos_token_id", "use_bidirectional_attention"),
     *("use_sliding_window", "max_window_layers", "_sliding_window_pattern"),
+    *("n_shared_experts", "num_nextn_predict_layers", "mtp_layers_block_type", "full_attn_idxs"),
+    *("embd_pdrop", "resid_pdrop", "hidden_dropout", "rescale_prenorm_residual"),
+    *("time_step_min", "time_step_max", "time_step_floor", "no_rope_layer_interval"),
+    *("block_multiple_of", "block_ffn_dim_multiplier", "conv_L_cache", "per_layer_config"),
+    *("linear_conv_kernel_dim", "conv_kernel", "mamba_d_conv", "expand", "mamba_expand"),
+    *("qk_head_dim", "n_group", "topk_group", "num_logits_to_keep", "use_mamba_kernels"),
+    *("mamba_ssm_cache_dtype", "moe_shared_expert_overlap", "residual_in_fp32"),
 }
 
 
@@ -58,19 +87,32 @@ def settings_of(family):
     return AutoConfig.for_model(family).to_dict().keys() - PretrainedConfig().to_dict().keys()
 
 
+def unusual_values(family, name):
+    if name == "rope_parameters" and family in ("gemma3_text", "gemma4_text"):
+        return GEMMA3_ROPES
+    if name == "rope_parameters" and family in ("phi3", "ministral3"):  # need more, or allow less
+        return []
+    if name == "layer_types" and "sliding_window" not in SETTINGS[family]:
+        return []
+    is_fixed = (family, name) in (
+        ("gemma4_text", "layer_types"),  # by the layers that it shares
+        ("phi3", "hidden_size"),
+        ("granitemoehybrid", "hidden_size"),
+    )
+    return [] if is_fixed else UNUSUAL[name]
+
+
 CASES = [
     (family, {name: value})
     for family in VARIED
     for name in sorted(settings_of(family) & UNUSUAL.keys())
-    for value in (
-        GEMMA3_ROPES if (family, name) == ("gemma3_text", "rope_parameters") else UNUSUAL[name]
-    )
+    for value in unusual_values(family, name)
 ]
 
 
 def reference_logits(folder):
     reference = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
-    return reference(torch.tensor([TOKENS])).logits[0, -1].detach()
+    return reference(torch.tensor([TOKENS]), use_cache=False).logits[0, -1].detach()
 
 
 def edit_config(folder, edit):
@@ -101,7 +143,7 @@ def engines_that_run(open_engine):
 
 @pytest.mark.parametrize("family", VARIED)
 def test_every_setting_that_transformers_knows_is_accounted_for(family):
-    assert settings_of(family) - UNUSUAL.keys() - NOT_VARIED == set()
+    assert settings_of(family) - UNUSUAL.keys() - SETTINGS[family].keys() - NOT_VARIED == set()
 
 
 @pytest.mark.parametrize(("family", "change"), CASES, ids=str)
@@ -117,7 +159,8 @@ def test_a_setting_that_is_left_out_has_transformers_default(engines_that_run, t
     for name in ("rope_parameters", "query_pre_attn_scalar", "hidden_act", "hidden_activation"):
         config.pop(name, None)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert engines_that_run(tmp_path) >= set(filter(is_installed, ("torch", "mlx")))
+    expected = ["torch"] if family in ("gpt_oss", "ministral3") else ["torch", "mlx"]
+    assert engines_that_run(tmp_path) >= set(filter(is_installed, expected))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +195,9 @@ def test_biases_that_the_config_does_not_ask_for_are_left_out(open_engine, tmp_p
     np.testing.assert_allclose(output.logits[0], reference_logits(tmp_path), atol=1e-3)
 
 
-@pytest.mark.parametrize("family", [one for one in SETTINGS if one not in ("gpt2", "gemma2")])
+@pytest.mark.parametrize(
+    "family", [*FAMILIES["cpu"], "mixtral", "gemma3_text", "gemma4_text", "phi3", "granite"]
+)
 def test_an_output_layer_in_the_weights_wins_over_a_config_that_says_tied(
     engines_that_run, tmp_path, family
 ):

@@ -47,6 +47,7 @@ class Connected(Event):
     model: str
     runs_on: str | None
     context_length: int
+    model_options: dict[str, float]
 
 
 @dataclass
@@ -122,7 +123,9 @@ class Replier:
     async def _connect(self) -> Toolbox | None:
         self._post(Loading(self._activity))
         client, toolbox = await self._client.connect(), await self._tools.open()
-        self._post(Connected(client.model, client.runs_on, client.context_length))
+        self._post(
+            Connected(client.model, client.runs_on, client.context_length, client.model_options)
+        )
         self._tell_of(client.draft_problem)
         return toolbox
 

@@ -58,6 +58,7 @@ class ChatScreen(Screen[None]):
         self._edit: tuple[Message, str] | None = None
         """The message that is being rewritten, and what the composer held before."""
         self.chat = self._new_chat()
+        self._model_options: dict[str, float] = {}
         self.replier = replier.Replier(args, self.post_message, self._save)
         self.transcript, self.status = Transcript(), Status()
         self.composer = Composer(placeholder="Enter sends, Ctrl+J adds a line, ↑ selects messages")
@@ -96,7 +97,7 @@ class ChatScreen(Screen[None]):
             event.answer.set_result(choice or 0)
 
     def on_connected(self, event: replier.Connected) -> None:
-        self._context_length = event.context_length
+        self._context_length, self._model_options = event.context_length, event.model_options
         label = f"{event.model} ({event.runs_on})" if event.runs_on else event.model
         self.query_one("#model", Static).update(literal(label))
         self.status.show_idle("ready")
@@ -162,7 +163,7 @@ class ChatScreen(Screen[None]):
 
     @work
     async def action_settings(self) -> None:
-        if await self.app.push_screen_wait(SettingsDialog(self.chat)):
+        if await self.app.push_screen_wait(SettingsDialog(self.chat, self._model_options)):
             with reporting(self.app):
                 self._store.save_settings(self.chat)
 

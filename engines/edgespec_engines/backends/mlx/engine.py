@@ -7,17 +7,14 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.nn.layers.quantized import quantize
-from mlx_lm.utils import load_model
 
-from edgespec_engines.backends.cpu.weights import Weights
-from edgespec_engines.backends.mlx import settings
 from edgespec_engines.backends.mlx.network import Network
 from edgespec_engines.backends.mlx.runtime import Memory, guard_thread
 from edgespec_engines.backends.mlx.scaled_rope import scale_rope
 from edgespec_engines.backends.mlx.slots import Slots
+from edgespec_engines.backends.mlx.weights import load_module
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
-from edgespec_engines.models.config import architecture
+from edgespec_engines.models.config import architecture, quantisation
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.families import is_tested
 from edgespec_engines.models.config.traits import TRY_GGUF
@@ -29,9 +26,6 @@ from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.wire.messages import Placement
-
-_BITS = {"q8": 8, "q4": 4}
-_GROUP_SIZE = 64
 
 
 class MlxEngine(Slots):
@@ -46,9 +40,9 @@ class MlxEngine(Slots):
         self.name = model.name
         self.tokenizer: Tokenizer = FolderTokenizer(model.path)
         self.backend = f"mlx {mx.default_device()}"
-        self.placement = Placement(
-            "mlx", _device_name(), model.dtype or f"q{config['quantization'].get('bits')}"
-        )
+        bits = f"q{config.get('quantization', {}).get('bits')}"
+        precision = model.dtype or quantisation.method(config) or bits
+        self.placement = Placement("mlx", _device_name(), precision)
         try:
             self._start(model, config, capacity)
         except ModelError:
@@ -63,7 +57,7 @@ class MlxEngine(Slots):
         self._memory.sweep()  # of the weights as they were stored
 
     def _start(self, model: Model, config: Config, capacity: Capacity) -> None:
-        module, windows = _read(model, config), architecture.windows(config) or []
+        module, windows = load_module(model, config), architecture.windows(config) or []
         scale_rope(module, config, windows)
         is_new = not is_tested("mlx", config)
         probe = Probe(self.tokenizer, partial(_run_plainly, module)) if is_new else None
@@ -93,18 +87,6 @@ class MlxEngine(Slots):
         self._memory.sweep()
 
 
-def _read(model: Model, config: Config) -> Any:
-    module: Any
-    overrides = settings.overrides(config, has_output_layer="lm_head.weight" in Weights(model.path))
-    module, _ = load_model(model.path, lazy=True, model_config=overrides)
-    if model.dtype:  # else it is quantised already
-        module.set_dtype(mx.float32 if model.dtype == "f32" else mx.bfloat16)
-    if model.dtype in _BITS:
-        quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
-    mx.eval(module.parameters())
-    return module
-
-
 def _run_plainly(module: Any, tokens: list[int]) -> Logits:
     return np.array(module(mx.array([tokens]))[0].astype(mx.float32))
 
@@ -120,7 +102,3 @@ def _embedding_scale(model: Model, config: Config) -> float:
         return 1
     exact: float = config["hidden_size"] ** 0.5
     return exact / float(mx.array(exact, mx.bfloat16))
-
-
-def _can_quantize(_path: str, module: Any) -> bool:
-    return hasattr(module, "to_quantized") and module.weight.shape[-1] % _GROUP_SIZE == 0

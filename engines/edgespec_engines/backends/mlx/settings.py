@@ -1,7 +1,7 @@
 """A model's config, under the names and with the defaults that mlx-lm needs to run that model.
 
 mlx-lm passes over some keys without a word, such as the newer spelling of RoPE's settings, and has
-other defaults than transformers. What it cannot be told is in `traits`, and refused.
+other defaults than transformers. What it cannot be told is in `mlx_limits`, and refused.
 """
 
 import math
@@ -11,6 +11,7 @@ from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.rope import read_rope
 
 _TIED_AS_A_RULE = ("gemma", "smollm3", "lfm2")
+_GRANITE_LAYERS = {"linear_attention": "mamba", "full_attention": "attention"}
 _GEMMA4_DEFAULTS = {
     "final_logit_softcapping": None,
     "num_kv_shared_layers": 0,
@@ -46,6 +47,8 @@ def _of_family(config: Config) -> Config:
     match family := config["model_type"]:
         case "llama" | "mistral" | "smollm3" | "ministral3":
             return {"layer_types": None}  # we apply the windows ourselves
+        case "ministral":
+            return {"model_type": "mistral", "layer_types": None}
         case "gemma2":
             return {"query_pre_attn_scalar": config.get("query_pre_attn_scalar", 256)}
         case "gemma3_text":
@@ -55,10 +58,10 @@ def _of_family(config: Config) -> Config:
         case "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
             period = architecture.attention_period(config)
             return {"model_type": family.removesuffix("_text"), "full_attention_interval": period}
-        case "granitemoehybrid" | "nemotron_h":
-            low, high = config.get("time_step_limit") or (0, math.inf)
-            # JSON has no infinity, so transformers writes an object for it.
-            return {"time_step_limit": (low, math.inf if isinstance(high, dict) else high)}
+        case "nemotron_h":
+            return _step_limits(config)
+        case "granitemoehybrid":
+            return _step_limits(config) | _granite(config)
         case "lfm2":
             return {"block_dim": config["hidden_size"]}
         case "gemma4_text":
@@ -66,6 +69,23 @@ def _of_family(config: Config) -> Config:
                 key: config.get(key, usual) for key, usual in _GEMMA4_DEFAULTS.items()
             }
     return {}
+
+
+def _granite(config: Config) -> Config:
+    found = {
+        "layer_types": [_GRANITE_LAYERS.get(kind, kind) for kind in config["layer_types"]],
+        "position_embedding_type": config.get("position_embedding_type") or "nope",
+    }
+    has_experts = config.get("num_local_experts")
+    return found | (
+        {} if has_experts else {"intermediate_size": config["shared_intermediate_size"]}
+    )
+
+
+def _step_limits(config: Config) -> Config:
+    low, high = config.get("time_step_limit") or (0, math.inf)
+    # JSON has no infinity, so transformers writes an object for it.
+    return {"time_step_limit": (low, math.inf if isinstance(high, dict) else high)}
 
 
 def _global_heads(config: Config) -> Config:

@@ -16,7 +16,7 @@ from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.packing import pack_weights
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.models.config import quantisation
-from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES, Config
+from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES
 from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_config
@@ -28,12 +28,18 @@ logger = logging.getLogger(__name__)
 def load_network(model: Model) -> Network:
     """Raises `ModelError`."""
     device_map = None if model.dtype == "q8" else _device_map()  # only our CPU kernel has int8
+    method = quantisation.method(read_config(model.path))
+    precision, needs_kernel = model.dtype or method or "bf16", method in ("fp8", "mxfp4")
+    if needs_kernel and torch.cuda.is_available():
+        try:
+            return Network(_read(model, device_map), precision)
+        except Exception as error:  # transformers fetches those kernels from the hub
+            logger.warning("The %s weights are widened to bf16, since: %s", method, error)
     with _explaining(model):
-        module = _read(model, device_map)
-        scheme = quantisation.method(read_config(model.path))
-        if device_map is None and model.dtype != "f32" and not scheme:
+        module = _read(model, device_map, widens=needs_kernel)
+        if device_map is None and model.dtype != "f32" and (needs_kernel or not method):
             _tune_for_cpu(module, model.dtype or "bf16")
-        return Network(module, model.dtype or scheme or "bf16")
+        return Network(module, precision)
 
 
 def load_config(model: Model) -> Any:
@@ -45,7 +51,6 @@ def load_config(model: Model) -> Any:
         config.tie_word_embeddings |= getattr(whole, "tie_word_embeddings", False)
     if stored := read_config(model.path).get("quantization_config"):
         config.quantization_config = quantisation.for_language_model(stored)
-        _fall_back_from_fp8(config.quantization_config)
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # see `rope.frequencies`
         rope["short_factor"] = rope["long_factor"]
@@ -87,24 +92,15 @@ def _device_map() -> Any:
     return "mps" if torch.backends.mps.is_available() else None
 
 
-def _fall_back_from_fp8(settings: Config) -> None:
-    """transformers fetches its FP8 kernel from the hub, and would only fail in the first pass."""
-    if settings.get("quant_method") == "fp8" and torch.cuda.is_available():
-        from transformers.integrations.finegrained_fp8 import load_finegrained_fp8_kernel
-
-        try:
-            load_finegrained_fp8_kernel()
-        except Exception as error:  # the errors of the hub's client too
-            logger.warning("FP8 weights are widened to bf16, for lack of a kernel: %s", error)
-            settings["dequantize"] = True
-
-
-def _read(model: Model, device_map: Any) -> Any:
+def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     is_multimodal = read_config(model.path)["is_multimodal"]
+    config = load_config(model)
+    if widens:
+        config.quantization_config["dequantize"] = True
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         model.path,
-        config=load_config(model),
+        config=config,
         dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
         key_mapping=LANGUAGE_MODEL_PREFIXES if is_multimodal else None,
         device_map=device_map,

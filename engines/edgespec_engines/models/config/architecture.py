@@ -18,6 +18,15 @@ _GEMMA3_DEFAULTS = {
     "head_dim": 256,
     "max_position_embeddings": 131072,
 }
+_WINDOWED_AS_A_RULE = (
+    "mistral",
+    "ministral",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+    "gemma2",
+    "gemma3_text",
+)
 _WINDOW_IN_ALL_LAYERS = ("mixtral", "qwen3_moe", "phi3", "ministral3")
 
 
@@ -86,8 +95,7 @@ def rotating_layers(config: Config) -> list[bool]:
 def windows(config: Config) -> list[int | None] | None:
     """Return how far back each layer sees, or None if only the family's own code knows."""
     family, layers = config["model_type"], range(num_layers(config))
-    has_usual_window = family in ("mistral", "qwen2", "qwen3", "qwen3_moe", "gemma2", "gemma3_text")
-    window = config.get("sliding_window", 4096 if has_usual_window else None)
+    window = config.get("sliding_window", 4096 if family in _WINDOWED_AS_A_RULE else None)
     if family == "llama" or (family.startswith("qwen") and not config.get("use_sliding_window")):
         window = None
     if family not in _WINDOW_IN_ALL_LAYERS and (kinds := config.get("layer_types")):
@@ -99,7 +107,7 @@ def windows(config: Config) -> list[int | None] | None:
         slides = [(layer + 1) % period != 0 for layer in layers]
     elif family in ("qwen2", "qwen3"):
         slides = [layer >= config.get("max_window_layers", 28) for layer in layers]
-    elif window is None or family in ("mistral", *_WINDOW_IN_ALL_LAYERS):
+    elif window is None or family in ("mistral", "ministral", *_WINDOW_IN_ALL_LAYERS):
         slides = [True for _ in layers]
     else:
         return None

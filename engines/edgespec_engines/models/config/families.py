@@ -12,7 +12,16 @@ from edgespec_engines.models.config.architecture import Config
 _ON_CPU = ("llama", "mistral", "qwen2", "qwen3", "smollm3", "qwen3_5_text")
 _ON_MLX = (
     *_ON_CPU,
-    *("mixtral", "ministral3", "qwen3_moe", "gemma2", "gemma3_text", "gemma4_text", "gpt_oss"),
+    *(
+        "mixtral",
+        "ministral",
+        "ministral3",
+        "qwen3_moe",
+        "gemma2",
+        "gemma3_text",
+        "gemma4_text",
+        "gpt_oss",
+    ),
     *("phi3", "glm4", "glm4_moe", "granite", "deepseek_v3"),
     *("qwen3_5_moe_text", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid"),
 )
@@ -20,7 +29,7 @@ FAMILIES: dict[EngineName, tuple[str, ...]] = {
     "cpu": _ON_CPU,
     "llama": ("llama", "mistral"),  # those that we convert; a GGUF file may be of any family
     "mlx": _ON_MLX,
-    "torch": (*_ON_MLX, "ministral", "gpt2"),
+    "torch": (*_ON_MLX, "gpt2"),
 }
 """The tested ones, by the `model_type` of their language model. Others must pass `probe.py`."""
 
@@ -52,7 +61,7 @@ def _why_not_transformers(family: str, config: Config) -> str | None:
             f"transformers {transformers.__version__} has no language model of the type {family!r}"
         )
     model: Any = models[configs[family]]
-    if not model._supports_attention_backend:
+    if not model._can_set_attn_implementation():
         return f"its architecture is {family!r}, whose layers transformers does not let us replace"
     kinds, module = set(config.get("layer_types") or ()), import_module(model.__module__)
     scans = [name for name in RECURRENCES if "conv" not in name and hasattr(module, name)]

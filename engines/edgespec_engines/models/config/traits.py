@@ -2,8 +2,7 @@
 
 mlx-lm, llama.cpp and our kernel all pass over settings that they do not know, and would then run
 another model without a word. So each setting that changes the arithmetic is listed here, with the
-engines that follow it as transformers does. Every other engine refuses the model. So does any engine
-for what neither it nor the probe of an untested family would notice.
+engines that follow it as transformers does. Every other engine refuses the model.
 """
 
 from collections.abc import Collection, Iterator
@@ -12,14 +11,14 @@ from typing import NamedTuple
 from edgespec_engines.models.catalog import EngineName
 from edgespec_engines.models.config import architecture, families, quantisation
 from edgespec_engines.models.config.architecture import Config
-from edgespec_engines.models.config.rope import SCALINGS, read_rope
+from edgespec_engines.models.config.mlx_limits import DELTA_FAMILIES, why_not_mlx
+from edgespec_engines.models.config.rope import SCALINGS, has_rope_by_layer_type, read_rope
 from edgespec_protocols.errors import ModelError
 
 TRY_GGUF = "If there is a GGUF file of it, use that: on the hub it is OWNER/NAME:QUANT."
 
 _SILU = ("silu", "swish")
-_DELTA_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
-_PARTLY_ROTATING = (*_DELTA_FAMILIES, "phi3", "glm4", "glm4_moe", "gemma4_text")
+_PARTLY_ROTATING = (*DELTA_FAMILIES, "phi3", "glm4", "glm4_moe", "gemma4_text")
 _LAYER_TYPES = (
     *("full_attention", "attention", "sliding_attention", "chunked_attention"),
     *("linear_attention", "mamba", "hybrid", "conv", "mlp", "moe"),
@@ -42,7 +41,7 @@ def find_obstacle(engine: EngineName, config: Config) -> Trait | None:
     try:
         traits = [*_storage(config), *_beyond_a_probe(config)]
         if engine != "torch":  # which runs transformers' own code
-            traits += [*_layers(config), *_rope(config), *_gemma(config)]
+            traits += [*_layers(config), *_rope(config)]
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         if engine == "mlx" and not families.is_tested(engine, config):
             return Trait("its config.json describes its layers in words of its own")
@@ -58,7 +57,9 @@ def _storage(config: Config) -> Iterator[Trait]:
         yield Trait("it quantises activations in a way that we have not tested", remedy=remedy)
     if method := quantisation.method(config):
         reason = quantisation.why_inexact(config)
-        yield Trait(reason or f"it is quantised by {method}", [] if reason else ["torch"], remedy)
+        # MXFP4 is how gpt-oss comes, and one of MLX's own formats.
+        engines: list[EngineName] = ["torch", "mlx"] if method == "mxfp4" else ["torch"]
+        yield Trait(reason or f"it is quantised by {method}", [] if reason else engines, remedy)
     if "quantization" in config:
         yield Trait("it is in MLX's own format", ["mlx"])
     if config.get("is_multimodal"):
@@ -98,13 +99,8 @@ def _layers(config: Config) -> Iterator[Trait]:
         yield Trait("it has a sliding window", ["cpu", "mlx"])
     if config.get("attention_chunk_size") or config.get("index_topk"):
         yield Trait("its attention changes further into a sequence")
-    if config.get("attention_bias") and family.startswith(("qwen3", "gemma")):
-        yield Trait("its attention has biases", ["cpu"])
-    width = architecture.head_size(config) * config["num_attention_heads"]
-    if family in ("qwen2", "mixtral") and width != config["hidden_size"]:
-        yield Trait("its heads are not as wide together as its layers", ["cpu"])
-    if family in _DELTA_FAMILIES and not architecture.attention_period(config):
-        yield Trait("its attention layers follow no regular pattern", ["cpu"])
+    if reason := why_not_mlx(config):
+        yield Trait(reason, ["cpu", "llama"])
 
 
 def _rope(config: Config) -> Iterator[Trait]:
@@ -112,9 +108,7 @@ def _rope(config: Config) -> Iterator[Trait]:
     if config.get("rope_traditional"):  # MLX's own key
         is_read = not family.startswith(("qwen3", "gemma3"))
         yield Trait("its RoPE turns neighbours together", ["mlx"] if is_read else [])
-    if family == "deepseek_v3" and config.get("rope_interleave") is False:
-        yield Trait("its RoPE turns the halves of a head together")
-    for layer_type in ("full_attention", "sliding_attention")[: 1 + family.startswith("gemma")]:
+    for layer_type in ("full_attention", "sliding_attention")[: 1 + has_rope_by_layer_type(config)]:
         rope = read_rope(config, layer_type)
         kind = rope["rope_type"]
         if rope["partial_rotary_factor"] not in (None, 1) and family not in _PARTLY_ROTATING:
@@ -123,21 +117,3 @@ def _rope(config: Config) -> Iterator[Trait]:
             engines: list[EngineName] = ["cpu", "mlx"] if kind in SCALINGS else []
             engines += ["llama"] if kind == "llama3" else []
             yield Trait(f"it scales RoPE by the {kind!r} method", engines)
-
-
-def _gemma(config: Config) -> Iterator[Trait]:
-    """mlx-lm has these as the released models have them, whatever the config says."""
-    if not (family := config["model_type"]).startswith("gemma"):
-        return
-    if (name := config.get("hidden_activation")) not in (None, "gelu_pytorch_tanh"):
-        yield Trait(f"its activation is {name!r}, not Gemma's GELU")
-    is_capped = family == "gemma2"
-    for key in ("attn_logit_softcapping", "final_logit_softcapping")[
-        : 1 + (family != "gemma4_text")
-    ]:
-        if bool(config.get(key, is_capped)) != is_capped:
-            yield Trait(f"its {key} is {config[key]}")
-    if family == "gemma2" and not config.get("tie_word_embeddings", True):
-        yield Trait("it has an output layer of its own")
-    if family == "gemma3_text" and not architecture.window_period(config):
-        yield Trait("its sliding layers follow no regular pattern")

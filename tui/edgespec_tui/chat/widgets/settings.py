@@ -25,12 +25,12 @@ class SettingsDialog(Dialog[Chat]):
     AUTO_FOCUS = "Editor"
     BINDINGS: ClassVar[list[BindingType]] = [Binding("ctrl+s", "save", "Save")]
 
-    def __init__(self, chat: Chat) -> None:
+    def __init__(self, chat: Chat, model_options: dict[str, float]) -> None:
         super().__init__()
-        self._chat = chat
+        self._chat, self._model_options = chat, model_options
 
     def compose(self) -> ComposeResult:
-        defaults = Options(seed=0)
+        defaults = Options.parse({"seed": 0, **self._model_options})
         with VerticalScroll(classes="dialog", can_focus=False) as dialog:
             dialog.border_title = "This chat's settings"
             dialog.border_subtitle = "Tab moves · Ctrl+S saves · Esc discards"

@@ -1,0 +1,62 @@
+"""Loading a model with mlx-lm, in the precision that is asked for."""
+
+import re
+from typing import Any
+
+import mlx.core as mx
+from mlx.nn.layers.quantized import quantize
+from mlx_lm.utils import _get_classes, load_model
+
+from edgespec_engines.backends.cpu.weights import Weights
+from edgespec_engines.backends.mlx import settings
+from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.files import Model
+
+_BITS = {"q8": 8, "q4": 4}
+_GROUP_SIZE = 64
+_FIRST_EXPERT = re.compile(r"(.*)\.experts\.0\.(\w+\.weight)")
+
+
+def load_module(model: Model, config: Config) -> Any:
+    module: Any
+    overrides = settings.overrides(config, has_output_layer="lm_head.weight" in Weights(model.path))
+    module, _ = load_model(model.path, True, model_config=overrides, get_model_classes=_classes)
+    if model.dtype:  # else it is quantised already
+        module.set_dtype(mx.float32 if model.dtype == "f32" else mx.bfloat16)
+    if model.dtype in _BITS:
+        quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
+    mx.eval(module.parameters())
+    return module
+
+
+def _classes(config: Config) -> tuple[Any, Any]:
+    """mlx-lm reads some experts only as they were released, not as transformers saves them."""
+    own, arguments = _get_classes(config)
+    convert = {"gpt_oss": _turn_experts, "qwen3_5_moe": _stack_experts}.get(config["model_type"])
+    if convert is None:
+        return own, arguments
+
+    def sanitize(module: Any, weights: dict[str, mx.array]) -> Any:
+        return own.sanitize(module, convert(weights))
+
+    return type(own.__name__, (own,), {"sanitize": sanitize}), arguments
+
+
+def _turn_experts(weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        weights[f"{name}.weight"] = weights.pop(name).swapaxes(1, 2)
+    return weights
+
+
+def _stack_experts(weights: dict[str, mx.array]) -> dict[str, mx.array]:
+    for first in filter(None, map(_FIRST_EXPERT.fullmatch, list(weights))):
+        layer, matrix = first.groups()
+        experts: list[mx.array] = []
+        while (name := f"{layer}.experts.{len(experts)}.{matrix}") in weights:
+            experts.append(weights.pop(name))
+        weights[f"{layer}.switch_mlp.{matrix}"] = mx.stack(experts)
+    return weights
+
+
+def _can_quantize(_path: str, module: Any) -> bool:
+    return hasattr(module, "to_quantized") and module.weight.shape[-1] % _GROUP_SIZE == 0

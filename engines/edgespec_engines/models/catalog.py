@@ -34,7 +34,10 @@ class Pair(NamedTuple):
     """Tokens that the vocabulary is known by, also in fine-tunes under any name."""
 
 
-# Qwen3 has Qwen2.5's mark too, so it comes first.
+_QWEN3_DRAFT = "Qwen/Qwen3-0.6B-GGUF:Q8_0"
+_GEMMA3_DRAFT = "ggml-org/gemma-3-270m-it-GGUF:Q8_0"
+
+# SmolLM3 has Llama 3's mark too, and Qwen3 has Qwen2.5's, so they come first.
 PAIRS = (
     Pair(
         title="SmolLM2, the default",
@@ -46,6 +49,50 @@ PAIRS = (
         draft_safetensors_gb=0.3,
         draft_family="llama",
         marks={1: b"<|im_start|>", 3: b"<repo_name>"},
+    ),
+    Pair(
+        title="SmolLM3",
+        target="HuggingFaceTB/SmolLM3-3B",
+        target_gb=6.8,
+        draft=DEFAULT_DRAFT,
+        draft_gb=0.3,
+        draft_safetensors=DEFAULT_DRAFT,
+        draft_safetensors_gb=0.3,
+        draft_family="llama",
+        marks={128002: b"<think>", 128011: b"<|im_start|>"},
+    ),
+    Pair(
+        title="Qwen3.5",
+        target="Qwen/Qwen3.5-4B",
+        target_gb=9.0,
+        draft="Qwen/Qwen3.5-0.8B",
+        draft_gb=1.1,
+        draft_safetensors="Qwen/Qwen3.5-0.8B",
+        draft_safetensors_gb=1.1,
+        draft_family="qwen3_5_text",
+        marks={248045: b"<|im_start|>"},
+    ),
+    Pair(
+        title="LFM2",
+        target="LiquidAI/LFM2-2.6B-GGUF:Q4_K_M",
+        target_gb=1.8,
+        draft="LiquidAI/LFM2-350M-GGUF:Q8_0",
+        draft_gb=0.5,
+        draft_safetensors="LiquidAI/LFM2-350M",
+        draft_safetensors_gb=0.8,
+        draft_family="lfm2",
+        marks={1: b"<|startoftext|>", 6: b"<|im_start|>"},
+    ),
+    Pair(
+        title="Granite 4",
+        target="ibm-granite/granite-4.0-micro",
+        target_gb=7.5,
+        draft="ibm-granite/granite-4.0-350m-GGUF:Q8_0",
+        draft_gb=0.5,
+        draft_safetensors="ibm-granite/granite-4.0-350m",
+        draft_safetensors_gb=0.8,
+        draft_family="granitemoehybrid",
+        marks={100264: b"<|start_of_role|>"},
     ),
     Pair(
         title="Llama 3.1",
@@ -62,7 +109,7 @@ PAIRS = (
         title="Qwen3",
         target="Qwen/Qwen3-8B-GGUF:Q4_K_M",
         target_gb=6.2,
-        draft="Qwen/Qwen3-0.6B-GGUF:Q8_0",
+        draft=_QWEN3_DRAFT,
         draft_gb=0.9,
         draft_safetensors="Qwen/Qwen3-0.6B",
         draft_safetensors_gb=1.2,
@@ -84,7 +131,7 @@ PAIRS = (
         title="Gemma 3",
         target="ggml-org/gemma-3-12b-it-GGUF:Q4_K_M",
         target_gb=10.5,
-        draft="ggml-org/gemma-3-270m-it-GGUF:Q8_0",
+        draft=_GEMMA3_DRAFT,
         draft_gb=0.4,
         draft_safetensors="unsloth/gemma-3-270m-it",
         draft_safetensors_gb=0.5,
@@ -94,9 +141,23 @@ PAIRS = (
 )
 
 
+# These have no small model of their own. The bridge needs no ids to agree, so a token's text will do.
+_BRIDGED = {
+    "<|turn>": _GEMMA3_DRAFT,  # Gemma 4, whose text tokens are Gemma 3's
+    "<start_of_turn>": _GEMMA3_DRAFT,  # Gemma 2
+    "<|channel|>": _QWEN3_DRAFT,  # gpt-oss
+    "[INST]": _QWEN3_DRAFT,  # Mistral and Ministral
+    "<SPECIAL_20>": _QWEN3_DRAFT,  # Nemotron-H
+    "<|assistant|>": _QWEN3_DRAFT,  # Phi-3, Phi-4-mini and GLM-4
+    "<|im_sep|>": _QWEN3_DRAFT,  # Phi-4
+    "<|start_of_role|>": _QWEN3_DRAFT,  # Granite 3
+    "<\uff5cAssistant\uff5c>": _QWEN3_DRAFT,  # DeepSeek
+}
+
+
 def recommend_draft(pieces: Sequence[bytes]) -> str | None:
-    """Return a small model with this vocabulary, if we know of one."""
+    """Return a small model that suits this vocabulary, if we know of one."""
     for pair in PAIRS:
         if all(id_ < len(pieces) and pieces[id_] == piece for id_, piece in pair.marks.items()):
             return pair.draft
-    return None
+    return next((draft for mark, draft in _BRIDGED.items() if mark.encode() in pieces), None)

@@ -116,6 +116,7 @@ def test_a_vocabulary_is_recognised_whatever_the_model_is_called():
     assert "Qwen2.5" in recommend_draft(pieces)
     pieces[151667] = b"<think>"
     assert "Qwen3" in recommend_draft(pieces)
+    assert "gemma-3" in recommend_draft([b"a", b"<|turn>"])  # bridged, so at any id
 
 
 def test_a_grammar_may_allow_nothing_that_the_draft_model_can_write(

@@ -100,7 +100,7 @@ class _BaseClient:
 
     @property
     def model_options(self) -> dict[str, float]:
-        """The sampling options that the model's makers recommend. They apply unless you set them."""
+        """The sampling options that its makers recommend. They apply unless you set them."""
         return usable_defaults(self._device.session.target.sampling or {})
 
     @property

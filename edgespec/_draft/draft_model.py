@@ -31,8 +31,8 @@ _PROFILE_BUDGET_S = 0.3
 class _Expansion(NamedTuple):
     """A node of the tree that has been run."""
 
-    scores: Logits
-    """Of the target's tokens after it."""
+    scores: Logits | None
+    """Of all the target's tokens after it. They are large, and kept only if they may change."""
     candidates: Candidates
     end: Node
     """The engine has nodes of its own, in its own tokens. This is the last that spells it."""
@@ -191,6 +191,7 @@ class DraftModel(Source):
     def _share_out(self, parent: Node, token: int, longer: dict[int, float]) -> None:
         """Move a guess's probability to the longer tokens that it has turned out to begin."""
         scores, _, end = self._expanded[parent]
+        assert scores is not None
         for other, chance in longer.items():
             scores[other] = np.logaddexp(scores[other], scores[token] + _log(chance))
         scores[token] += _log(1 - sum(longer.values()))
@@ -201,7 +202,9 @@ class DraftModel(Source):
         reply = self.tree.committed + [above.token for above in node.path()]
         legal = mask(scores, self.tree.allowed(node)) if self.tree.allowed else scores
         candidates = Candidates.best_of(legal, self._sampler, reply)
-        self._expanded[node] = _Expansion(scores, candidates, end)
+        self._expanded[node] = _Expansion(
+            scores if self.bridge.lengthens else None, candidates, end
+        )
         self.tree.propose(self, node, self.estimator.estimate(candidates))
 
 

@@ -5,9 +5,9 @@ of the target's tokens spelled in its own, and each of its guesses counts for th
 the target that the guess begins with. The scores then belong to the target's ids, so they take the
 target's noise, and trees and chances work as they do for a matching pair.
 
-A token of the target may be longer than any of the draft model's: ".\\n" where that has only "."
-and "\\n". It then guesses "." first. The pass that looks for what follows finds "\\n", and its share of
-the guess goes to ".\\n" instead, as a sibling. So longer tokens cost no pass of their own to find.
+A token of the target may be longer than any of the draft model's: "25", where that has only digits.
+It then guesses "2" first. The pass that looks for what follows finds "5", and that share of the
+guess goes to "25" instead, as a sibling. So finding a longer token costs no pass of its own.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +28,8 @@ class VocabBridge(Protocol):
 
     start: Sequence[int]
     """What the draft model must read before any of the target's tokens."""
+    lengthens: bool
+    """Whether `lengthen` ever finds a token."""
 
     def spell(self, token: int) -> Sequence[int]:
         """Return a token of the target as one or more of the draft model's."""
@@ -56,6 +58,7 @@ class _SameVocabulary:
     """The bridge for two models with one tokenizer, which differ at most in padding."""
 
     start: Sequence[int] = ()
+    lengthens = False
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
@@ -76,6 +79,8 @@ class _SameVocabulary:
 
 class _ThroughText:
     """The bridge for two tokenizers, whose tokens it matches by their text."""
+
+    lengthens = True
 
     def __init__(
         self, tokenizer: Tokenizer, context: DraftContext, pieces: Sequence[bytes]

@@ -22,7 +22,7 @@ _FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.1
 
 
 class Probe:
-    """A tree whose first branch is rejected, and what the library's own forward pass gives for it."""
+    """A tree whose first branch is rejected, and what the library itself gives for it."""
 
     def __init__(self, tokenizer: Tokenizer, run_plainly: Callable[[list[int]], Logits]) -> None:
         """`run_plainly` returns the logits after each of some tokens."""
@@ -39,8 +39,8 @@ class Probe:
         is_exact = engine.placement.precision == "f32"
         if not error <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):  # NaN fails too
             raise ModelError(
-                f"The {engine.placement.engine} engine cannot run {engine.name} exactly: in a small "
-                f"tree of drafts, its logits are {error:.1%} off the library's own. {remedy}"
+                f"The {engine.placement.engine} engine cannot run {engine.name} exactly: in a "
+                f"small tree, its logits are {error:.1%} off the library's own. {remedy}"
             )
 
     def _run(self, engine: Engine) -> Logits:

@@ -64,11 +64,11 @@ def _sweep(engine: Engine, timings: _Timings, max_size: int) -> None:
 
 
 def time_pass(engine: Engine, size: int, trunk_length: int = 0) -> float:
-    """Time a token and a binary tree below it, on the trunk that sequence 0 has."""
-    tree = DraftTree()
+    """Time a token and a binary tree or a chain below it, on the trunk that sequence 0 has."""
+    tree, num_children = DraftTree(), 2 if engine.capacity.has_branches else 1
     nodes = [tree.root]
     for index in range(size - 1):
-        nodes.append(tree.add(nodes[index // 2], token=index % 2, chance=1))
+        nodes.append(tree.add(nodes[index // num_children], token=index % 2, chance=1))
     seq_input = SequenceInput(
         0, [0], nodes[1:], sampler=Sampler(Options(seed=0, temperature=0), [])
     )

@@ -6,13 +6,14 @@ from edgespec_engines.backends.torch import hooks
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.config.families import FAMILIES
 from edgespec_protocols.errors import ModelError
-from tests.engines.families import MIXED_LAYERS, SHARED_EXPERT, on_torch, write_family
+from tests.engines.families import MIXED_LAYERS, SHARED_EXPERT, YARN, on_torch, write_family
 from tests.engines.test_families import assert_trees_score_as_their_paths
 
 WINDOW_PAST_THE_PROBE = MIXED_LAYERS | {"sliding_window": 14}
 UNTESTED = {
     "olmo2": {},
-    "olmo3": WINDOW_PAST_THE_PROBE,
+    "olmo3": WINDOW_PAST_THE_PROBE
+    | {"rope_scaling": YARN | {"rope_theta": 500000.0}},  # in full layers only
     "qwen2_moe": WINDOW_PAST_THE_PROBE | SHARED_EXPERT | {"use_sliding_window": True},
     "bamba": {
         "attn_layer_indices": [1],

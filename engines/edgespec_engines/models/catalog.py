@@ -141,7 +141,7 @@ PAIRS = (
 )
 
 
-# These have no small model of their own. The bridge needs no ids to agree, so a token's text will do.
+# These have no small model of their own. The bridge needs no ids, so a token's text will do.
 _BRIDGED = {
     "<|turn>": _GEMMA3_DRAFT,  # Gemma 4, whose text tokens are Gemma 3's
     "<start_of_turn>": _GEMMA3_DRAFT,  # Gemma 2

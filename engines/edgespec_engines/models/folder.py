@@ -46,7 +46,11 @@ def end_tokens(folder: Path, config: dict[str, Any], tokenizer_eos: int | None) 
 
 def read_templates(folder: Path) -> dict[str, str]:
     """Return the chat templates by name, such as "default" and "tool_use"."""
-    listed = read_json(folder / "tokenizer_config.json").get("chat_template") or []
+    # Some multimodal checkpoints have it only in the second file, which is their processor's.
+    settings = (
+        read_json(folder / name) for name in ("tokenizer_config.json", "chat_template.json")
+    )
+    listed: Any = next(filter(None, (one.get("chat_template") for one in settings)), [])
     entries = listed if isinstance(listed, list) else [{"name": "default", "template": listed}]
     files = {path.stem: path for path in folder.glob("additional_chat_templates/*.jinja")}
     files["default"] = folder / "chat_template.jinja"

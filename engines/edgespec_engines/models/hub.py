@@ -15,15 +15,28 @@ from typing import Any
 
 from edgespec_engines.machine.disk_cache import NOT_WRITABLE, cached_file
 from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import SPLIT_SUFFIX, Progress, parts_of
 from edgespec_engines.models.folder import read_config, read_json
 from edgespec_engines.models.names import explain_bare_name
-from edgespec_engines.models.snapshots import find_snapshots, is_usable, is_whole, lacks_nothing
+from edgespec_engines.models.snapshots import (
+    find_snapshots,
+    is_dspark,
+    is_usable,
+    is_whole,
+    lacks_nothing,
+)
 from edgespec_protocols.errors import ModelError
 
 logger = logging.getLogger("edgespec")
 
-_WANTED = ("config.json", "generation_config.json", "tokenizer*.json", "*chat_template*.jinja")
+_WANTED = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer*.json",
+    "*chat_template*.jinja",
+    "chat_template.json",
+)
 _WEIGHTS = "model*.safetensors*"
 # Vision projectors, draft heads and calibration data lie beside a model, under the same endings.
 _SIDE_FILE = re.compile(
@@ -82,6 +95,8 @@ def _fetch(
                 logger.warning("%s is cut short, and is fetched again.", paths[-1])
                 hf_hub_download(repo, name, revision=commit, tqdm_class=bar, force_download=True)
         if name == "config.json":
+            if "tokenizer.json" not in sizes and not is_dspark(paths[-1].parent):
+                raise ModelError(f"The hub model {repo!r} has no tokenizer.json. {TRY_GGUF}")
             check_config(read_config(paths[-1].parent))
     return paths[0] if quant else paths[0].parent
 

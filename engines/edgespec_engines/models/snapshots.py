@@ -40,7 +40,7 @@ def is_usable(snapshot: Path) -> bool:
         shards, needed = [*snapshot.glob("model*.safetensors")], ["config.json"]
         if not shards:
             return False
-        if not _is_dspark(snapshot):
+        if not is_dspark(snapshot):
             needed += ["tokenizer.json", "tokenizer_config.json"]
         _, sharded, total = shards[0].stem.rpartition("-of-")
         if sharded:
@@ -58,7 +58,7 @@ def lacks_nothing(snapshot: Path) -> bool:
     return False
 
 
-def _is_dspark(snapshot: Path) -> bool:
+def is_dspark(snapshot: Path) -> bool:
     """Such a head uses its target's tokenizer."""
     return "num_target_layers" in read_json(snapshot / "config.json")
 

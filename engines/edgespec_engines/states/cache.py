@@ -14,8 +14,8 @@ from edgespec_engines.states.walk import REPLAYED, Record, State, Step, Walk
 from edgespec_protocols.draft.tree import Node, below
 
 _MAX_MESSAGE_CHECKPOINTS = 5
-MAX_CHECKPOINTS = 32
-"""Of all sequences together. A large model's state is over 100 MB."""
+MAX_CHECKPOINTS = 64
+"""Of all sequences together, and one for each of the verifier's. A state may be over 100 MB."""
 
 
 class StateStage(Protocol):
@@ -30,7 +30,7 @@ class StateStage(Protocol):
 
 @dataclass(slots=True)
 class _Sequence:
-    """One sequence's state, and what it takes to get from there to its trunk's end and its nodes."""
+    """One sequence's state, and what leads from there to its trunk's end and its nodes."""
 
     state: State
     length: int
@@ -130,12 +130,16 @@ class StateCache:
             steps.append(Step(indices.get(node.parent, trunk_end), row, sequence.nodes[node]))
 
     def _limit_checkpoints(self) -> None:
-        room = MAX_CHECKPOINTS
-        for sequence in reversed(self.sequences.values()):
-            saved = sequence.checkpoints.saved
-            while len(saved) > room:
-                del saved[min(saved)]
-            room -= len(saved)
+        """All sequences keep their most useful one before any keeps a second."""
+        if sum(len(one.checkpoints.saved) for one in self.sequences.values()) <= MAX_CHECKPOINTS:
+            return
+        ranked = [
+            (rank, sequence.checkpoints, length)
+            for sequence in reversed(self.sequences.values())
+            for rank, length in enumerate(sequence.checkpoints.by_use())
+        ]
+        for _, checkpoints, length in sorted(ranked, key=lambda one: one[0])[MAX_CHECKPOINTS:]:
+            del checkpoints.saved[length]
 
     def _new_sequence(self) -> _Sequence:
         return _Sequence(self._zeros, 0, Checkpoints(self._end_tokens, _MAX_MESSAGE_CHECKPOINTS))

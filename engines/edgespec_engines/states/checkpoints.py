@@ -36,6 +36,10 @@ class Checkpoints(Generic[T]):
         self.saved = {length: one for length, one in self.saved.items() if length in wanted}
         return sorted(length for length in wanted if length in lengths)
 
+    def by_use(self) -> list[int]:
+        """Return the saved lengths, with the one first that the next turn is likeliest to need."""
+        return sorted(self.saved, key=lambda length: (length not in self._message_ends, -length))
+
     def up_to(self, length: int) -> Self:
         """Return those that a trunk of `length` tokens still has."""
         kept = type(self)(self._end_tokens, self._max_messages)

@@ -87,7 +87,7 @@ class Tables(NamedTuple):
     walks: NDArray[np.int64]
     """`[walks, stages, 3]`: the first step, the end, and the address of the start."""
     steps: NDArray[np.int64]
-    """`[steps, stages, 4]`: the row, the move, and the addresses of the record and the save, or 0."""
+    """`[steps, stages, 4]`: the row, the move, and the addresses of record and save, or 0."""
 
 
 def tabulate(walks: Sequence[Walk], num_stages: int, address: Callable[[Any], int]) -> Tables:

@@ -136,7 +136,7 @@ class Welcome(_Message, frozen=True):
     """What a client may send; see features.py. Release 0.1 ends before this field."""
     placement: Placement | None = None
     sampling: Annotated[dict[Name, int | float], Meta(max_length=64)] | None = None
-    """The options that the model's makers recommend. A client sends those that its user has not set."""
+    """The options that the model's makers recommend, for the client to fill in."""
 
 
 class Generate(_Message, frozen=True):

@@ -155,12 +155,20 @@ def test_no_weights_are_fetched_for_a_model_that_cannot_run(
     assert fetched == files
 
 
+def test_no_weights_are_fetched_without_a_tokenizer(hub, source, fetched):
+    (source / "tokenizer.json").unlink()
+    with pytest.raises(ModelError, match=r"has no tokenizer\.json.*GGUF"):
+        prepare("owner/tiny")
+    assert fetched == ["config.json"]
+
+
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
         ({"model_type": "next_year"}, "No engine runs.*no language model of the type 'next_year'"),
         ({"model_type": "bloom"}, "No engine runs.*does not let us replace"),
         ({"model_type": "minimax", "layer_types": ["linear_attention"]}, "neither Gated DeltaNet"),
+        ({"model_type": "vlm", "text_config": {"model_type": "llama"}}, "does not know 'vlm'"),
         ({"layer_types": ["compressed_attention"]}, "layers of the type 'compressed_attention'"),
         ({"quantization_config": {"quant_method": "fp8"}}, "a draft could change the reply"),
     ],

@@ -1,4 +1,4 @@
-"""Checkpoints as they are released: with a vision tower, quantised, or with settings for sampling."""
+"""Checkpoints as they are released: multimodal, quantised, or with settings for sampling."""
 
 import json
 
@@ -13,7 +13,7 @@ from edgespec_engines.loading import prepare
 from edgespec_engines.models.config import quantisation
 from edgespec_protocols.errors import ModelError
 from tests import tiny
-from tests.engines.families import YARN, logits_of, write_family
+from tests.engines.families import YARN, logits_of, on_torch, write_family
 from tests.engines.models.test_traits import edit_config
 from tests.engines.test_families import ENGINES
 from tests.harness import CHAT, make_verifier, plain_reply
@@ -93,14 +93,39 @@ def to_fp8(weight):
     return tensors, (stored.float() * scales).reshape(weight.shape)
 
 
-def to_packed_int4(weight):
-    groups = weight.unflatten(1, (-1, 32))
-    scales = (groups.abs().amax(2, keepdim=True) / 7).bfloat16().float()
+def to_groups_of_int4(weight):
+    """Returns nibbles `[inputs, outputs]` around a zero of 8, their scales, and their values."""
+    groups = weight.T.unflatten(0, (-1, 32))
+    scales = (groups.abs().amax(1, keepdim=True) / 7).half()
     stored = (groups / scales).round()
-    nibbles = (stored + 8).long().reshape(len(weight), -1, 8)
-    packed = (nibbles << 4 * torch.arange(8)).sum(2).int()
-    tensors = {"weight_packed": packed, "weight_scale": scales[:, :, 0].bfloat16()}
-    return tensors | {"weight_shape": torch.tensor(weight.shape)}, (stored * scales).flatten(1)
+    return (stored + 8).flatten(0, 1), scales[:, 0], (stored * scales).flatten(0, 1).T
+
+
+def pack_rows(nibbles, order=range(8)):
+    eights = nibbles.long().unflatten(1, (-1, 8))[:, :, list(order)]
+    return (eights << 4 * torch.arange(8)).sum(2).int()
+
+
+def to_packed_int4(weight):
+    nibbles, scales, rounded = to_groups_of_int4(weight)
+    tensors = {"weight_packed": pack_rows(nibbles.T), "weight_scale": scales.T}
+    return tensors | {"weight_shape": torch.tensor(weight.shape)}, rounded
+
+
+def to_gptq(weight):
+    nibbles, scales, rounded = to_groups_of_int4(weight)
+    zeros = pack_rows(torch.full(scales.shape, 8 - 1))  # the format stores each one lower
+    tensors = {"qweight": pack_rows(nibbles.T).T, "qzeros": zeros, "scales": scales}
+    return tensors | {"g_idx": torch.arange(len(nibbles)).int() // 32}, rounded
+
+
+def to_awq(weight):
+    nibbles, scales, rounded = to_groups_of_int4(weight)
+    packed, zeros = (
+        pack_rows(nibbles, (0, 2, 4, 6, 1, 3, 5, 7)),
+        pack_rows(torch.full(scales.shape, 8)),
+    )
+    return {"qweight": packed, "qzeros": zeros, "scales": scales}, rounded
 
 
 INT4 = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": 32}
@@ -118,6 +143,16 @@ SCHEMES = {
 }
 
 
+def quantise_layers(folder, reference, quantise, skipped="lm_head"):
+    """Rewrites the folder's weights, and gives the reference the same ones, rounded."""
+    weights = load_file(folder / "model.safetensors")
+    for name, layer in reference.named_modules():
+        if name.endswith("_proj") and not name.endswith(skipped):
+            tensors, layer.weight.data = quantise(weights.pop(f"{name}.weight"))
+            weights |= {f"{name}.{key}": one.contiguous() for key, one in tensors.items()}
+    edit_weights(folder, lambda _: weights)
+
+
 def assert_close_in_bf16(engine, reference):
     (output,) = engine.forward([SequenceInput(0, TOKENS)])
     expected = logits_of(reference, TOKENS)[-1]
@@ -131,12 +166,7 @@ def test_a_quantised_checkpoint_gives_what_its_rounded_weights_give(
 ):
     quantise, skip_key, settings = SCHEMES[method]
     reference = write_family(tmp_path, "ministral3", initializer_range=0.1)
-    skipped, weights = "layers.0.self_attn.q_proj", load_file(tmp_path / "model.safetensors")
-    for name, layer in reference.named_modules():
-        if name.endswith("_proj") and not name.endswith(skipped):
-            tensors, layer.weight.data = quantise(weights.pop(f"{name}.weight"))
-            weights |= {f"{name}.{key}": one.contiguous() for key, one in tensors.items()}
-    edit_weights(tmp_path, lambda _: weights)
+    quantise_layers(tmp_path, reference, quantise, skipped := "layers.0.self_attn.q_proj")
     skips = {skip_key: ["lm_head", (NEWER if has_vision else "model.") + skipped]}
     edit_config(tmp_path, {"quantization_config": {"quant_method": method} | settings | skips})
     if has_vision:
@@ -146,6 +176,22 @@ def test_a_quantised_checkpoint_gives_what_its_rounded_weights_give(
     assert_close_in_bf16(engine, reference)
     with pytest.raises(ModelError, match=r"quantised already.*Leave the dtype out"):
         prepare(str(tmp_path), "q8")
+
+
+@pytest.mark.parametrize(("method", "quantise"), [("gptq", to_gptq), ("awq", to_awq)])
+def test_so_do_the_methods_that_gptqmodel_loads(open_engine, tmp_path, method, quantise):
+    pytest.importorskip("gptqmodel", reason="needs gptqmodel, which would replace our pinned torch")
+    sizes = {
+        "hidden_size": 128,
+        "intermediate_size": 256,
+        "head_dim": 32,
+        "initializer_range": 0.07,
+    }
+    reference = write_family(tmp_path, "llama", **sizes)
+    quantise_layers(tmp_path, reference, quantise)
+    settings = {"quant_method": method, "bits": 4, "group_size": 32}
+    edit_config(tmp_path, {"quantization_config": settings})
+    assert_close_in_bf16(open_engine(prepare(str(tmp_path))), reference)
 
 
 @pytest.mark.parametrize("engine", ["torch", "mlx"])
@@ -232,3 +278,30 @@ def test_it_applies_to_target_and_drafter_where_the_user_has_set_none(
             tokens = [token for chunk in stream for token in chunk.token_ids]
             assert tokens == plain_reply(plain, **RECOMMENDED | options | own)
             assert tokens != plain_reply(plain, **options | own)
+
+
+def test_a_template_that_only_the_processor_has_is_found(open_engine, tmp_path):
+    folder = tiny.write_model(tmp_path / "tiny", template=None)
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": "[{{ messages[0].content }}]"})
+    )
+    assert open_engine(on_torch(folder)).tokenizer.template.render(CHAT) == f"[{CHAT[0].content}]"
+
+
+def test_patterns_for_quantised_layers_lose_the_multimodal_prefix():
+    names = [
+        r"re:model\.language_model\.layers.*",
+        "re:.*language_model.*mlp",
+        "language_model.lm_head",
+    ]
+    renamed = quantisation.for_language_model({"ignore": names})["ignore"]
+    assert renamed == [r"re:model\.layers.*", "re:.*model.*mlp", "lm_head"]
+
+
+def test_mlx_does_not_round_the_biases_that_choose_experts(open_engine, tmp_path):
+    import mlx.core as mx
+
+    write_family(tmp_path, "glm4_moe")
+    module = open_engine(prepare(str(tmp_path), "bf16", engine="mlx"))._network._module
+    gate = module.layers[1].mlp.gate
+    assert (gate.weight.dtype, gate.e_score_correction_bias.dtype) == (mx.bfloat16, mx.float32)

@@ -7,9 +7,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from edgespec import Client
 from edgespec_engines.backends.llama import chains
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.states import cache, checkpoints
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import ChatMessage, Generate, Started
@@ -106,6 +108,18 @@ def test_a_reply_resumes_from_before_the_end_of_its_cache(open_engine, hybrid):
     assert resumed.of(Started)[0].num_cached > 0
 
 
+def test_a_hybrid_serves_and_drafts_from_a_cold_start(hybrid):
+    """That includes the timing of passes, which the other tests leave out."""
+    model = hybrid[1]
+    path = str(model.path)
+    engines = {"engine": model.engine, "draft_engine": model.engine}
+    with Client(model=path, dtype="f32", draft=path, **engines) as client:
+        reply = client.chat(CHAT[0].content, temperature=0, max_tokens=10)
+    ids = [*FolderTokenizer(model.path if model.dtype else model.path.parent).encode_chat(CHAT)]
+    expected = logits_of(hybrid[0], ids + reply.token_ids[:-1])[-10:].argmax(-1).tolist()
+    assert (reply.token_ids, reply.stats.draft_problem) == (expected, None)
+
+
 def test_a_hybrid_drafts(open_engine, hybrid):
     """For itself, but sampling: it cannot be wrong, so any miss would be a stale state."""
     verifier, drafter = make_verifier(open_engine(hybrid[1])), make_drafter(open_engine(hybrid[1]))
@@ -163,7 +177,8 @@ def test_checkpoints_are_bounded_and_go_with_their_sequences(large_states, monke
     for sequence in range(4):
         engine.forward([SequenceInput(sequence, [5, tiny.END_TOKEN] * 10 + [5])])
     assert round(tracemalloc.get_traced_memory()[0] / state_bytes) <= 4 + 6 + 1
-    assert (engine.rewind(3, 20), engine.rewind(0, 20)) == (20, 0)
+    assert [engine.rewind(sequence, 20) for sequence in range(4)] == [20] * 4
+    assert (engine.rewind(3, 19), engine.rewind(0, 19)) == (18, 0)
     for sequence in range(4):
         engine.rewind(sequence, 0)
     gc.collect()

@@ -1,9 +1,9 @@
 """Drafts for a model with recurrent layers, whose state llama.cpp cannot take back.
 
 It can let a second lane share a state, and copies that only once one of the two moves on. So a
-*backup* lane stays on the trunk while the working lane runs ahead into a chain of nodes. If some are
-rejected, the working lane starts from the backup again, and the tokens between *ride* along with the
-next pass. That costs a few rows, where a pass of their own would read all the weights.
+*backup* lane stays on the trunk while the working lane runs ahead into a chain of nodes. If some
+are rejected, the working lane starts from the backup again, and the tokens between *ride* along
+with the next pass. That costs a few rows, where a pass of their own would read all the weights.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -21,7 +21,7 @@ MAX_SEQUENCES = 4
 _MAX_MESSAGE_CHECKPOINTS = 3
 LANES_PER_SEQUENCE = 3 + _MAX_MESSAGE_CHECKPOINTS  # with the working lane, backup and stride
 MAX_RIDING_TOKENS = 12
-"""Judged. While drafts follow in the same pass, the backup cannot catch up with what rides along."""
+"""Judged. They add up while each pass has a rejection, and then get a pass of their own."""
 
 
 class _Lane(NamedTuple):
@@ -90,7 +90,7 @@ class Chain:
         return forked, length
 
     def _resumable(self, length: int) -> tuple[_Lane | None, int]:
-        """Return the lane from which a trunk of up to `length` can go on, and that trunk's length."""
+        """Return the lane from which a trunk of up to `length` can go on, and its length."""
         for lane in (self._working, self._backup):
             if lane and lane.length <= length > 0:
                 return lane, length

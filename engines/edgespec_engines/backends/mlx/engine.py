@@ -58,9 +58,11 @@ class MlxEngine(Slots):
 
     def _start(self, model: Model, config: Config, capacity: Capacity) -> None:
         module, windows = load_module(model, config), architecture.windows(config) or []
-        scale_rope(module, config, windows)
-        is_new = not is_tested("mlx", config)
-        probe = Probe(self.tokenizer, partial(_run_plainly, module)) if is_new else None
+        probe = None
+        if is_tested("mlx", config):
+            scale_rope(module, config, windows)
+        else:
+            probe = Probe(self.tokenizer, partial(_run_plainly, module))
         self._network: Network | None = Network(module, windows, _embedding_scale(model, config))
         self.capacity = capacity.within(architecture.context_limit(config))
         super().__init__(StateCache(self._network.state_stages, self.tokenizer.end_tokens))

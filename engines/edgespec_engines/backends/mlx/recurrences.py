@@ -18,7 +18,7 @@ from edgespec_engines.states.walk import Walk
 
 
 class _Stage(NamedTuple):
-    """A `StateStage` of one recurrence. MLX's arrays are replaced, not written, so a list holds it."""
+    """A `StateStage` of one layer. Its array is replaced, not written, so a list holds it."""
 
     kind: Recurrence
 

@@ -1,4 +1,4 @@
-"""Scaled RoPE as transformers has it. mlx-lm scales in some families only, and not by all settings."""
+"""Scaled RoPE as transformers has it. mlx-lm scales in only some families, by some settings."""
 
 from typing import Any
 

@@ -8,6 +8,7 @@ import math
 
 from edgespec_engines.models.config import architecture
 from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.families import is_tested
 from edgespec_engines.models.config.rope import read_rope
 
 _TIED_AS_A_RULE = ("gemma", "smollm3", "lfm2")
@@ -23,11 +24,19 @@ def overrides(config: Config, *, has_output_layer: bool) -> Config:
     """Take the language model's config, and return what to lay over the whole checkpoint's."""
     family = config["model_type"]
     is_tied = config.get("tie_word_embeddings", family.startswith(_TIED_AS_A_RULE))
-    found = config | _rope(config) | _of_family(config)
+    rope = _rope(config) if is_tested("mlx", config) else _older_spelling(config)
+    found = config | rope | _of_family(config)
     found["tie_word_embeddings"] = is_tied and not has_output_layer  # the weights win, as elsewhere
-    if config["is_multimodal"]:
+    if config["wrapper"]:
         return {"text_config": found, "vocab_size": config["vocab_size"]}
     return found
+
+
+def _older_spelling(config: Config) -> Config:
+    """An untested family scales its RoPE itself, in the layers that it chooses."""
+    rope = read_rope(config)
+    scaling = config.get("rope_scaling") or (None if rope["rope_type"] == "default" else rope)
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
 
 
 def _rope(config: Config) -> Config:
@@ -90,6 +99,6 @@ def _step_limits(config: Config) -> Config:
 
 def _global_heads(config: Config) -> Config:
     """transformers now lists them by layer, where Gemma 4 came with a key for each."""
-    layer = next(iter((config.get("per_layer_config") or {}).values()), {})
+    layer: Config = next(iter((config.get("per_layer_config") or {}).values()), {})
     names = {"head_dim": "global_head_dim", "num_key_value_heads": "num_global_key_value_heads"}
     return {names[key]: value for key, value in layer.items() if key in names}

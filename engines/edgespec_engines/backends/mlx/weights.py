@@ -5,6 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.quantized import quantize
+from mlx.utils import tree_map_with_path
 from mlx_lm.utils import _get_classes, load_model
 
 from edgespec_engines.backends.cpu.weights import Weights
@@ -22,11 +23,23 @@ def load_module(model: Model, config: Config) -> Any:
     overrides = settings.overrides(config, has_output_layer="lm_head.weight" in Weights(model.path))
     module, _ = load_model(model.path, True, model_config=overrides, get_model_classes=_classes)
     if model.dtype:  # else it is quantised already
-        module.set_dtype(mx.float32 if model.dtype == "f32" else mx.bfloat16)
+        _cast(module, mx.float32 if model.dtype == "f32" else mx.bfloat16)
     if model.dtype in _BITS:
         quantize(module, _GROUP_SIZE, _BITS[model.dtype], class_predicate=_can_quantize)
     mx.eval(module.parameters())
     return module
+
+
+def _cast(module: Any, dtype: mx.Dtype) -> None:
+    """A family may keep some parameters in float32, such as the biases that choose experts."""
+    may_round = getattr(module, "cast_predicate", None) or (lambda _path: True)
+
+    def cast(path: str, array: mx.array) -> mx.array:
+        if not mx.issubdtype(array.dtype, mx.floating):
+            return array
+        return array.astype(dtype if may_round(path) else mx.float32)
+
+    module.update(tree_map_with_path(cast, module.parameters()))
 
 
 def _classes(config: Config) -> tuple[Any, Any]:

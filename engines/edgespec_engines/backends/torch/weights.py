@@ -17,6 +17,7 @@ from edgespec_engines.backends.torch.packing import pack_weights
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.models.config import quantisation
 from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES
+from edgespec_engines.models.config.families import is_tested
 from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_config
@@ -33,6 +34,8 @@ def load_network(model: Model) -> Network:
     if needs_kernel and torch.cuda.is_available():
         try:
             return Network(_read(model, device_map), precision)
+        except (ModelError, MemoryError, torch.OutOfMemoryError):
+            raise
         except Exception as error:  # transformers fetches those kernels from the hub
             logger.warning("The %s weights are widened to bf16, since: %s", method, error)
     with _explaining(model):
@@ -94,7 +97,7 @@ def _device_map() -> Any:
 
 def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    is_multimodal = read_config(model.path)["is_multimodal"]
+    is_multimodal = bool(read_config(model.path)["wrapper"])
     config = load_config(model)
     if widens:
         config.quantization_config["dequantize"] = True
@@ -110,7 +113,8 @@ def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
     module, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers
         missing = min(report["missing_keys"])
-        raise ModelError(f"{model.path} lacks the weights {missing}. Download it again.")
+        remedy = "Download it again." if is_tested("torch", read_config(model.path)) else TRY_GGUF
+        raise ModelError(f"{model.path} lacks the weights {missing}. {remedy}")
     return module
 
 

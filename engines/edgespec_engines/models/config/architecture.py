@@ -4,7 +4,7 @@ from edgespec_engines.models.config.rope import Config as Config
 from edgespec_engines.models.config.rope import read_rope
 
 LANGUAGE_MODEL_PREFIXES = {
-    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^(model\.language_model|language_model\.model|model\.text_model)\.": "model.",
     r"^language_model\.lm_head\.": "lm_head.",
 }
 """From the names of a multimodal checkpoint's weights to those in its language model alone."""
@@ -31,12 +31,15 @@ _WINDOW_IN_ALL_LAYERS = ("mixtral", "qwen3_moe", "phi3", "ministral3")
 
 
 def language_model(whole: Config) -> Config:
-    """Return the config of a checkpoint's language model, which may have a vision tower beside it."""
+    """Return the config of a checkpoint's language model.
+
+    If that has a vision tower beside it, the key `wrapper` has the `model_type` of the whole.
+    """
     inner = whole.get("text_config")
     config = dict(inner if isinstance(inner, dict) else whole)
     config |= {key: whole[key] for key in _OF_THE_WHOLE if whole.get(key) is not None}
-    config["is_multimodal"] = isinstance(inner, dict)
-    if config["is_multimodal"] and whole.get("tie_word_embeddings"):
+    config["wrapper"] = str(whole.get("model_type")) if isinstance(inner, dict) else None
+    if config["wrapper"] and whole.get("tie_word_embeddings"):
         config["tie_word_embeddings"] = True
     return (_GEMMA3_DEFAULTS if config.get("model_type") == "gemma3_text" else {}) | config
 

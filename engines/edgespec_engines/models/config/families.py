@@ -32,10 +32,11 @@ FAMILIES: dict[EngineName, tuple[str, ...]] = {
     "torch": (*_ON_MLX, "gpt2"),
 }
 """The tested ones, by the `model_type` of their language model. Others must pass `probe.py`."""
+_WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def is_tested(engine: EngineName, config: Config) -> bool:
-    return config.get("model_type") in FAMILIES[engine]
+    return config.get("model_type") in FAMILIES[engine] and config["wrapper"] in (None, *_WRAPPERS)
 
 
 def why_unknown(engine: EngineName, config: Config) -> str | None:
@@ -44,10 +45,13 @@ def why_unknown(engine: EngineName, config: Config) -> str | None:
     if is_tested(engine, config):
         return None
     if engine in ("cpu", "llama") or not isinstance(family, str):
-        return f"its architecture is {family!r}, not one of {', '.join(FAMILIES[engine])}"
+        named = config["wrapper"] or family
+        return f"its architecture is {named!r}, not one of {', '.join(FAMILIES[engine])}"
     if not is_installed(engine):
         return None
-    return _why_not_transformers(family, config) if engine == "torch" else _why_not_mlx_lm(family)
+    if engine == "mlx":
+        return _why_not_mlx_lm(config["wrapper"] or family)
+    return _why_not_transformers(family, config)
 
 
 def _why_not_transformers(family: str, config: Config) -> str | None:
@@ -56,6 +60,8 @@ def _why_not_transformers(family: str, config: Config) -> str | None:
     from edgespec_engines.backends.torch.hooks import RECURRENCES
 
     configs, models = transformers.CONFIG_MAPPING, transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config["wrapper"] and config["wrapper"] not in configs:
+        return f"transformers {transformers.__version__} does not know {config['wrapper']!r}"
     if family not in configs or configs[family] not in models:
         return (
             f"transformers {transformers.__version__} has no language model of the type {family!r}"

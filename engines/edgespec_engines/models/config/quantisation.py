@@ -22,7 +22,11 @@ _LOADERS = {
 """The methods that we run, and the packages with which transformers loads each."""
 _OWN_SCALES = ("token", "group", "tensor_group")  # a group is a part of one token's row
 _SHARED_SCALE = "it scales activations by all tokens of a pass, so a draft could change the reply"
-_PREFIX = re.compile(r"(model\.language_model|language_model\.model)\.")
+# In names, and in patterns for names, whose dots may be escaped.
+_RENAMES = (
+    (r"language_model\\*\.(?=lm_head)", ""),
+    (r"model\\*\.language_model|language_model(\\*\.model)?", "model"),
+)
 
 
 def method(config: Config) -> str | None:
@@ -55,16 +59,15 @@ def require_loader(config: Config, name: str) -> None:
     """Raise `ModelError` if transformers lacks a package that it needs for a checkpoint."""
     packages = _LOADERS.get(method(config) or "", ())
     if missing := [one for one in packages if not find_spec(one.replace("-", "_"))]:
-        # gptqmodel's build imports the torch that it is for.
-        flags = ["--no-build-isolation"] if "gptqmodel" in missing else []
         raise ModelError(
             f"{name} is quantised by {method(config)}, which needs {' and '.join(missing)}. "
-            f"Install that with: {pip_install(*flags, *missing)}"
+            f"Install that with: {pip_install(*missing)}"
         )
 
 
 def for_language_model(settings: Config) -> Config:
     """Return the settings with the names that layers have without a vision tower beside them."""
-    return dict(
-        json.loads(_PREFIX.sub("model.", json.dumps(settings)).replace("language_model.", ""))
-    )
+    text = json.dumps(settings)
+    for pattern, replacement in _RENAMES:
+        text = re.sub(pattern, replacement, text)
+    return dict(json.loads(text))

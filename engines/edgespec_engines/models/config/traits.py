@@ -62,7 +62,7 @@ def _storage(config: Config) -> Iterator[Trait]:
         yield Trait(reason or f"it is quantised by {method}", [] if reason else engines, remedy)
     if "quantization" in config:
         yield Trait("it is in MLX's own format", ["mlx"])
-    if config.get("is_multimodal"):
+    if config["wrapper"]:
         yield Trait("it is multimodal", ["cpu", "mlx", "torch"])
     if config.get("model_file"):  # only mlx-lm reads this key, and would run the file
         yield Trait("it needs code of its own", ["cpu", "llama", "torch"])
@@ -78,11 +78,14 @@ def _beyond_a_probe(config: Config) -> Iterator[Trait]:
         if kind not in _LAYER_TYPES:
             yield Trait(f"it has layers of the type {kind!r}")
     for layer_type in ("full_attention", "sliding_attention"):
-        if "dynamic" in read_rope(config, layer_type)["rope_type"]:
+        if "dynamic" in (rope := read_rope(config, layer_type))["rope_type"]:
+            remedy = (
+                "Take that scaling out of a copy of its config.json. Within the model's "
+                "max_position_embeddings, it makes no difference."
+            )
             yield Trait(
                 "under dynamic RoPE, the longest request in a pass would change others",
-                remedy="Take that scaling out of a copy of its config.json. Within the model's "
-                "max_position_embeddings, it makes no difference.",
+                remedy=TRY_GGUF if "alpha" in rope else remedy,  # which applies at any length
             )
 
 

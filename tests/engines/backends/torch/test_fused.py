@@ -124,7 +124,7 @@ class Launches(TorchDispatchMode):
 
 
 class IdleKernel:
-    """Takes a Triton kernel's place. A launch never waits, and is replayed as long as its grid is."""
+    """Takes a Triton kernel's place. A launch never waits, so only its grid matters."""
 
     def __init__(self, grids):
         self._grids = grids

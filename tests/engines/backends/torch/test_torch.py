@@ -43,7 +43,11 @@ def test_the_embedded_verifier_runs_on_torch(open_engine, target_folder, target_
 def test_packed_weights_lose_no_more_than_their_precision(
     open_engine, on_cpu, tmp_path, family, dtype, tolerance
 ):
-    reference = write_family(tmp_path, family)
+    # Rounding errors grow with depth, and the tolerances are for two layers.
+    kinds = {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    reference = write_family(
+        tmp_path, family, **kinds if family.startswith(("qwen3_5", "qwen3_n")) else {}
+    )
     for parameter in reference.parameters():
         parameter.data = parameter.data.bfloat16().float()
     prompts = torch.arange(40, 100).reshape(5, -1)

@@ -267,7 +267,8 @@ def test_models_says_what_fits_and_what_is_downloaded(monkeypatch, capsys):
     monkeypatch.setattr("edgespec_tui.commands.models.find_cached", lambda name: "135M" in name)
     pretend_missing(monkeypatch, "llama")
     assert main(["models"]) == 0
-    default, _, qwen3, *_, remedy = capsys.readouterr().out.split("\n\n")
+    default, *others, remedy = capsys.readouterr().out.split("\n\n")
+    (qwen3,) = (one for one in others if one.startswith("Qwen3:"))
     assert "both fit" in default
     assert ["downloaded" in line for line in default.splitlines()] == [False, False, True]
     assert "only the draft model fits" in qwen3

@@ -6,12 +6,19 @@
 
 #include <cstdio>
 #include <deque>
+#include <memory>
 #include <random>
 
 #include "pass.h"
 
-constexpr int64_t WIDTH = 72, INNER = 200, VOCABULARY = 150, NUM_LAYERS = 2, NUM_HEADS = 6, HEAD_SIZE = 24;
+constexpr int64_t WIDTH = 72, INNER = 200, VOCABULARY = 150, NUM_LAYERS = 3, NUM_HEADS = 6, HEAD_SIZE = 24;
 constexpr int64_t TRUNK = 45, NUM_NODES = 14, ROOM = 96, HIDDEN = 1 << 30;
+constexpr int64_t TAPS = 4, CHANNELS = (2 + NUM_HEADS) * HEAD_SIZE;
+
+struct State {
+    float convolution[TAPS - 1][CHANNELS] = {}, scan[NUM_HEADS][HEAD_SIZE][HEAD_SIZE] = {};
+};
+using Route = std::vector<std::pair<int64_t, Move>>;
 
 std::vector<float> random_numbers(int64_t count, float scale, float mean = 0) {
     static std::mt19937 bits;  // the standard fixes its output, and not that of its distributions
@@ -43,18 +50,33 @@ class Model {
 public:
     Model() {
         const int64_t all_heads = NUM_HEADS * HEAD_SIZE;
+        const auto add = [&](Attention attention, DeltaNet delta_net, int64_t num_mixed, int64_t has_state, int64_t index) {
+            layers.push_back({attention, delta_net, matrix(WIDTH, num_mixed), matrix(INNER, WIDTH), matrix(INNER, WIDTH), matrix(WIDTH, INNER),
+                              norm(WIDTH), norm(WIDTH), has_state, index});
+        };
         for (int64_t window : {HIDDEN, int64_t{20}})
-            layers.push_back({matrix(all_heads, WIDTH), matrix(HEAD_SIZE, WIDTH), matrix(HEAD_SIZE, WIDTH), matrix(WIDTH, all_heads),
-                              matrix(INNER, WIDTH), matrix(INNER, WIDTH), matrix(WIDTH, INNER), norm(WIDTH), norm(WIDTH),
-                              norm(HEAD_SIZE), norm(HEAD_SIZE), window});
-        network = {layers.data(), matrix(VOCABULARY, WIDTH), norm(WIDTH), keep(random_numbers(HEAD_SIZE / 2, 0.5f, 0.5f)),
-                   NUM_LAYERS, NUM_HEADS, 1, HEAD_SIZE, 1e-5f};
+            add({matrix(all_heads, WIDTH), matrix(HEAD_SIZE, WIDTH), matrix(HEAD_SIZE, WIDTH), {}, norm(HEAD_SIZE), norm(HEAD_SIZE), window, true},
+                {}, all_heads, false, layers.size());
+        add({}, {matrix(CHANNELS, WIDTH), matrix(all_heads, WIDTH), matrix(NUM_HEADS, WIDTH), matrix(NUM_HEADS, WIDTH),
+                 keep(random_numbers(TAPS * CHANNELS, 0.5f)), keep(random_numbers(NUM_HEADS, 0.1f, 0.1f)), norm(NUM_HEADS), norm(HEAD_SIZE)},
+            all_heads, true, 0);
+        network = {layers.data(), matrix(VOCABULARY, WIDTH), {1, HEAD_SIZE, NUM_HEADS, HEAD_SIZE, TAPS}, norm(WIDTH),
+                   keep(random_numbers(HEAD_SIZE / 2, 0.5f, 0.5f)), NUM_LAYERS, NUM_HEADS, 1, HEAD_SIZE, HEAD_SIZE, 1e-5f, 1};
     }
 
-    Rows run(const Segment& segment, const int64_t* positions, const int64_t* node_positions, const float* embeddings, int num_threads) const {
+    // `state` goes along the route.
+    Rows run(const Segment& segment, const Route& route, State& state, const int64_t* positions, const int64_t* node_positions, const float* embeddings,
+             int num_threads) const {
+        const int64_t num_steps = route.size();
+        const Walk walks[1][NUM_STAGES] = {{{0, num_steps, state.convolution[0]}, {0, num_steps, state.scan[0][0]}}};
+        const auto steps = std::make_unique<Step[][NUM_STAGES]>(num_steps);
+        for (int64_t i = 0; i < num_steps; i++) {
+            steps[i][CONVOLUTION] = {route[i].first, route[i].second, nullptr, state.convolution[0]};
+            steps[i][SCAN] = {route[i].first, route[i].second, nullptr, state.scan[0][0]};
+        }
         std::vector<int64_t> outputs;
         for (int64_t row = 0; row < segment.num_rows; row++) outputs.push_back(row);
-        const Layout layout{&segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows};
+        const Layout layout{{walks, steps.get(), 1}, &segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows};
         Rows logits(segment.num_rows, VOCABULARY);
         const Threads threads(num_threads);
         Pass<Format>(network, layout, threads).run(embeddings, logits[0]);
@@ -75,24 +97,31 @@ bool check() {
     const Model<Format> model;
     const std::vector<float> embeddings = random_numbers(NUM_ROWS * WIDTH, 1);
     std::vector<int64_t> positions, seen(NUM_ROWS * NUM_NODES, HIDDEN);
+    Route route;
     for (int64_t row = 0; row < NUM_ROWS; row++) {
         const auto path = path_to(row);
         positions.push_back(path.size() - 1);
         for (size_t position = TRUNK; position < path.size(); position++) seen[row * NUM_NODES + path[position] - TRUNK] = position;
+        for (size_t position = std::min(row, TRUNK); position < path.size(); position++)
+            route.push_back({path[position], position != TRUNK ? ON : row == TRUNK ? MARK : RETURN});
     }
     std::vector<Word> keys(NUM_LAYERS * ROOM * 2 * HEAD_SIZE), values(keys);
-    Rows together = model.run({keys.data(), values.data(), ROOM, TRUNK, NUM_ROWS, 0, NUM_ROWS}, positions.data(), seen.data(), embeddings.data(), 3);
+    State spent, trunk;
+    Rows together = model.run({keys.data(), values.data(), ROOM, TRUNK, NUM_ROWS, 0, NUM_ROWS}, route, spent, positions.data(), seen.data(), embeddings.data(), 3);
 
     bool is_equal = true;
     for (int64_t row = 0; row < NUM_ROWS; row++) {
         const auto path = path_to(row);
+        State state = trunk;
         for (int64_t position = std::min(row, TRUNK); position < int64_t(path.size()); position++) {
             const Segment plain{keys.data(), values.data(), ROOM, position + 1, position + 1, 0, 1};
+            const State before = state;
             for (int num_threads : {3, 1}) {  // with one KV head, three threads must share its queries
-                Rows alone = model.run(plain, &position, seen.data(), &embeddings[path[position] * WIDTH], num_threads);
+                Rows alone = model.run(plain, {{0, ON}}, state = before, &position, seen.data(), &embeddings[path[position] * WIDTH], num_threads);
                 is_equal &= std::memcmp(alone[0], together[path[position]], VOCABULARY * sizeof(float)) == 0;
             }
         }
+        if (row < TRUNK) trunk = state;
     }
     for (int64_t token = 0; token < VOCABULARY; token++) std::printf("%.9g ", together[NUM_ROWS - 1][token]);
     std::printf("\n");

@@ -1,7 +1,7 @@
 import pytest
 
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.options import Options, usable_defaults
 
 
 @pytest.mark.parametrize(
@@ -27,3 +27,8 @@ def test_a_bad_option_is_refused_by_name(values, message):
 def test_whole_numbers_and_lists_are_accepted():
     options = Options.parse({"seed": 2**64 - 1, "temperature": 1, "stop": ["a"]})
     assert (options.temperature, options.stop) == (1.0, ("a",))
+
+
+def test_a_model_sets_only_sampling_options_and_only_within_their_range():
+    recommended = {"temperature": 0.6, "top_p": 1, "top_k": -1, "min_p": None, "max_tokens": 20}
+    assert usable_defaults(recommended) == {"temperature": 0.6, "top_p": 1.0}

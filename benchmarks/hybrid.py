@@ -104,7 +104,7 @@ def on_gpu(root):
 
 def on_cpu(root, engine, dtype):
     for name, settings in SMALL.items():
-        write_random_model(root / name, settings)
+        write_random_model(root / name, settings, "cpu")
     return {
         name: load(prepare(str(root / name), dtype, engine=engine), CAPACITY, 1) for name in SMALL
     }

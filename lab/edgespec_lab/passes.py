@@ -16,13 +16,14 @@ from typing import Any
 import torch
 
 from edgespec_engines.backends.torch.engine import TorchEngine
+from edgespec_engines.backends.torch.weights import load_network
 from edgespec_engines.interface import Capacity, Engine, Output, SequenceInput
 from edgespec_engines.loading import load, prepare
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.profiling import time_pass
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_lab.bench.summary import interval
-from edgespec_lab.random_model import LLAMA_8B, make_random_network
+from edgespec_lab.random_model import LLAMA_8B, write_random_model
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.errors import EdgespecError
 from edgespec_protocols.wire.block import Block, BlockNode
@@ -126,8 +127,8 @@ def _on_both_engines(model: str, dtype: Dtype, threads: int) -> dict[str, Any]:
     }
 
 
-def _on_both_paths(folder: Path, threads: int) -> dict[str, Any]:
-    network = make_random_network(folder, LLAMA_8B, "cuda")
+def _on_both_paths(folder: Path, dtype: Dtype, threads: int) -> dict[str, Any]:
+    network = load_network(prepare(str(folder), dtype, engine="torch"))
     return {
         name: TorchEngine(name, network, FolderTokenizer(folder), _CAPACITY, threads, fuses=fuses)
         for name, fuses in (("fused", True), ("plain", False))
@@ -153,7 +154,8 @@ def _measure(args: argparse.Namespace) -> None:
         if args.model:
             engines = _on_both_engines(args.model, args.dtype, args.threads)
         else:
-            engines = _on_both_paths(Path(folder), args.threads)
+            write_random_model(Path(folder), LLAMA_8B, "cuda")
+            engines = _on_both_paths(Path(folder), args.dtype, args.threads)
         for line in chain(compare(engines), overheads(next(iter(engines.values())))):
             print(line, flush=True)
 

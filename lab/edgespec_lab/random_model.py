@@ -24,8 +24,9 @@ LLAMA_8B: Shape = {
 }
 
 
-def write_random_model(folder: Path, shape: Shape) -> None:
-    _make(shape, "cpu").save_pretrained(folder)
+def write_random_model(folder: Path, shape: Shape, device: str) -> None:
+    _make(shape, device).save_pretrained(folder)
+    torch.cuda.empty_cache()  # or the device map would count the card as partly full
     _write_tokenizer(folder)
 
 

@@ -8,7 +8,7 @@ SMALL = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 64, "num_hid
 
 
 def test_the_pass_benchmark_runs_on_a_random_model(tmp_path):
-    write_random_model(tmp_path, LLAMA_8B | SMALL | {"num_attention_heads": 8})
+    write_random_model(tmp_path, LLAMA_8B | SMALL | {"num_attention_heads": 8}, "cpu")
     engine = passes.load(passes.prepare(str(tmp_path), engine="torch"), passes._CAPACITY, 1)
     other = passes.load(passes.prepare(str(tmp_path), "q8", engine="torch"), passes._CAPACITY, 1)
     lines = list(passes.compare({"a": engine, "b": other}, num_rounds=2))

@@ -57,8 +57,7 @@ def prepare(
     ranked = [engine] if engine else rank_engines(dtype, is_draft=is_draft)
 
     def choose(config: Config) -> EngineName:
-        if "quantization" in config or quantisation.method(config):
-            _check_bits(name, config, dtype)
+        _check_bits(name, config, dtype)
         is_for_mlx = "quantization" in config and not engine  # even where MLX is slow
         return choose_engine(name, config, ["mlx"] if is_for_mlx else ranked, progress)
 
@@ -66,7 +65,7 @@ def prepare(
     config = read_config(folder)
     while True:
         chosen = choose(config)
-        if "quantization" in config or quantisation.method(config):
+        if quantisation.precision(config):
             return Model(chosen, folder, name, fingerprint=fingerprint(folder, ""))
         usual: Dtype = "q8" if is_draft and chosen != "torch" else "bf16"
         try:
@@ -145,7 +144,7 @@ def _run_on(engine: EngineName, folder: Path, name: str, dtype: Dtype, progress:
 
 
 def _check_bits(name: str, config: Config, dtype: Dtype | None) -> None:
-    if dtype and dtype != f"q{config.get('quantization', {}).get('bits')}":
+    if dtype and quantisation.precision(config) not in (None, dtype):
         raise ModelError(f"{name} is quantised already, and not to {dtype}. Leave the dtype out.")
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from edgespec_engines.interface import Engine, SequenceInput, Tokenizer
+from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Logits
@@ -32,7 +33,7 @@ class Probe:
         wrong = run_plainly(self._trunk + self._wrong)[_TRUNK_LENGTH:]
         self._expected = np.vstack((wrong, run_plainly(self._trunk + self._right)[_TRUNK_LENGTH:]))
 
-    def check(self, engine: Engine, remedy: str) -> None:
+    def check(self, engine: Engine) -> None:
         """Raise `ModelError` unless an empty engine gives the same."""
         expected, found = _centred(self._expected), _centred(self._run(engine))
         error = np.mean(np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1))
@@ -40,7 +41,7 @@ class Probe:
         if not error <= (_FLOAT32_TOLERANCE if is_exact else _ROUNDED_TOLERANCE):  # NaN fails too
             raise ModelError(
                 f"The {engine.placement.engine} engine cannot run {engine.name} exactly: in a "
-                f"small tree, its logits are {error:.1%} off the library's own. {remedy}"
+                f"small tree, its logits are {error:.1%} off the library's own. {TRY_GGUF}"
             )
 
     def _run(self, engine: Engine) -> Logits:

@@ -164,14 +164,6 @@ SETTINGS = {
         "mamba_chunk_size": 16,
     },
 }
-HYBRIDS = (
-    "qwen3_5_text",
-    "qwen3_5_moe_text",
-    "qwen3_next",
-    "lfm2",
-    "nemotron_h",
-    "granitemoehybrid",
-)
 # These start out as no change, or so that a state is forgotten at once.
 DISTURBED = ("bias", "q_norm.weight", "k_norm.weight", "attn.norm.weight", "sinks", ".D")
 

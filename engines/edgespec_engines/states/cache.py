@@ -15,7 +15,7 @@ from edgespec_protocols.draft.tree import Node, below
 
 _MAX_MESSAGE_CHECKPOINTS = 5
 MAX_CHECKPOINTS = 64
-"""Of all sequences together, and one for each of the verifier's. A state may be over 100 MB."""
+"""Of all sequences together, since a state may be over 100 MB."""
 
 
 class StateStage(Protocol):

@@ -73,10 +73,13 @@ class Network:
         self._is_qwen3_5 = config["model_type"] == "qwen3_5_text"
         self._width, self._head_size = config["hidden_size"], architecture.head_size(config)
         heads = config["num_attention_heads"], architecture.num_kv_heads(config)
-        num_layers, windows = config["num_hidden_layers"], architecture.windows(config) or ()
-        if self._head_size % 2 or heads[0] % heads[1] or not 0 < len(windows) == num_layers:
+        num_layers, self._windows = config["num_hidden_layers"], architecture.windows(config) or ()
+        if self._head_size % 2 or heads[0] % heads[1] or not 0 < len(self._windows) == num_layers:
             raise ValueError("its heads or layers make no sense")
-        has_states = architecture.recurrent_layers(config) if self._is_qwen3_5 else []
+        self._rotates = architecture.rotating_layers(config)
+        has_states = (
+            architecture.recurrent_layers(config) if self._is_qwen3_5 else [False] * num_layers
+        )
         self.num_recurrent_layers = sum(has_states)
         self.recurrences: list[Recurrence] = []
         """The stages of recurrence.h, if there are such layers."""
@@ -87,11 +90,10 @@ class Network:
             ends = [name for name in ends if f"{name}.weight" in self._weights] or ends  # either
         self._embeddings = self._weights.read(f"{ends[0]}.weight", *vocabulary)
         shapes = [*self._weights.shapes("model.layers."), vocabulary]
-        shapes += (
-            [(1, self._width)] * num_layers * self._is_qwen3_5
-        )  # each gate is padded by itself
+        if self._is_qwen3_5:  # each gate is split from its queries, and padded by itself
+            shapes += [(1, self._width)] * num_layers
         self._arena = Arena(kernel, dtype, shapes)
-        layers = [self._layer(n, has_states or [False] * num_layers) for n in range(num_layers)]
+        layers = [self._layer(n, has_states) for n in range(num_layers)]
         settings = rope.read_rope(config)
         rotary_size = int(self._head_size * (settings["partial_rotary_factor"] or 1))
         angles, factor = rope.frequencies(settings, rotary_size)
@@ -152,8 +154,7 @@ class Network:
     def _attention(self, name: str, number: int) -> _Attention:
         config, size = self._config, self._head_size
         attention = _Attention(
-            window=(architecture.windows(config) or [])[number] or HIDDEN,
-            rotates=architecture.rotating_layers(config)[number],
+            window=self._windows[number] or HIDDEN, rotates=self._rotates[number]
         )
         # Qwen3.5 keeps a gate behind each head's query.
         rows = np.arange(config["num_attention_heads"] * size * (1 + self._is_qwen3_5))

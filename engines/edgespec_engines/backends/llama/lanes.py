@@ -41,7 +41,7 @@ class Lanes:
     def fork_trunk(self, length: int) -> "tuple[Lanes, int] | None":
         """Return a new sequence with up to `length` of this one's tokens, and how many it has."""
         assert length <= self._trunk_length
-        if length == 0 or self._has_lost_slots:
+        if self._has_lost_slots:
             return None
         forked = Lanes(self._memory, self._free_lanes)
         forked._trunk_length = length

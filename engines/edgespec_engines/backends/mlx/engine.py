@@ -40,8 +40,7 @@ class MlxEngine(Slots):
         self.name = model.name
         self.tokenizer: Tokenizer = FolderTokenizer(model.path)
         self.backend = f"mlx {mx.default_device()}"
-        bits = f"q{config.get('quantization', {}).get('bits')}"
-        precision = model.dtype or quantisation.method(config) or bits
+        precision = model.dtype or quantisation.precision(config) or "bf16"
         self.placement = Placement("mlx", _device_name(), precision)
         try:
             self._start(model, config, capacity)
@@ -67,7 +66,7 @@ class MlxEngine(Slots):
         self.capacity = capacity.within(architecture.context_limit(config))
         super().__init__(StateCache(self._network.state_stages, self.tokenizer.end_tokens))
         if probe:
-            probe.check(self, TRY_GGUF)
+            probe.check(self)
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
         assert self._network is not None, "the engine is closed"

@@ -6,7 +6,7 @@ other defaults than transformers. What it cannot be told is in `mlx_limits`, and
 
 import math
 
-from edgespec_engines.models.config import architecture
+from edgespec_engines.models.config import DELTA_FAMILIES, architecture
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.families import is_tested
 from edgespec_engines.models.config.rope import read_rope
@@ -64,7 +64,7 @@ def _of_family(config: Config) -> Config:
             return {"sliding_window_pattern": architecture.window_period(config)}
         case "qwen3_moe":
             return {"num_experts": config.get("num_experts", config.get("num_local_experts"))}
-        case "qwen3_next" | "qwen3_5_text" | "qwen3_5_moe_text":
+        case _ if family in DELTA_FAMILIES:
             period = architecture.attention_period(config)
             return {"model_type": family.removesuffix("_text"), "full_attention_interval": period}
         case "nemotron_h":

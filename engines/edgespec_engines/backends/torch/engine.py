@@ -21,7 +21,6 @@ from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import NO_MEMORY
 from edgespec_engines.models.config.families import is_tested
-from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_config
 from edgespec_engines.probe import Probe
@@ -82,7 +81,7 @@ class TorchEngine(KVCache):
             tokenizer = FolderTokenizer(model.path)
             engine = cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
             if not is_tested("torch", read_config(model.path)):
-                Probe(tokenizer, network.run_plainly).check(engine, TRY_GGUF)
+                Probe(tokenizer, network.run_plainly).check(engine)
             return engine
         except (MemoryError, torch.OutOfMemoryError):
             raise ModelError(

@@ -97,15 +97,14 @@ def _device_map() -> Any:
 
 def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
     transformers.utils.logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    is_multimodal = bool(read_config(model.path)["wrapper"])
-    config = load_config(model)
+    stored, config = read_config(model.path), load_config(model)
     if widens:
         config.quantization_config["dequantize"] = True
     loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
         model.path,
         config=config,
         dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
-        key_mapping=LANGUAGE_MODEL_PREFIXES if is_multimodal else None,
+        key_mapping=LANGUAGE_MODEL_PREFIXES if stored["wrapper"] else None,
         device_map=device_map,
         use_safetensors=True,
         output_loading_info=True,
@@ -113,7 +112,7 @@ def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
     module, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers
         missing = min(report["missing_keys"])
-        remedy = "Download it again." if is_tested("torch", read_config(model.path)) else TRY_GGUF
+        remedy = "Download it again." if is_tested("torch", stored) else TRY_GGUF
         raise ModelError(f"{model.path} lacks the weights {missing}. {remedy}")
     return module
 

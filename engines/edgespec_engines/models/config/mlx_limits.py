@@ -1,6 +1,6 @@
 """The settings that mlx-lm has as the released models have them, whatever a config says."""
 
-from edgespec_engines.models.config import architecture
+from edgespec_engines.models.config import DELTA_FAMILIES, architecture
 from edgespec_engines.models.config.architecture import Config
 
 _GELU = {"hidden_activation": "gelu_pytorch_tanh"}
@@ -23,7 +23,6 @@ _FIXED: dict[str, Config] = {
 }
 _ROPE_KEYS = ("rope_parameters", "rope_scaling")
 _WITHOUT_HEAD_DIM = ("qwen2", "mixtral", "phi3", "granite", "granitemoehybrid", "lfm2")
-DELTA_FAMILIES = ("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next")
 
 
 def why_not_mlx(config: Config) -> str | None:

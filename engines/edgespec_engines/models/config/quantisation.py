@@ -37,6 +37,11 @@ def method(config: Config) -> str | None:
     return str(settings.get("quant_method", "an unnamed method")).lower()
 
 
+def precision(config: Config) -> str | None:
+    """Return that of a checkpoint which is quantised already: its method, or MLX's bits."""
+    return f"q{config['quantization'].get('bits')}" if "quantization" in config else method(config)
+
+
 def why_inexact(config: Config) -> str | None:
     """Return why such a checkpoint cannot be run exactly."""
     name, settings = method(config), config["quantization_config"]

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec_engines.models.config import DELTA_FAMILIES
 from edgespec_protocols.errors import ModelError
 
 Config = dict[str, Any]
@@ -14,7 +15,7 @@ SCALINGS = ("linear", "llama3", "yarn", "longrope")
 """Those that `frequencies` knows."""
 
 _USUAL_THETAS = {"mixtral": 1e6, "gemma3_text": 1e6, "lfm2": 1e6, "smollm3": 2e6, "gpt_oss": 1.5e5}
-_USUAL_SHARES = dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"), 0.25)
+_USUAL_SHARES = dict.fromkeys(DELTA_FAMILIES, 0.25)
 _USUAL_SHARES |= dict.fromkeys(("glm", "glm4", "glm4_moe"), 0.5)
 
 

@@ -9,9 +9,9 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from edgespec_engines.models.catalog import EngineName
-from edgespec_engines.models.config import architecture, families, quantisation
+from edgespec_engines.models.config import DELTA_FAMILIES, architecture, families, quantisation
 from edgespec_engines.models.config.architecture import Config
-from edgespec_engines.models.config.mlx_limits import DELTA_FAMILIES, why_not_mlx
+from edgespec_engines.models.config.mlx_limits import why_not_mlx
 from edgespec_engines.models.config.rope import SCALINGS, has_rope_by_layer_type, read_rope
 from edgespec_protocols.errors import ModelError
 

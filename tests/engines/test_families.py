@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+from transformers import AutoConfig
 
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare
@@ -48,6 +49,7 @@ CASES = [
     *((family, "llama", UNWINDOWED) for family in ("qwen2", "qwen3")),
     *((family, "llama", changes) for family, changes in AS_GGUF.items()),
     ("mistral", "llama", {"sliding_window": None}),
+    ("mamba", "llama", {"intermediate_size": 128}),  # which has no attention at all
 ]
 
 
@@ -140,6 +142,16 @@ def test_an_engine_may_change_threads_between_passes(open_engine, target_model):
         with ThreadPoolExecutor(1) as thread:
             (output,) = thread.submit(engine.forward, [SequenceInput(1, [token])]).result()
     np.testing.assert_allclose(output.logits, whole.logits, atol=2e-4)
+
+
+@pytest.mark.parametrize("engine", ["cpu", "torch", "mlx"])
+@pytest.mark.parametrize("family", ["mamba", "jamba"])
+def test_elsewhere_mamba_1_is_refused_by_its_config_with_advice_that_works(
+    tmp_path, family, engine
+):
+    AutoConfig.for_model(family).save_pretrained(folder := tiny.write_model(tmp_path / "tiny"))
+    with pytest.raises(ModelError, match=r"cannot run .*GGUF file of it"):
+        prepare(str(folder), engine=engine)
 
 
 def test_a_split_gguf_file_loads_from_any_part_if_all_are_there(open_engine, tmp_path):

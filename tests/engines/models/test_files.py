@@ -166,6 +166,7 @@ def test_no_weights_are_fetched_without_a_tokenizer(hub, source, fetched):
     ("edit", "message"),
     [
         ({"model_type": "next_year"}, "No engine runs.*no language model of the type 'next_year'"),
+        ({"model_type": "mamba", "num_attention_heads": None}, "No engine runs.*'mamba'.*GGUF"),
         ({"model_type": "bloom"}, "No engine runs.*does not let us replace"),
         ({"model_type": "minimax", "layer_types": ["linear_attention"]}, "neither Gated DeltaNet"),
         ({"model_type": "vlm", "text_config": {"model_type": "llama"}}, "does not know 'vlm'"),

@@ -33,6 +33,7 @@ FAMILIES: dict[EngineName, tuple[str, ...]] = {
 }
 """The tested ones, by the `model_type` of their language model. Others must pass `probe.py`."""
 _WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")
+_OTHER_SCAN = "its recurrent layers are neither Gated DeltaNet nor Mamba-2"
 
 
 def is_tested(engine: EngineName, config: Config) -> bool:
@@ -47,6 +48,8 @@ def why_unknown(engine: EngineName, config: Config) -> str | None:
     if engine in ("cpu", "llama") or not isinstance(family, str):
         named = config["wrapper"] or family
         return f"its architecture is {named!r}, not one of {', '.join(FAMILIES[engine])}"
+    if "mamba_dt_rank" in config:  # Mamba-1, in a family that may list no layer types
+        return _OTHER_SCAN
     if not is_installed(engine):
         return None
     if engine == "mlx":
@@ -70,9 +73,11 @@ def _why_not_transformers(family: str, config: Config) -> str | None:
     if not model._can_set_attn_implementation():
         return f"its architecture is {family!r}, whose layers transformers does not let us replace"
     kinds, module = set(config.get("layer_types") or ()), import_module(model.__module__)
+    if not hasattr(module, "ALL_ATTENTION_FUNCTIONS"):
+        return f"its architecture is {family!r}, which has no attention layer of the usual kind"
     scans = [name for name in RECURRENCES if "conv" not in name and hasattr(module, name)]
     if kinds & {"linear_attention", "mamba", "hybrid"} and not scans:
-        return "its recurrent layers are neither Gated DeltaNet nor Mamba-2"
+        return _OTHER_SCAN
     return None
 
 

@@ -21,7 +21,7 @@ def on_cpu(folder, dtype="f32"):
 
 
 @pytest.mark.parametrize("dtype", ["f32", "bf16", "q8"])
-@pytest.mark.parametrize("family", ["smollm3", "qwen3", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["llama", "smollm3", "qwen3", "qwen3_5_text"])
 def test_a_token_s_logits_are_the_same_to_the_bit_in_any_pass(
     kernel, monkeypatch, tmp_path, family, dtype
 ):

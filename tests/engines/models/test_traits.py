@@ -196,7 +196,8 @@ def test_biases_that_the_config_does_not_ask_for_are_left_out(open_engine, tmp_p
 
 
 @pytest.mark.parametrize(
-    "family", [*FAMILIES["cpu"], "mixtral", "gemma3_text", "gemma4_text", "phi3", "granite"]
+    "family",
+    [*FAMILIES["cpu"], "mixtral", "qwen3_moe", "gemma3_text", "gemma4_text", "phi3", "granite"],
 )
 def test_an_output_layer_in_the_weights_wins_over_a_config_that_says_tied(
     engines_that_run, tmp_path, family

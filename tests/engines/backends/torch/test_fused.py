@@ -80,7 +80,7 @@ def assert_same_passes(engines, prompt_length=70, num_nodes=20, **tolerance):
     run(SequenceInput(3, [5]))
 
 
-@pytest.mark.parametrize("family", ["gemma2", "gemma4_text", "gpt_oss"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma2", "gemma4_text", "gpt_oss"])
 def test_fused_attention_and_experts_equal_plain(tmp_path, family):
     write_family(tmp_path, family)
     assert_same_passes(fused_and_plain(tmp_path), atol=1e-3)

@@ -155,7 +155,7 @@ def submit(verifier, chat=CHAT, sources=(), **values):
         send = transcript.messages.append
         request = verifier.make_request(message, verifier.calibration.fork(), send)
     if request.prompt.grammar_spec:
-        grammar = write_grammar(request.prompt.grammar_spec)
+        grammar = write_grammar(request.prompt.grammar_spec).text
         request.constrain(grammar, verifier.compiler.start(grammar))
     verifier.submit(request)
     return request, transcript

@@ -4,7 +4,7 @@ import json
 import math
 import secrets
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 import msgspec
 
@@ -17,7 +17,7 @@ Chat = str | Sequence[Mapping[str, Any]]
 
 
 class ReplyOptions(TypedDict, total=False):
-    """docs/sampling.md, structured.md and tools.md describe them. None stands for the default."""
+    """docs/sampling.md describes them, or links to where. None stands for the default."""
 
     temperature: float | None
     top_k: int | None
@@ -36,6 +36,10 @@ class ReplyOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
+    think: bool | Literal["on", "off", "low", "medium", "high"] | None
+    max_thinking_tokens: int | None
+    chat_template_kwargs: Mapping[str, Any] | str | None
+    continue_final_message: bool | None
     timeout: float | None
     """Seconds for the whole reply. By default, the client's."""
 
@@ -62,16 +66,25 @@ class _Turn(msgspec.Struct, forbid_unknown_fields=True):
     tool_calls: list[_Call] | None = None
     tool_call_id: str = ""
     name: str | None = None
-    """Of a result's tool, which older programs send."""
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
     def to_message(self) -> ChatMessage:
-        if self.content is None and not self.tool_calls:
+        reasoning = self.reasoning_content or self.reasoning or ""
+        if self.content is None and not (self.tool_calls or reasoning):
             raise RequestError(f"A message of the role {self.role[:64]!r} has no content. Add it.")
         calls = (
             ToolCall(one.id, one.function.name, _to_json(one.function.arguments, "arguments"))
             for one in self.tool_calls or ()
         )
-        return ChatMessage(self.role, self.content or "", tuple(calls), self.tool_call_id)
+        return ChatMessage(
+            self.role,
+            self.content or "",
+            tuple(calls),
+            self.tool_call_id,
+            reasoning,
+            self.name or "",
+        )
 
 
 def to_turns(chat: Chat) -> list[dict[str, Any]]:
@@ -104,8 +117,10 @@ def parse_options(values: Mapping[str, Any], recommended: Mapping[str, float]) -
     given = {name: value for name, value in values.items() if value is not None}
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
-    if "json_schema" in given:
-        given["json_schema"] = _to_json(given["json_schema"], "json_schema")
+    if isinstance(given.get("think"), bool):
+        given["think"] = "on" if given["think"] else "off"
+    for name in given.keys() & {"json_schema", "chat_template_kwargs"}:
+        given[name] = _to_json(given[name], name)
     if isinstance(given.get("tools"), list | tuple):
         given["tools"] = [_to_json(_unwrap(tool), "tools") for tool in given["tools"]]
     return Options.parse({"seed": secrets.randbits(32), **recommended, **given})

@@ -123,11 +123,12 @@ class _BaseClient:
         """Return the device, if this kind of client opens it as it is made."""
         return None
 
-    def _start(self, kind: type[S], prompt: Prompt, options: ReplyOptions) -> S:
+    def _start(
+        self, kind: type[S], prompt: Prompt, options: ReplyOptions, *, wants_prompt: bool = False
+    ) -> S:
         timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
-        return kind(
-            self._device, prompt, arguments.parse_options(options, self.model_options), timeout_s
-        )
+        checked = arguments.parse_options(options, self.model_options)
+        return kind(self._device, prompt, checked, timeout_s, wants_prompt=wants_prompt)
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         return self._start(AsyncStream, arguments.parse_chat(chat), options)
@@ -249,6 +250,11 @@ class AsyncClient(_BaseClient):
         opening, self._opening = self._opening, None
         if opening:  # one that is still loading is closed once it has loaded
             await asyncio.to_thread(opening.add_done_callback, _close_if_opened)
+
+    async def _render(self, chat: Chat, **options: Unpack[ReplyOptions]) -> str:
+        """Return the text of the prompt that a chat would get."""
+        stream = self._start(AsyncStream, arguments.parse_chat(chat), options, wants_prompt=True)
+        return (await _finish_async(stream)).text
 
     async def __aenter__(self) -> Self:
         try:

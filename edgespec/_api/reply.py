@@ -55,7 +55,8 @@ class Reply:
     def message(self) -> dict[str, Any]:
         """The reply as a turn of a chat."""
         calls = {"tool_calls": [*map(to_openai, self.tool_calls)]} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.text, **calls}
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return {"role": "assistant", "content": self.text, **reasoning, **calls}
 
     @property
     def usage(self) -> Usage:
@@ -64,7 +65,7 @@ class Reply:
 
 
 class ParseError(EdgespecError):
-    """A reply was cut off, or failed a check that its schema cannot express."""
+    """A reply was cut off, or failed a check that no grammar can enforce."""
 
     def __init__(self, message: str, reply: Reply) -> None:
         super().__init__(message)

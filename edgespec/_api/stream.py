@@ -18,12 +18,20 @@ class BaseStream:
     """What both streams share: a queue of events from the session's thread to the reader."""
 
     def __init__(
-        self, device: Device, prompt: Prompt, options: Options, timeout_s: float | None
+        self,
+        device: Device,
+        prompt: Prompt,
+        options: Options,
+        timeout_s: float | None,
+        *,
+        wants_prompt: bool = False,
     ) -> None:
         self._session = device.session
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._is_over = False
-        self._request = self._session.start(prompt, options, self._hear, timeout_s)
+        self._request = self._session.start(
+            prompt, options, self._hear, timeout_s, wants_prompt=wants_prompt
+        )
 
     @property
     def reply(self) -> Reply:

@@ -9,7 +9,7 @@ import numpy as np
 from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.vocab_bridge import VocabBridge
 from edgespec._tuning import GrammarTuning as Tuning
-from edgespec_engines.grammar.constraint import Constraint, GrammarCompiler
+from edgespec_engines.grammar.constraint import GrammarCompiler, Mask
 from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 
@@ -19,7 +19,7 @@ _vet = lru_cache(maxsize=8)(GrammarCompiler.vet)  # it comes from the verifier, 
 class _State(NamedTuple):
     """Where the grammar stands after a node."""
 
-    constraint: Constraint
+    allowed: Mask
     forced: int | None = None
     """The longest token of the text that must come next, if any must."""
     is_last: bool = False
@@ -41,11 +41,11 @@ class GrammarSource(Source):
             if (bridge := self._model.bridge_to(context)) is not self._bridge:
                 texts = [bridge.text_of(token) for token in range(context.vocab_size)]
                 self._bridge, self._compiler = bridge, GrammarCompiler(texts, context.end_tokens)
-            start = self._compiler.start(_vet(self._compiler, context.grammar))
-            self._states[tree.root] = self._read(start.after(*tree.committed))
+            self._constraint = self._compiler.start(_vet(self._compiler, context.grammar))
+            self._constraint.advance(*context.lead_ids, *tree.committed)
             self._outcomes: dict[bool, tuple[int, int]] = {False: (0, 0), True: (0, 0)}
             """Hits and tries, by whether the token ended the forced text."""
-            tree.allowed = lambda node: self._state_at(node).constraint.allowed
+            tree.allowed = lambda node: self._state_at(node).allowed
 
     def propose(self, demand: Demand) -> bool:
         tree, has_guessed = self.tree, False
@@ -60,14 +60,16 @@ class GrammarSource(Source):
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:
         if not self.context.grammar:
             return
-        state, root, known = self._states[old_root], self.tree.root, self._states
+        root, known = self.tree.root, self._states
+        node: Node | None = old_root
         for token in tokens:
+            state = known[node] if node in known else self._read(())
             if state.forced is not None:
                 hits, tries = self._outcomes[state.is_last]
                 self._outcomes[state.is_last] = hits + (token == state.forced), tries + 1
-            state = self._read(state.constraint.after(token))
-        self._states = {node: known[node] for node in root.descendants() if node in known}
-        self._states[root] = state
+            self._constraint.advance(token)
+            node = node and node.children.get(token)
+        self._states = {one: known[one] for one in (root, *root.descendants()) if one in known}
 
     def _chance(self, is_last: bool) -> float:
         hits, tries = self._outcomes[is_last]
@@ -75,14 +77,18 @@ class GrammarSource(Source):
         return (hits + Tuning.PRIOR_WEIGHT * prior) / (tries + Tuning.PRIOR_WEIGHT)
 
     def _state_at(self, node: Node) -> _State:
-        if node not in self._states and node.parent:
-            above = self._state_at(node.parent).constraint
-            self._states[node] = self._read(above.after(node.token))
+        if node not in self._states:
+            self._states[node] = self._read([above.token for above in node.path()])
         return self._states[node]
 
-    def _read(self, constraint: Constraint) -> _State:
-        text, texts = constraint.forced_text(), self._compiler.texts
-        tokens = np.flatnonzero(constraint.allowed).tolist() if text else []
-        fitting = (token for token in tokens if texts[token] and text.startswith(texts[token]))
+    def _read(self, path: Sequence[int]) -> _State:
+        allowed, text = self._constraint.look_ahead(path)
+        tokens, texts = np.flatnonzero(allowed).tolist() if text else [], self._compiler.texts
+        # A special token has no text, and is forced if it alone is allowed.
+        fitting = (
+            one
+            for one in tokens
+            if (texts[one] and text.startswith(texts[one])) or len(tokens) == 1
+        )
         token = max(fitting, key=lambda token: len(texts[token]), default=None)
-        return _State(constraint, token, token is not None and texts[token] == text)
+        return _State(allowed, token, token is not None and texts[token] == text)

@@ -60,6 +60,12 @@ def make_app(
         stream = client.stream(body.chat(), **{**defaults, **body.options()})
         return _Answer(body, stream, ChatWriter(client.model))
 
+    async def apply_template(request: Request) -> Response:
+        body = parse(await _read(request), ChatBody)
+        await client.connect()
+        prompt = await client._render(body.chat(), **{**defaults, **body.options()})
+        return JSONResponse({"prompt": prompt})
+
     async def complete(request: Request) -> ASGIApp:
         body = parse(await _read(request), TextBody)
         options: dict[str, Any] = {"max_tokens": _COMPLETION_TOKENS, **defaults, **body.options()}
@@ -71,6 +77,7 @@ def make_app(
         routes=[
             Route("/v1/chat/completions", chat, methods=["POST"]),
             Route("/v1/completions", complete, methods=["POST"]),
+            Route("/apply-template", apply_template, methods=["POST"]),
             Route("/v1/models", models),
             Route("/v1/models/{name:path}", model),
         ],
@@ -159,7 +166,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
             return error_response(
                 error.status_code,
                 f"There is no {request.method} {request.url.path}. Use POST /v1/chat/completions, "
-                "POST /v1/completions or GET /v1/models.",
+                "POST /v1/completions, POST /apply-template or GET /v1/models.",
             )
         case HTTPException():
             return error_response(error.status_code, error.detail)

@@ -5,6 +5,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
+from edgespec._gateway.thinking import ThinkingFields
 from edgespec_protocols.errors import RequestError
 
 _SAME_NAME = (
@@ -47,8 +48,12 @@ class _ResponseFormat(Struct):
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
+    schema: dict[str, Any] | None = None
+    """Where llama.cpp takes it."""
 
     def to_schema(self) -> dict[str, Any] | None:
+        if self.schema is not None and self.type != "text" and self.json_schema is None:
+            return self.schema
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema is None:
@@ -56,7 +61,7 @@ class _ResponseFormat(Struct):
         return self.json_schema.schema
 
 
-class Body(Struct, kw_only=True):
+class Body(ThinkingFields, kw_only=True):
     """The fields that both kinds of completion share, and their translation into our options."""
 
     stream: bool = False
@@ -103,6 +108,9 @@ class _Message(Struct):
     content: str | list[_Part] | None = None
     tool_calls: list[dict[str, Any]] | None = None
     tool_call_id: str | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
 
     def to_turn(self) -> dict[str, Any]:
         content = self.content or ""
@@ -117,6 +125,8 @@ class _Message(Struct):
             "content": content,
             "tool_calls": self.tool_calls,
             "tool_call_id": self.tool_call_id or "",
+            "name": self.name,
+            "reasoning": self.reasoning_content or self.reasoning,
         }
 
 
@@ -143,6 +153,9 @@ class ChatBody(Body, kw_only=True):
     tools: list[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "required", "none"] | _ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
 
     def chat(self) -> list[dict[str, Any]]:
         if not self.messages:
@@ -153,7 +166,13 @@ class ChatBody(Body, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set that to true.")
         limit, choice = self.max_completion_tokens, self.tool_choice
+        variables = self.chat_template_kwargs or {}
+        if not (self.add_generation_prompt or self.continue_final_message):
+            variables = variables | {"add_generation_prompt": False}
         return super()._translated() | {
+            **self.to_options(),
+            "chat_template_kwargs": variables or None,
+            "continue_final_message": self.continue_final_message,
             "max_tokens": self.max_tokens if limit is None else limit,
             "logprobs": self.top_logprobs if self.logprobs else None,
             "tools": self.tools,

@@ -1,23 +1,24 @@
 """One open reply on the device: what was asked, and what has come of it."""
 
 import asyncio
-import copy
 import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from edgespec._api.reply import Chunk, Reply
+from msgspec.structs import replace
+
+from edgespec._api.reply import Chunk, ParseError, Reply
+from edgespec._api.validation import find_fault
 from edgespec._draft.draft_request import DraftRequest
-from edgespec._parsers.reasoning import ReasoningParser
-from edgespec._parsers.tool_calls import ToolCallParser
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.errors import EdgespecError, ProtocolError
+from edgespec_protocols.reply.format import NAMED_FORMATS, ReplyFormat
+from edgespec_protocols.reply.parser import Parsed, ReplyParser
 from edgespec_protocols.sampling.noise import noise_key
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.tools import TOOL_FORMATS
 from edgespec_protocols.wire import messages
-from edgespec_protocols.wire.features import fit_to
+from edgespec_protocols.wire.features import features_of, fit_to
 
 _MAX_REPLY_CHARS = 2**23
 _MIN_CALL_SURVIVAL = 0.1  # wilder guesses would use the budget up before a good one comes
@@ -49,38 +50,54 @@ class Request:
     lock: threading.RLock = field(default_factory=threading.RLock)
     """Held while the reply changes, so that any thread can end it between two commits."""
     is_over: bool = False
-    _grammar: str | None = None
+    wants_prompt: bool = False
+    """Whether the reply's text is to be the prompt's, with nothing generated."""
+    _started: messages.Started | None = None
     _num_chars: int = 0
-    _reasoning: ReasoningParser = field(default_factory=lambda: ReasoningParser("answering"))
-    _calls: ToolCallParser | None = None
+    _parser: ReplyParser | None = None
+    _lead_text: str = ""
+    """That of a message which the reply continues."""
 
     def to_message(self, request_id: int, target: messages.Welcome) -> messages.Generate:
         """Raises `RequestError` if the verifier is too old for it."""
-        if self.prompt_ids:  # rendered again, a template that holds the date might differ
-            text = "" if isinstance(self.prompt, str) else None
+        if isinstance(self.prompt, str):
             message = messages.Generate(
-                request_id, (), {}, self.prompt_ids, (*self.reply.token_ids,), text
+                request_id, (), {}, text="" if self.prompt_ids else self.prompt
             )
-        elif isinstance(self.prompt, str):
-            message = messages.Generate(request_id, (), {}, text=self.prompt)
         else:
-            message = messages.Generate(request_id, tuple(self.prompt), {})
+            message = messages.Generate(
+                request_id, tuple(self.prompt), {}, wants_prompt=self.wants_prompt
+            )
+        if self.prompt_ids:  # rendered again, a template that holds the date might differ
+            begun = message.messages[-1:] if self.options.continue_final_message else ()
+            ids = {"prompt_ids": self.prompt_ids, "reply_ids": tuple(self.reply.token_ids)}
+            message = replace(message, messages=begun, **ids)
+        listed = features_of(target)
+        reads_format = "generate.reads_format" in listed
+        if started := self._started:  # its markup must stay as it began, even on another release
+            own = started.reply_format
+            reads_format = own is not None and (reads_format or bool(own.tokens))
+        checks_schema = "generate.checks_schema" in listed
+        message = replace(message, reads_format=reads_format, checks_schema=checks_schema)
         return fit_to(target, message, self.options)
 
     def to_context(self, target: messages.Welcome) -> DraftContext:
+        assert self._started is not None
         vocabulary = target.vocab_size, target.end_tokens, target.pieces
-        return DraftContext(self.prompt_ids, self.options, *vocabulary, self._grammar)
+        grammar = self._started.grammar, self._started.lead_ids
+        return DraftContext(self.prompt_ids, self.options, *vocabulary, *grammar)
 
     def start(self, started: messages.Started) -> None:
         stats = self.reply.stats
         stats.is_reconnecting = False
         if not self.prompt_ids:
-            self.prompt_ids, self._grammar = started.prompt_ids, started.grammar
+            self.prompt_ids, self._started = started.prompt_ids, started
             stats.prompt_tokens, stats.cached_tokens = len(started.prompt_ids), started.num_cached
-            if not isinstance(self.prompt, str):
-                self._reasoning = ReasoningParser("thinking" if started.is_thinking else "opening")
-            if self.options.offered_tools:
-                self._calls = self._make_call_parser(started)
+            if self.wants_prompt:
+                self._deliver(Parsed(text=started.prompt_text))
+                self.end(None, "stop")
+            elif not isinstance(self.prompt, str):
+                self._begin_parsing(started)
 
     def check(self, commit: messages.Commit, target: messages.Welcome) -> None:
         """Raise `ProtocolError` for more than an honest verifier could send."""
@@ -105,18 +122,24 @@ class Request:
 
     def predict_calls(self) -> None:
         """Read on into the draft, for calls."""
-        if self._calls and self.on_predicted_call and not self.is_over:
-            draft = self.draft
-            for call in self._read_on(draft.guess(_MIN_CALL_SURVIVAL) if draft else "").whole_calls:
+        if self.on_predicted_call and self._parser and self.options.tools and not self.is_over:
+            for call in self._read_on(_MIN_CALL_SURVIVAL).whole_calls:
                 self.on_predicted_call(call)
-            if draft:
-                draft.follows_main_line = self._read_on(draft.guess()).is_calling
+            if self.draft:
+                self.draft.follows_main_line = self._read_on(0).phase == "calls"
 
-    def finish(self, finished: messages.Finished) -> None:
+    def finish(self, finished: messages.Finished, target: messages.Welcome) -> None:
         self._add(finished.text)
-        calls = self._calls
-        is_calling = finished.reason == "stop" and calls and calls.is_whole
-        self.end(None, "tool_calls" if is_calling else finished.reason)
+        is_calling = finished.reason == "stop" and self._parser and self._parser.has_whole_calls
+        self._flush(is_cut=finished.reason != "stop")
+        # A stop string cuts a reply where its caller wants it cut.
+        is_whole = finished.reason == "stop" and set(self.reply.token_ids[-1:]) <= set(
+            target.end_tokens
+        )
+        if is_whole and (fault := find_fault(self.reply, self.options, self._lead_text)):
+            self.end(ParseError(fault, self.reply))
+        else:
+            self.end(None, "tool_calls" if is_calling else finished.reason)
 
     def end(
         self,
@@ -127,27 +150,36 @@ class Request:
         with self.lock:
             self.reply.stats.is_reconnecting = False
             if not self.is_over:
+                self._flush(is_cut=True)
                 self.is_over, self.reply.finish_reason = True, reason
-                reasoning, text = self._reasoning.flush()
-                self._deliver(Chunk((self._calls.flush() if self._calls else "") + text, reasoning))
                 self.listener(error)
 
-    def _read_on(self, guess: str) -> ToolCallParser:
-        assert self._calls is not None
-        _, text = copy.copy(self._reasoning).add(guess)
-        (ahead := copy.copy(self._calls)).add(text)
-        return ahead
-
-    def _make_call_parser(self, started: messages.Started) -> ToolCallParser:
-        if (tool_format := TOOL_FORMATS.get(started.tool_format or "")) is None:
+    def _begin_parsing(self, started: messages.Started) -> None:
+        options, reply_format, lead = self.options, started.reply_format, started.lead
+        if reply_format is None:  # the verifier is of release 0.1
+            reply_format = ReplyFormat(calls=NAMED_FORMATS.get(started.tool_format or ""))
+            lead = reply_format.thinking.opening * started.is_thinking
+        if options.offered_tools and not reply_format.calls:
             raise ProtocolError(
                 "The verifier writes tool calls in an unknown way. Upgrade edgespec."
             )
-        options = self.options
-        names = [tool.name for tool in options.offered_tools]
         # Ids that follow from the seed let a whole chat with tools be repeated.
-        id_prefix = f"call_{noise_key(options.seed, self.prompt_ids):016x}_"
-        return ToolCallParser(tool_format, names, id_prefix, allows_text=not options.constraints)
+        id_prefix = (
+            f"call_{noise_key(options.seed, self.prompt_ids):016x}_" if options.tools else ""
+        )
+        tools, allows_text = options.offered_tools, not options.constraints
+        self._parser = ReplyParser(reply_format, tools, id_prefix, allows_text=allows_text)
+        begun = self._parser.skip(lead)
+        self._lead_text = begun.text
+        self._deliver(Parsed(calls=begun.calls))
+
+    def _read_on(self, min_survival: float) -> ReplyParser:
+        assert self._parser is not None
+        assert self._started is not None
+        reply_format, ahead = self._started.reply_format, self._parser.copy()
+        if self.draft:
+            ahead.add(self.draft.guess(min_survival, reply_format.tokens if reply_format else {}))
+        return ahead
 
     def _add(
         self,
@@ -158,15 +190,28 @@ class Request:
         is_drafted: bool = False,
     ) -> None:
         self._num_chars += len(text)
-        reasoning, text = self._reasoning.add(text)
-        text, calls = self._calls.add(text) if self._calls else (text, ())
-        self._deliver(Chunk(text, reasoning, tokens, is_drafted, logprobs, calls))
+        parsed = self._parser.add(text) if self._parser else Parsed(text=text)
+        self._deliver(parsed, tokens, logprobs, is_drafted=is_drafted)
 
-    def _deliver(self, chunk: Chunk) -> None:
-        if chunk.token_ids or chunk.text or chunk.reasoning or chunk.tool_calls:
-            self.reply.text += chunk.text
-            self.reply.reasoning += chunk.reasoning
-            self.reply.token_ids += chunk.token_ids
-            self.reply.logprobs += chunk.logprobs
-            self.reply.tool_calls = list(self._calls.calls if self._calls else ())
-            self.listener(chunk)
+    def _flush(self, *, is_cut: bool) -> None:
+        if self._parser:
+            self._deliver(self._parser.flush(is_cut=is_cut))
+            self._parser = None
+
+    def _deliver(
+        self,
+        parsed: Parsed,
+        tokens: tuple[int, ...] = (),
+        logprobs: tuple[messages.Logprobs, ...] = (),
+        *,
+        is_drafted: bool = False,
+    ) -> None:
+        if tokens or any(parsed):
+            self.reply.text += parsed.text
+            self.reply.reasoning += parsed.reasoning
+            self.reply.token_ids += tokens
+            self.reply.logprobs += logprobs
+            self.reply.tool_calls = list(self._parser.calls if self._parser else ())
+            self.listener(
+                Chunk(parsed.text, parsed.reasoning, tokens, is_drafted, logprobs, parsed.calls)
+            )

@@ -84,12 +84,15 @@ class Session:
         options: Options,
         listener: Callable[[Event], None],
         timeout_s: float | None = None,
+        *,
+        wants_prompt: bool = False,
     ) -> Request:
         """Ask for a reply, which fills in as the listener hears of each chunk.
 
         Any thread may call this, and `cancel`. Neither waits for the session's loop.
         """
         request = Request(prompt, options, listener, Reply(options.seed), self._loop.time())
+        request.wants_prompt = wants_prompt
         codec.to_payload(request.to_message(0, self.target))  # refused now, link or no link
         stats = request.reply.stats
         stats.is_reconnecting, stats.draft_problem = self.connection is None, self.draft_problem
@@ -242,7 +245,10 @@ class Session:
         match message:
             case messages.Started():
                 request.start(message)
-                self._begin_drafting(request, message.request_id, self.connection.timing)
+                if request.is_over:  # it wanted just the prompt
+                    self._end(request, None)
+                else:
+                    self._begin_drafting(request, message.request_id, self.connection.timing)
             case messages.Commit():
                 request.check(message, self.target)
                 request.lost_s = 0
@@ -253,7 +259,7 @@ class Session:
                     reply.stats.state = "retrieving" if message.num_drafted else "resting"
                 request.commit(message)
             case messages.Finished():
-                request.finish(message)
+                request.finish(message, self.target)
                 self._end(request, None)
             case messages.Refused(code=errors.BusyError.code) if reply.stats.reconnects:
                 # It had its place before the link failed, so it waits for another.

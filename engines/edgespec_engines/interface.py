@@ -7,14 +7,15 @@ hanging below its end. Nodes are those of a `DraftTree` whose root stands for th
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import cached_property
+from itertools import accumulate, chain
 from typing import Protocol, Self
 
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler
-from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.wire.messages import ChatMessage, Placement
 
 
@@ -124,11 +125,35 @@ class Tokenizer(Protocol):
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         """Return the ids of raw text. `with_start` adds the start token, if the model has one."""
 
+    def encode_within(self, text: str) -> list[int]:
+        """Return the ids of text that follows other text, so with no space put before it."""
+        ids = self.encode(text)
+        if not (ids and self.adds_space and self.pieces[ids[0]].startswith(b" ")):
+            return ids
+        if self.encode(text.lstrip(" ")) == ids and text.startswith(" "):
+            return ids  # its own space stands in for the added one
+        return [*self.encode_bytes(self.pieces[ids[0]][1:]), *ids[1:]]
+
+    def encode_bytes(self, data: bytes) -> list[int]:
+        """Return a token for each byte."""
+        return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
+
     def encode_chat(
-        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
+        self, messages: Sequence[ChatMessage], options: Options | None = None
     ) -> list[int]:
         """Return the prompt ids under the model's chat template, or raise `RequestError`."""
-        return self.encode(self.template.render(messages, tools))
+        first, *rest = self.template.render_parts(messages, options or Options(seed=0))
+        return [*self.encode(first), *chain.from_iterable(map(self.encode_within, rest))]
+
+    @cached_property
+    def adds_space(self) -> bool:
+        """Whether a text's first word gets a space, as SentencePiece gives it."""
+        return self.pieces[self.encode("a")[0]].startswith(b" ")
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        """Of two, the later wins, as SentencePiece lists its fallbacks first."""
+        return {piece[0]: token for token, piece in enumerate(self.pieces) if len(piece) == 1}
 
     def reply_bytes(self, token: int) -> bytes:
         """Return what a token adds to a reply's text: nothing, if it is a special token."""

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.reply.format import NAMED_FORMATS
 from edgespec_protocols.sampling.options import MAX_CONSTRAINT_CHARS, Options
-from edgespec_protocols.tools import TOOL_FORMATS
 from edgespec_protocols.wire.messages import ToolCall
 
 
@@ -40,11 +40,11 @@ def test_tools_constrain_a_reply_even_if_none_may_be_called():
 
 def test_calls_are_spelled_as_each_family_does():
     call, head = ToolCall("", "f", '{"a": 1}'), '{"name": "f", "arguments": {"a": 1}}'
-    assert TOOL_FORMATS["hermes"].spell([call] * 2) == "\n".join(
+    assert NAMED_FORMATS["hermes"].spell([call] * 2) == "\n".join(
         [f"<tool_call>\n{head}\n</tool_call>"] * 2
     )
-    assert TOOL_FORMATS["smollm2"].spell([call] * 2) == f"<tool_call>[{head}, {head}]</tool_call>"
-    assert TOOL_FORMATS["llama3"].spell([call]) == '{"name": "f", "parameters": {"a": 1}}'
+    assert NAMED_FORMATS["smollm2"].spell([call] * 2) == f"<tool_call>[{head}, {head}]</tool_call>"
+    assert NAMED_FORMATS["llama3"].spell([call]) == '{"name": "f", "parameters": {"a": 1}}'
 
 
 def test_sampling_options_are_no_part_of_a_grammar():

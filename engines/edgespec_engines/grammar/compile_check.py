@@ -1,7 +1,8 @@
 """Work on a grammar in a process of its own, which can be stopped and may crash.
 
 llguidance has no time limit, and a few thousand rules in a chain overflow its stack. This takes a
-job as its arguments and a grammar on standard input. It prints `READY`, a verdict, and the result.
+job as its arguments, and a grammar or its spec on standard input. It prints `READY`, a verdict, and
+the grammar or the cause of its failure.
 """
 
 import sys
@@ -10,8 +11,12 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+import msgspec
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from llguidance.gbnf_to_lark import any_to_lark
+
+from edgespec_engines.grammar.lark_writer import Grammar, GrammarSpec, write_grammar
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.wire.messages import MAX_GRAMMAR_CHARS
 
 READY, PASSED, FAILED = ">", "+", "-"
 
@@ -48,25 +53,29 @@ def make_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     return LLMatcher(tokenizer, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
 
 
-def _compile(grammar: str, vocab_size: str) -> str:
-    texts = [bytes([byte]) for byte in range(255)] + [b""] * max(int(vocab_size) - 255, 1)
+def _check(grammar: str, vocab_size: int) -> None:
+    if len(grammar) > MAX_GRAMMAR_CHARS:
+        raise RequestError(f"it comes to over {MAX_GRAMMAR_CHARS} characters")
+    texts = [bytes([byte]) for byte in range(255)] + [b""] * max(vocab_size - 255, 1)
     matcher = make_matcher(make_tokenizer(texts, [255]), grammar)
     matcher.compute_bitmask()
-    return FAILED + matcher.get_error() if matcher.is_error() else PASSED
+    if matcher.is_error():
+        raise RequestError(matcher.get_error())
 
 
-def _to_lark(grammar: str) -> str:
-    try:
-        return PASSED + any_to_lark(grammar)
-    except Exception as error:  # the GBNF parser raises plain exceptions
-        return f"{FAILED}it is neither Lark nor GBNF: {error}"
-
-
-def _work(job: str, *arguments: str) -> None:
-    grammar = sys.stdin.buffer.read().decode()
+def _work(job: str, vocab_size: str) -> None:
+    given = sys.stdin.buffer.read()
     print(READY, end="", flush=True)
-    result = _compile(grammar, *arguments) if job == "compile" else _to_lark(grammar)
-    sys.stdout.buffer.write(result.encode())
+    try:
+        if job == "write":
+            grammar = write_grammar(msgspec.json.decode(given, type=GrammarSpec))
+        else:
+            grammar = Grammar(given.decode())
+        _check(grammar.text, int(vocab_size))
+        result = PASSED.encode() + msgspec.json.encode(grammar)
+    except RequestError as error:
+        result = f"{FAILED}{error}".encode()
+    sys.stdout.buffer.write(result)
 
 
 if __name__ == "__main__":

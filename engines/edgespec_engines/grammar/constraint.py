@@ -1,53 +1,75 @@
-"""Following a grammar token by token."""
+"""Following a grammar token by token, at a cost that does not grow with the reply."""
 
 from collections.abc import Collection, Sequence
-from functools import cached_property
 
+import msgspec
 import numpy as np
 from llguidance import LLMatcher
 from numpy.typing import NDArray
 
 from edgespec_engines.grammar import compile_check
+from edgespec_engines.grammar.lark_writer import Grammar, GrammarSpec
 from edgespec_engines.grammar.sandbox import refusal, run_sandboxed
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.sampler import Logits
-from edgespec_protocols.wire.messages import MAX_GRAMMAR_CHARS
+
+Mask = NDArray[np.bool_]
 
 
-def mask(logits: Logits, allowed: NDArray[np.bool_]) -> Logits:
+def mask(logits: Logits, allowed: Mask) -> Logits:
     return np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
 
 
 class Constraint:
-    """A grammar's state after some tokens. It never changes, so each branch can have its own.
+    """A grammar's state after a reply's tokens. A drafter can also look down its branches."""
 
-    Nothing is rolled back, which llguidance miscounts after an end token.
-    """
+    def __init__(self, matcher: LLMatcher, end_tokens: Collection[int]) -> None:
+        self._matcher, self._end_tokens = matcher, end_tokens
+        self._allowed: Mask | None = None
+        self._can_roll_back: bool | None = None
 
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher
-
-    @cached_property
-    def allowed(self) -> NDArray[np.bool_]:
+    @property
+    def allowed(self) -> Mask:
         """Which tokens may come next. At a dead end, none may."""
-        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8) > 0
-        # A failed matcher raises nothing and allows the end token, as if the reply were whole.
-        return allowed & (not self._matcher.is_error())
+        if self._allowed is None:
+            self._allowed = _allowed(self._matcher)
+        return self._allowed
 
     def check(self) -> None:
         """Raise `RequestError` at a dead end."""
         if not self.allowed.any():
             raise refusal(self._matcher.get_error() or "no token fits")
 
-    def after(self, *tokens: int) -> "Constraint":
-        """If the tokens break the grammar, the result is a dead end."""
-        matcher = self._matcher.deep_copy()
-        matcher.consume_tokens(list(tokens))
-        return Constraint(matcher)
+    def advance(self, *tokens: int) -> None:
+        """If the tokens break the grammar, this leads to a dead end."""
+        self._matcher.consume_tokens(list(tokens))
+        self._allowed = None
 
-    def forced_text(self) -> bytes:
-        """Return what must come next, however it is split into tokens."""
-        return self._matcher.deep_copy().compute_ff_bytes()
+    def look_ahead(self, tokens: Sequence[int]) -> tuple[Mask, bytes]:
+        """Return which tokens could follow these, and the text that would have to.
+
+        A copy of the matcher would take time in proportion to the reply, so it goes there and back.
+        """
+        matcher, path = self._matcher, list(tokens)
+        # llguidance never recovers from an illegal token, and miscounts after an end token.
+        has_ended = any(token in self._end_tokens for token in path)
+        if has_ended or matcher.validate_tokens(path) < len(path):
+            return np.zeros_like(self.allowed), b""
+        if self._can_roll_back is None and path:  # it cannot with `stop=` or `max_tokens=`
+            trial = matcher.deep_copy()
+            self._can_roll_back = trial.consume_tokens(path) and trial.rollback(len(path))
+        matcher = matcher if self._can_roll_back else matcher.deep_copy()
+        matcher.consume_tokens(path)
+        ahead = _allowed(matcher), matcher.compute_ff_bytes()
+        if self._can_roll_back:
+            matcher.rollback(len(path))
+        return ahead
+
+
+def _allowed(matcher: LLMatcher) -> Mask:
+    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+    # A failed matcher raises nothing and allows the end token, as if the reply were whole.
+    return allowed & (not matcher.is_error())
 
 
 class GrammarCompiler:
@@ -55,18 +77,19 @@ class GrammarCompiler:
 
     def __init__(self, texts: Sequence[bytes], end_tokens: Collection[int]) -> None:
         """`texts` has what each token adds to a reply."""
-        self.texts = texts
+        self.texts, self._end_tokens = texts, end_tokens
         self._tokenizer = compile_check.make_tokenizer(texts, end_tokens) if end_tokens else None
+
+    def write(self, spec: GrammarSpec) -> Grammar:
+        """Return a grammar that is safe to `start`, or raise `RequestError`."""
+        return run_sandboxed("write", msgspec.json.encode(spec), len(self.texts))
 
     def vet(self, grammar: str) -> str:
         """Return a grammar if it is safe to `start`, or raise `RequestError`."""
-        if len(grammar) > MAX_GRAMMAR_CHARS:
-            raise refusal(f"it comes to over {MAX_GRAMMAR_CHARS} characters")
-        run_sandboxed(grammar, "compile", str(len(self.texts)))
-        return grammar
+        return run_sandboxed("check", grammar.encode(), len(self.texts)).text
 
     def start(self, grammar: str) -> Constraint:
         """Return the state at a reply's start. Other threads go on meanwhile."""
         if self._tokenizer is None:
             raise RequestError("The model has no end token, so it cannot keep to a grammar.")
-        return Constraint(compile_check.make_matcher(self._tokenizer, grammar))
+        return Constraint(compile_check.make_matcher(self._tokenizer, grammar), self._end_tokens)

@@ -1,140 +1,161 @@
-"""One Lark grammar for all that a request asks of its reply's form."""
+"""One Lark grammar for all that a request asks of its reply's form.
 
-import json
-import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+It tries parts of the request in llguidance, so the daemon runs it only in the sandbox.
+"""
+
+from typing import Any, Literal
 
 import msgspec
 from llguidance import regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
 
-from edgespec_engines.grammar.sandbox import run_sandboxed
+from edgespec_engines.grammar import schemas
+from edgespec_engines.grammar.call_rules import CallRules, text_without
+from edgespec_engines.grammar.rules import ANY_TEXT, Rules
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.reply.format import ReplyFormat, first_tag
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.tools import ToolFormat, ToolSpec
-from edgespec_protocols.wire.messages import THINK_CLOSE, THINK_OPEN
 
-# Left to choose, a model can write whitespace until its limit. This is also the shortest natural
-# layout, and the one that forces the most text.
-_LAYOUT = {
-    "whitespace_flexible": False,
-    "whitespace_pattern": None,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
-# A tool checks its own arguments, and one rare keyword should not make all tools unusable.
-_FORGIVING = {"lenient": True, "coerce_one_of": True}
+Start = Literal["raw", "fresh", "thinking", "text"]
+"""Where the prompt leaves a reply: with no markup at all, before any, or within one part."""
+
 # Forcing would tie the mask to one way of tokenizing, and can take seconds within a pass.
 _SETTINGS = '%llguidance {"no_forcing": true}'
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
-_UNSUPPORTED_PATTERN = re.compile(r"\(\?<?[=!]|\\[1-9bBk]")
-_LEXEME = re.compile(r'"[^"]*"|[:,] |.')
+_GAP = r'("\n" | " "){0,4}'
 
 
-class GrammarSpec(NamedTuple):
+class GrammarSpec(msgspec.Struct, frozen=True):
     """All that a reply's grammar depends on: what is asked, and how the model writes."""
 
     options: Options
     """Just the constraints."""
-    tool_format: ToolFormat
-    is_thinking: bool = False
-    """Whether the prompt has opened a block of reasoning."""
+    reply_format: ReplyFormat
+    start: Start = "fresh"
     may_think: bool = False
-    call_token: int | None = None
-    """A special token that may announce a call."""
+    may_begin_with_space: bool = False
+    is_continued: bool = False
+    """Whether the caller has begun the reply, in a layout of their own."""
+    is_checked: bool = False
+    """Whether the finished reply is checked, so that a part of its schema may be left out."""
 
 
-def write_grammar(spec: GrammarSpec) -> str:
+class Grammar(msgspec.Struct, frozen=True):
+    """A grammar, and the tools of whose schema it leaves a part free."""
+
+    text: str
+    loose_tools: tuple[str, ...] = ()
+
+
+def write_grammar(spec: GrammarSpec) -> Grammar:
     """Raises `RequestError`."""
-    options, trigger = spec.options, spec.tool_format.trigger
-    answer, tools = _answer(options), options.offered_tools
-    if not (answer or tools):  # the prompt has tools, but none may be called
-        answer = _without_calls(trigger)
+    options, reply_format = spec.options, spec.reply_format
+    rules, loose_tools = Rules(reply_format.tokens), []
     # The user's own text comes first, so that errors name its lines.
-    rules, body = [f"answer: {answer}"] if answer else [], "answer"
-    if tools:
-        rules += _calls(spec, tools)
-        body = f"{_text(trigger)} calls"
-        if options.tool_choice == "auto" and answer:
-            body += " | answer"
-        elif options.tool_choice == "auto" and trigger:
-            rules += ["TEXT: /(?s:.*)/", f"lead[lazy]: TEXT {_text(trigger)}"]
-            body = "TEXT | lead calls"
-        elif options.tool_choice == "auto":
-            body += f" | {_without_calls(trigger)}"
-    if spec.is_thinking or spec.may_think:
-        rules += [
-            f"think[lazy]: {_text(THINK_OPEN)}",
-            f"thought[lazy]: /(?s:.*)/ {_text(THINK_CLOSE)}",
-        ]
-        thought = r"thought /\n{1,2}/?"
-        body = f"{thought if spec.is_thinking else f'(think {thought})?'} ({body})"
-    return "\n".join([*rules, f"start: {body}", _SETTINGS])
+    if answer := _answer(spec):
+        rules.lines.append(f"answer: {answer}")
+    ways = []
+    if not options.offered_tools or options.tool_choice == "auto":
+        ways += _text_ways(spec, rules, has_answer=bool(answer))
+    if (tools := options.offered_tools) and reply_format.calls:
+        chosen = [tool for tool in tools if tool.name == options.tool_choice]
+        is_single = bool(chosen) or not options.parallel_tool_calls
+        calls = CallRules(rules, reply_format.calls, chosen or tools, is_single=is_single)
+        ways += _call_ways(spec, rules, calls, has_answer=bool(answer))
+        loose_tools = calls.loose_tools
+    start = f"start: {_before_body(spec, rules)} {rules.rule(*ways)}"
+    return Grammar("\n".join([*rules.lines, start, _SETTINGS]), tuple(loose_tools))
 
 
-def close_objects(schema: dict[str, Any]) -> dict[str, Any]:
-    """Forbid the keys that a schema and its definitions do not list, if they are silent on that."""
-
-    def close(one: Any) -> Any:
-        is_silent = isinstance(one, dict) and "properties" in one and not _OPEN_ENDED & one.keys()
-        return one | {"additionalProperties": False} if is_silent else one
-
-    if isinstance(definitions := schema.get("$defs"), dict) and "allOf" not in json.dumps(schema):
-        schema = schema | {"$defs": {name: close(one) for name, one in definitions.items()}}
-    return dict(close(schema))
-
-
-def _answer(options: Options) -> str | None:
+def _answer(spec: GrammarSpec) -> str | None:
+    options = spec.options
     if options.regex is not None:
         return f"/{regex_to_lark(options.regex, 'dw')}/"
     if options.grammar is not None:
-        return f"%lark {{ {run_sandboxed(options.grammar, 'lark')}\n}}"
-    if options.json_schema is not None:
         try:
-            return _json(msgspec.json.decode(options.json_schema, type=dict[str, Any]))
-        except (ValueError, RecursionError) as error:
-            raise RequestError(f"json_schema must be a JSON object: {error}.") from None
-    return None
+            return f"%lark {{ {any_to_lark(options.grammar)}\n}}"
+        except Exception as error:  # the GBNF parser raises plain exceptions
+            raise RequestError(f"it is neither Lark nor GBNF: {error}") from None
+    if options.json_schema is None:
+        return None
+    try:
+        schema = msgspec.json.decode(options.json_schema, type=dict[str, Any])
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"json_schema must be a JSON object: {error}.") from None
+    layout: dict[str, Any] = schemas.ANY_LAYOUT if spec.is_continued else schemas.ONE_LINE
+    if spec.is_checked:
+        return schemas.to_rule(schemas.relax(schema, schema), layout | schemas.FORGIVING)
+    return schemas.to_rule(schema, layout)
 
 
-def _without_calls(trigger: str) -> str:
-    """A model that could begin a call, but not go on with it, would write nonsense."""
-    return f"/([^{trigger[:1] or '{'}](?s:.*))?/"
+def _before_body(spec: GrammarSpec, rules: Rules) -> str:
+    """A model thinks freely, whatever is asked of its answer."""
+    thinking, space = spec.reply_format.thinking, '" "?' if spec.may_begin_with_space else ""
+    if not (spec.start == "thinking" or (spec.may_think and spec.start == "fresh")):
+        return space
+    thought = f"{rules.until(thinking.closing)} {_GAP}"
+    if spec.start == "thinking":
+        return thought
+    # The lexer can tell the opening either from free text or from other markers, but not both.
+    options = spec.options
+    is_free = options.tool_choice in ("auto", "none") and not (
+        options.constraints and options.offered_tools
+    )
+    opening = rules.opening if is_free and not spec.reply_format.preamble.opening else rules.padded
+    return f"{space} ({opening(thinking.opening)} {thought})?"
 
 
-def _calls(spec: GrammarSpec, tools: Sequence[ToolSpec]) -> list[str]:
-    options, spelling, rules = spec.options, spec.tool_format, []
-    chosen = [tool for tool in tools if tool.name == options.tool_choice]
-    for number, tool in enumerate(chosen or tools):
-        schema = close_objects((tool.parameters or {"properties": {}}) | {"type": "object"})
-        arguments = _json(_without_odd_patterns(schema), **_FORGIVING)
-        # The lexer is greedy, so the head is split as an answer in JSON would be.
-        head = " ".join(map(_text, _LEXEME.findall(spelling.head(tool.name))))
-        rules.append(f'call{number}: {head} {arguments} "}}"')
-    is_single = spelling.separator is None or chosen or not options.parallel_tool_calls
-    more = "" if is_single else f"({_text(spelling.separator or '')} call)*"
-    token = "" if spec.call_token is None else f"<[{spec.call_token}]>?"
-    return [
-        *rules,
-        f"call: {' | '.join(f'call{number}' for number in range(len(rules)))}",
-        f"calls: {token} {_text(spelling.opening)} call {more} {_text(spelling.closing)}",
-    ]
+def _opening(spec: GrammarSpec, rules: Rules, marker: str) -> str:
+    if spec.start == "text" or not marker:
+        return ""
+    # Some models mark their text only at times.
+    return (
+        rules.padded(marker) if spec.reply_format.preamble.opening else f"({rules.padded(marker)})?"
+    )
 
 
-def _without_odd_patterns(schema: dict[str, Any]) -> Any:
-    """Being lenient, llguidance still fails on look-around, word bounds and back-references."""
+def _text_ways(spec: GrammarSpec, rules: Rules, *, has_answer: bool) -> list[str]:
+    """Return the ways to reply with no call."""
+    reply_format, closing = spec.reply_format, spec.reply_format.text.closing
+    opening = _opening(spec, rules, reply_format.text.opening)
+    if has_answer:
+        return [f"{opening} answer {closing and f'({rules.padded(closing)})?'}"]
+    is_bare = not reply_format.preamble.opening
+    has_trigger = spec.options.offered_tools and reply_format.trigger
+    if is_bare and not has_trigger and reply_format.calls:
+        # A model that could begin a call, but not go on with it, would write nonsense.
+        text = text_without(reply_format.calls.heads[0])
+    else:
+        text = ANY_TEXT
+    ways = [rules.terminal(text), *([_text_until(rules, closing, text)] if closing else [])]
+    return [f"{opening} {way}" for way in ways]
 
-    def drop(one: dict[str, Any]) -> dict[str, Any]:
-        if isinstance(one.get("pattern"), str) and _UNSUPPORTED_PATTERN.search(one["pattern"]):
-            del one["pattern"]
-        return one
 
-    return json.loads(json.dumps(schema), object_hook=drop)
+def _call_ways(spec: GrammarSpec, rules: Rules, calls: CallRules, *, has_answer: bool) -> list[str]:
+    """Return the ways to reply with calls: at once, or after some text."""
+    reply_format, preamble = spec.reply_format, spec.reply_format.preamble
+    assert reply_format.calls is not None
+    heads, trigger = [head.lstrip() for head in reply_format.calls.heads], reply_format.trigger
+    padding = rules.optional(reply_format.calls.heads[0].removesuffix(heads[0]))
+    padding += f" {_GAP}" * spec.may_think  # after a block that the prompt has closed
+    at_once = f"{padding} {calls.calls(heads, is_like_json=has_answer and heads[0][0] in '{[')}"
+    opening = _opening(spec, rules, preamble.opening)
+    no_text = f"{opening} {rules.marker(preamble.closing)}".strip()
+    ways = [f"({no_text})? {at_once}" if no_text else at_once]
+    if spec.options.tool_choice != "auto" or has_answer:
+        return ways
+    if trigger:
+        rest = calls.calls([heads[0].removeprefix(trigger)])
+        return [*ways, f"{opening} {rules.until(trigger)} {rest}"]
+    if preamble.closing:
+        return [*ways, f"{opening} {_text_until(rules, preamble.closing)} {at_once}"]
+    return ways
 
 
-def _json(schema: dict[str, Any], **settings: bool) -> str:
-    return f"%json {msgspec.json.encode(schema | {'x-guidance': _LAYOUT | settings}).decode()}"
-
-
-def _text(literal: str) -> str:
-    return json.dumps(literal) if literal else ""
+def _text_until(rules: Rules, closing: str, text: str = ANY_TEXT) -> str:
+    """Two closings may begin with the same tag, and the lexer must not choose between them."""
+    tag = first_tag(closing) or closing.strip()
+    rest = closing.lstrip().removeprefix(tag)
+    core = rest.rstrip()
+    return (
+        f"{rules.until(tag, text)} {rules.marker(core)} {rules.optional(rest.removeprefix(core))}"
+    )

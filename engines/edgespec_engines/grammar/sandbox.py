@@ -3,8 +3,12 @@
 import logging
 import subprocess
 import sys
+from typing import Literal
+
+import msgspec
 
 from edgespec_engines.grammar import compile_check
+from edgespec_engines.grammar.lark_writer import Grammar
 from edgespec_protocols.errors import RequestError, VerifierError
 
 logger = logging.getLogger(__name__)
@@ -13,13 +17,11 @@ COMPILE_S = 5
 _MAX_ERROR_CHARS = 400
 
 
-def run_sandboxed(grammar: str, *arguments: str) -> str:
-    """Return the job's result. Raises `RequestError`, or `VerifierError` if it could not start."""
-    command = [sys.executable, "-P", compile_check.__file__, *arguments]
+def run_sandboxed(job: Literal["write", "check"], given: bytes, vocab_size: int) -> Grammar:
+    """Raises `RequestError`, or `VerifierError` if the job could not start."""
+    command = [sys.executable, "-P", "-m", compile_check.__name__, job, str(vocab_size)]
     try:
-        run = subprocess.run(
-            command, input=grammar.encode(), capture_output=True, timeout=COMPILE_S
-        )
+        run = subprocess.run(command, input=given, capture_output=True, timeout=COMPILE_S)
     except subprocess.TimeoutExpired:
         raise refusal(f"it takes over {COMPILE_S} s to compile") from None
     output = run.stdout.decode(errors="replace")
@@ -29,7 +31,7 @@ def run_sandboxed(grammar: str, *arguments: str) -> str:
     verdict, result = output[1:2], output[2:]
     if verdict != compile_check.PASSED:
         raise refusal(result or "it is too deep or too large")
-    return result
+    return msgspec.json.decode(result, type=Grammar)
 
 
 def refusal(cause: str) -> RequestError:

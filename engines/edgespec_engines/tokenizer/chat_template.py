@@ -1,39 +1,32 @@
-"""Chat templates, rendered as transformers renders them."""
+"""From a chat and its tools to the text of a prompt, as transformers would render it."""
 
-import json
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import datetime
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any, Self
 
-import jinja2
 import msgspec
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from msgspec.structs import replace
 
-from edgespec_engines.tokenizer.tool_prompt import as_plain_turns
-from edgespec_protocols.errors import ModelError, RequestError
-from edgespec_protocols.tools import TOOL_FORMATS, ToolSpec
-from edgespec_protocols.wire.messages import THINK_CLOSE, ChatMessage, ToolCall
+from edgespec_engines.dialect.dialect import Dialect
+from edgespec_engines.tokenizer import tool_prompt
+from edgespec_engines.tokenizer.control_tokens import SEAM, AddedTokens, Shield
+from edgespec_engines.tokenizer.jinja import Jinja, Json
+from edgespec_engines.tokenizer.turns import REPAIRS, to_turns
+from edgespec_protocols.errors import RequestError
+from edgespec_protocols.reply.schemas import properties_of, types_of
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.messages import ChatMessage, ToolCall
 
-_PROBE_CALL = ToolCall("call00000", "probe", '{"a": 1}')
-_PROBE_CHAT = (
-    ChatMessage("user", "Go."),
-    ChatMessage("assistant", "", (_PROBE_CALL,)),
-    ChatMessage("tool", "Done.", tool_call_id=_PROBE_CALL.id),
-)
-_PROBE_TOOL = ToolSpec(
-    "probe",
-    "Probes.",
-    {"type": "object", "properties": {"a": {"type": "integer", "description": "A."}}},
-)
+logger = logging.getLogger(__name__)
+
+_NO_OPTIONS = Options(seed=0)
+_OPEN_END = f"{SEAM[::-1]} "  # the space tells whether the template trims a message
 
 
 class ChatTemplate:
-    """Turns a chat and its tools into the text of a prompt."""
+    """A model's template, or its two if it has another for chats with tools."""
 
     def __init__(
         self,
@@ -42,93 +35,169 @@ class ChatTemplate:
         *,
         bos_token: str = "",
         eos_token: str = "",
+        tokens: AddedTokens | None = None,
     ) -> None:
-        """Some models have a second template, `tool_source`, for chats with tools."""
-        # A template is code that came with a download, so it runs in a sandbox.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        """Raises `ModelError`."""
+        self._ends, self._tokens = (bos_token, eos_token), tokens or AddedTokens(ends=[eos_token])
+        self._plain, self._with_tools = (
+            _Renderer(Jinja(one, *self._ends), self._tokens) if one else None
+            for one in (source, tool_source)
         )
-        environment.filters["tojson"] = _to_json
-        names = {
-            "bos_token": bos_token,
-            "eos_token": eos_token,
-            "documents": None,
-            "raise_exception": _raise_exception,
-            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
-        }
+
+    def with_source(self, source: str) -> Self:
+        """Return another template for the same tokenizer, or raise `ModelError`."""
+        bos, eos = self._ends
+        return type(self)(source, bos_token=bos, eos_token=eos, tokens=self._tokens)
+
+    def dialect(self, options: Options = _NO_OPTIONS) -> Dialect:
+        """Raises `RequestError`."""
+        return self._renderer(options).dialect
+
+    def render(self, messages: Sequence[ChatMessage], options: Options = _NO_OPTIONS) -> str:
+        """Return the text that prompts the reply, with any start token, or raise `RequestError`."""
+        return "".join(self.render_parts(messages, options))
+
+    def render_parts(
+        self, messages: Sequence[ChatMessage], options: Options = _NO_OPTIONS
+    ) -> list[str]:
+        """Return that text, cut within each control token that the chat merely spells."""
         try:
-            self._template, self._tool_template = (
-                environment.from_string(one, globals=names) if one else None
-                for one in (source, tool_source)
-            )
-        except jinja2.TemplateError as error:
-            raise ModelError(f"The model's chat template is not valid Jinja: {error}") from None
-        self.may_think = THINK_CLOSE in (source or "")
+            return self._renderer(options).render(messages, options).split(SEAM)
+        except RecursionError:
+            raise RequestError("A tool or a variable is nested too deeply. Flatten it.") from None
+
+    def _renderer(self, options: Options) -> "_Renderer":
+        if renderer := (self._with_tools if options.tools else None) or self._plain:
+            return renderer
+        raise RequestError(
+            "The model has no chat template. Serve an instruction-tuned model, "
+            "or give it one with --chat-template."
+        )
+
+
+class _Renderer:
+    """Renders chats with one template. Only what that refuses, or cannot show, is rewritten."""
+
+    def __init__(self, jinja: Jinja, tokens: AddedTokens) -> None:
+        self._jinja, self._tokens = jinja, tokens
+        self._warned: set[str] = set()
 
     @cached_property
-    def tool_format(self) -> str:
-        """That in which the template spells a call, or else the one that needs no template."""
-        with suppress(RequestError):
-            text = self._fill(_PROBE_CHAT, [_PROBE_TOOL])
-            for name, tool_format in TOOL_FORMATS.items():
-                if tool_format.spell([_PROBE_CALL]) in text:
-                    return name
-        return "smollm2"
+    def dialect(self) -> Dialect:
+        return Dialect.of(self._jinja, self._tokens)
 
-    def render(self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()) -> str:
-        """Return the text that prompts the assistant's next turn, with any start token."""
-        has_calls = any(one.tool_calls or one.role == "tool" for one in messages)
-        # A second template cannot do without tools, and the first knows no calls.
-        is_unfit = self._tool_template and not tools
-        if (tools or has_calls) and (is_unfit or self.tool_format == "smollm2"):
-            tool_format = TOOL_FORMATS[self.tool_format]
-            with suppress(RequestError):  # some have no system role
-                return self._fill(as_plain_turns(messages, tools, tool_format, "system"), ())
-            return self._fill(as_plain_turns(messages, tools, tool_format, "user"), ())
-        return self._fill(messages, tools)
+    @cached_property
+    def _shields(self) -> tuple[Shield, Shield]:
+        """The second is for an assistant's text, which may hold its thinking or its calls."""
+        tokens, own = self._tokens, self._tokens.markup_in(self.dialect.markup)
+        others = {*tokens.special, *tokens.markup_in(self._jinja.source)} - own
+        return Shield(others | own), Shield(others)
 
-    def _fill(self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec]) -> str:
-        if (template := (self._tool_template if tools else None) or self._template) is None:
-            raise RequestError("The model has no chat template. Serve an instruction-tuned model.")
-        turns = [_to_turn(message) for message in messages]
-        listed = [{"type": "function", "function": msgspec.structs.asdict(one)} for one in tools]
-        try:
-            return template.render(messages=turns, tools=listed or None, add_generation_prompt=True)
-        except Exception as error:  # a template can raise anything
-            raise RequestError(f"The model's chat template refuses this chat: {error}") from None
+    def render(self, messages: Sequence[ChatMessage], options: Options) -> str:
+        chat = [*map(self._shielded, messages)]
+        begun = chat.pop() if options.continue_final_message else None
+        if begun and begun.content:
+            text = self._fill([*chat, replace(begun, content=begun.content + _OPEN_END)], options)
+            before, found, after = text.rpartition(_OPEN_END.strip())
+            if not found:
+                raise RequestError("The chat template drops the last message. Do not continue it.")
+            return before if after.startswith(" ") else before.rstrip()
+        text, dialect = self._fill(chat, options), self.dialect
+        opening, closing = dialect.spelled.thinking.opening, dialect.spelled.thinking.closing
+        is_open = text.rstrip().endswith(opening.strip())
+        if begun and begun.reasoning:
+            return text + ("" if is_open else opening) + begun.reasoning
+        # With no switch to say so, a model takes an empty block for having thought enough.
+        if options.think == "off" and dialect.may_think:
+            return text + (
+                closing if is_open else "" if dialect.controls.has_switch else opening + closing
+            )
+        return text
+
+    def _shielded(self, message: ChatMessage) -> ChatMessage:
+        shield, of_assistant = (one.text for one in self._shields)
+        return ChatMessage(
+            shield(message.role),
+            (of_assistant if message.role == "assistant" else shield)(message.content),
+            tuple(
+                ToolCall(*map(shield, msgspec.structs.astuple(one))) for one in message.tool_calls
+            ),
+            *map(shield, (message.tool_call_id, message.reasoning, message.name)),
+        )
+
+    def _fill(self, chat: Sequence[ChatMessage], options: Options) -> str:
+        dialect, shield = self.dialect, self._shields[0].value
+        variables = {
+            **dialect.controls.variables(options.think),
+            **shield(options.template_variables),
+        }
+        if chat and chat[-1].content.endswith(_OPEN_END):
+            variables["add_generation_prompt"] = False
+        tools = [shield(msgspec.json.decode(one)) for one in options.tools]
+        refusals = []
+        for attempt, listed in self._attempts(chat, tools):
+            try:
+                return self._jinja.render(
+                    to_turns(attempt, dialect.shape, shield), listed, variables
+                )
+            except RequestError as error:
+                refusals.append(error)
+        raise RequestError(str(refusals[-1]).replace(SEAM, ""))
+
+    def _attempts(
+        self, chat: Sequence[ChatMessage], tools: Sequence[Json]
+    ) -> Iterator[tuple[Sequence[ChatMessage], Sequence[Json]]]:
+        """Yield the chat and the tools as the template might take them, the least changed first."""
+        dialect = self.dialect
+        assert dialect.spelled.calls is not None
+        has_calls = any(one.tool_calls or one.role == "tool" for one in chat)
+        if has_calls and not dialect.shows_calls:
+            chat = tool_prompt.with_written_calls(chat, dialect.spelled.calls)
+        if has_calls and not dialect.shows_results:
+            chat = tool_prompt.with_results_from_user(chat)
+        if tools and not dialect.knows_tools:
+            self._warn(
+                "The chat template shows no way to call tools, so our own tool prompt is used."
+            )
+            for role in ("system", "user"):  # some have no system role
+                yield tool_prompt.with_brief(chat, tools, role), ()
+            return
+        if tools and not dialect.lists_tools:
+            self._warn(
+                "The chat template shows calls, but never lists the tools. Describe them in the "
+                "system prompt, or serve the model with a --chat-template that does."
+            )
+        yield chat, tools
+        if tools:
+            yield chat, (tools := [*map(self._listable, tools)])
+        for repair in REPAIRS if has_calls else ():
+            yield (chat := repair(chat)), tools
+
+    def _listable(self, tool: Json) -> Json:
+        """Return a tool, with as much of its schema as the template can list."""
+        schema = tool.get("parameters") or {}
+        whole = {"type": "object", "properties": {}} | schema
+        whole["required"] = whole.get("required") or []
+        filled = {"description": ""} | tool | {"parameters": whole}
+        for one in (tool, filled):
+            with suppress(RequestError):
+                self._jinja.render([{"role": "user", "content": "Go."}], [one], {})
+                return one
+        self._warn(f"The chat template cannot list all of the schema of the tool {tool['name']}.")
+        properties = {
+            key: _outline(one, schema) for key, one in properties_of(schema, schema).items()
+        }
+        required = whole["required"] if isinstance(whole["required"], list) else []
+        outline = {"type": "object", "properties": properties, "required": required}
+        return filled | {"parameters": outline}
+
+    def _warn(self, message: str) -> None:
+        if message not in self._warned and len(self._warned) < 1024:
+            self._warned.add(message)
+            logger.warning("%s", message)
 
 
-def _to_turn(message: ChatMessage) -> dict[str, Any]:
-    """Templates go by which keys there are."""
-    turn: dict[str, Any] = msgspec.to_builtins(message)
-    if message.tool_calls:
-        turn["tool_calls"] = [
-            {"id": one.id, "type": "function", "function": _to_function(one)}
-            for one in message.tool_calls
-        ]
-    return turn
-
-
-def _to_function(call: ToolCall) -> dict[str, Any]:
-    with suppress(ValueError, RecursionError):  # the token limit may have cut them short
-        return {"name": call.name, "arguments": msgspec.json.decode(call.arguments or "{}")}
-    return {"name": call.name, "arguments": call.arguments}
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes nothing here."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **layout: Any) -> str:
-    """Jinja's own filter would escape HTML characters."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _outline(schema: Any, root: Json) -> Json:
+    types = types_of(schema, root) - {"null"}
+    description = schema.get("description", "") if isinstance(schema, dict) else ""
+    return {"type": "string" if len(types) != 1 else min(types), "description": str(description)}

@@ -21,6 +21,7 @@ from edgespec_engines.models.folder import (
     read_templates,
 )
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
+from edgespec_engines.tokenizer.control_tokens import AddedTokens
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.vocabulary import vocabulary_digest
 
@@ -54,8 +55,9 @@ class FolderTokenizer(Tokenizer):
         self.end_tokens = frozenset(end_tokens(folder, config, self._tokenizer.token_to_id(eos)))
         self.sampling = read_sampling(folder)
         sources = read_templates(folder)
+        tokens = AddedTokens.of(self.pieces, added, self._special_tokens, self.end_tokens)
         self.template = ChatTemplate(
-            sources.get("default"), sources.get("tool_use"), bos_token=bos, eos_token=eos
+            *map(sources.get, ("default", "tool_use")), bos_token=bos, eos_token=eos, tokens=tokens
         )
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:

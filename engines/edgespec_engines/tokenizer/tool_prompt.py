@@ -1,13 +1,16 @@
-"""Tools for a chat template that knows none, such as SmolLM2's: they go into plain turns."""
+"""Tools for a template that cannot show calls, or knows no tools: they go into plain turns."""
 
 import json
 from collections.abc import Sequence
 from itertools import groupby
 
-import msgspec
+from msgspec.structs import replace
 
-from edgespec_protocols.tools import ToolFormat, ToolSpec
+from edgespec_engines.tokenizer.jinja import Json
+from edgespec_protocols.reply.format import NAMED_FORMATS, CallFormat
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
+
+OWN_CALLS = NAMED_FORMATS["smollm2"]
 
 # Without the example, SmolLM2 makes results up, and never stops calling.
 _BRIEF = """\
@@ -27,33 +30,43 @@ _FIRST = ToolCall("", "find_city", '{"person": "Kim"}')
 _SECOND = ToolCall("", "get_weather", '{"city": "Lima"}')
 
 
-def as_plain_turns(
-    messages: Sequence[ChatMessage],
-    tools: Sequence[ToolSpec],
-    tool_format: ToolFormat,
-    brief_role: str,
-) -> list[ChatMessage]:
-    def spell(message: ChatMessage) -> str:
-        return message.content + (
-            tool_format.spell(message.tool_calls) if message.tool_calls else ""
-        )
+def with_written_calls(messages: Sequence[ChatMessage], spelling: CallFormat) -> list[ChatMessage]:
+    """Put each turn's calls after its text."""
+    return [
+        replace(one, content=one.content + spelling.spell(one.tool_calls), tool_calls=())
+        if one.tool_calls
+        else one
+        for one in messages
+    ]
 
-    turns = []
+
+def with_results_from_user(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    turns: list[ChatMessage] = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         if is_result:
             results = (f"Result: {one.content}" for one in group)
             turns.append(ChatMessage("user", "\n".join(results)))
         else:
-            turns += (ChatMessage(one.role, spell(one)) for one in group)
-    if tools:
-        listed = json.dumps(msgspec.to_builtins(tools), ensure_ascii=False)
-        own = [turns.pop(0).content] if turns[0].role == "system" else []
-        brief = _BRIEF.format(
-            tools=listed, first=tool_format.spell([_FIRST]), second=tool_format.spell([_SECOND])
-        )
-        turns.insert(0, ChatMessage(brief_role, "\n\n".join([*own, brief])))
-    # Many templates insist that roles alternate.
-    return [
-        ChatMessage(role, "\n\n".join(one.content for one in group))
-        for role, group in groupby(turns, lambda turn: turn.role)
-    ]
+            turns += group
+    return _alternating(turns)
+
+
+def with_brief(
+    messages: Sequence[ChatMessage], tools: Sequence[Json], role: str
+) -> list[ChatMessage]:
+    """Tell a model that knows no tools what there are, and how to call them."""
+    keys = ("name", "description", "parameters")
+    listed = [{key: tool[key] for key in keys if tool.get(key)} for tool in tools]
+    brief = _BRIEF.format(
+        tools=json.dumps(listed, ensure_ascii=False),
+        first=OWN_CALLS.spell([_FIRST]),
+        second=OWN_CALLS.spell([_SECOND]),
+    )
+    own = [one.content for one in messages[:1] if one.role == "system"]
+    return _alternating([ChatMessage(role, "\n\n".join([*own, brief])), *messages[len(own) :]])
+
+
+def _alternating(turns: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Many templates insist that roles alternate."""
+    groups = (list(group) for _, group in groupby(turns, lambda turn: turn.role))
+    return [replace(some[0], content="\n\n".join(one.content for one in some)) for some in groups]

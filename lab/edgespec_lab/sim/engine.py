@@ -16,9 +16,8 @@ from edgespec_lab.sim.traces import MISS, Trace
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node, below
 from edgespec_protocols.sampling.sampler import Logits
-from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.vocabulary import vocabulary_digest
-from edgespec_protocols.wire.messages import ChatMessage, Placement
+from edgespec_protocols.wire.messages import Placement
 
 _END = MISS + 1
 _VOCAB_SIZE = _END + 1
@@ -26,23 +25,19 @@ _DIGITS = 8
 _PROMPT_LENGTH = 8
 
 
-class TraceTokenizer:
+class TraceTokenizer(Tokenizer):
     """A chat is the number of a trace."""
 
     # The likeliest pieces are halves of one character, so that some text is always held back.
     pieces: Sequence[bytes] = [b"\xc3", b"\xa9", *(bytes([97 + i]) for i in range(_VOCAB_SIZE - 2))]
     digest = vocabulary_digest(pieces)
     end_tokens = frozenset([_END])
-    template = ChatTemplate(None)
+    template = ChatTemplate("{{ messages[0].content }}")
+    adds_space = False
     sampling: Mapping[str, float] = {}
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         return [int(text) // _DIGITS**place % _DIGITS for place in range(_PROMPT_LENGTH)]
-
-    def encode_chat(
-        self, messages: Sequence[ChatMessage], tools: Sequence[ToolSpec] = ()
-    ) -> list[int]:
-        return self.encode(messages[0].content)
 
     def reply_bytes(self, token: int) -> bytes:
         return self.pieces[token]

@@ -30,6 +30,8 @@ class DraftContext:
     pieces: Sequence[bytes] | None = None
     """The target's vocabulary, unless it is known to be the draft model's."""
     grammar: str | None = None
+    lead_ids: Sequence[int] = ()
+    """What the grammar reads before the reply's first token."""
 
     def wants_guess_after(self, token: int, reply_length: int) -> bool:
         """The verifier has no use for a draft of the reply's last token."""

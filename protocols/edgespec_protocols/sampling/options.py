@@ -14,6 +14,8 @@ MAX_CONSTRAINT_CHARS = 2**17
 MAX_TOOLS = 256
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARS = 256
+MAX_VARIABLES_CHARS = 2**17
+THINK_LEVELS = ("on", "off", "low", "medium", "high")
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +39,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     """Each is a `ToolSpec` in JSON."""
     tool_choice: str = "auto"
     parallel_tool_calls: bool = True
+    think: str | None = None
+    max_thinking_tokens: int | None = None
+    chat_template_kwargs: str | None = None
+    """A JSON object."""
+    continue_final_message: bool = False
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -50,6 +57,11 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         if not all(1 <= len(text) <= MAX_STOP_CHARS for text in self.stop):
             raise RequestError(f"Each stop string must have 1 to {MAX_STOP_CHARS} characters.")
         self._check_constraints()
+        self._check_template_options()
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        return msgspec.json.decode(self.chat_template_kwargs or "{}", type=dict[str, Any])
 
     @property
     def offered_tools(self) -> list[ToolSpec]:
@@ -84,6 +96,22 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             return msgspec.convert(values, cls)
         except msgspec.ValidationError as error:
             raise RequestError(f"Bad option: {str(error).replace('$.', '')}.") from None
+
+    def _check_template_options(self) -> None:
+        if self.think not in (None, *THINK_LEVELS):
+            raise RequestError(
+                f"think is {self.think!r:.64}, but must be one of {', '.join(THINK_LEVELS)}."
+            )
+        if (size := len(self.chat_template_kwargs or "")) > MAX_VARIABLES_CHARS:
+            raise RequestError(
+                f"chat_template_kwargs has {size} characters. Cut it to {MAX_VARIABLES_CHARS}."
+            )
+        try:
+            variables = self.template_variables
+        except (ValueError, RecursionError) as error:
+            raise RequestError(f"chat_template_kwargs must be a JSON object: {error}.") from None
+        if taken := sorted(variables.keys() & {"messages", "tools"}):
+            raise RequestError(f"chat_template_kwargs cannot set {taken[0]}. Send that by itself.")
 
     def _check_constraints(self) -> None:
         if len(self.constraints) > 1:
@@ -134,5 +162,6 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
     "max_tokens": (1, 2**31 - 1),
+    "max_thinking_tokens": (0, 2**31 - 1),
     "logprobs": (0, 20),
 }

@@ -35,6 +35,11 @@ FIRST_FEATURES = tuple(
     f"{part}.{name}" for part, names in _FIRST_FIELDS.items() for name in names.split()
 )
 """Those of release 0.1, whose verifiers list none. This never changes."""
+_OPTIONAL_KEYS = ("reasoning", "name")  # which many templates leave out too
+
+
+def features_of(verifier: Welcome) -> set[str]:
+    return set(FIRST_FEATURES if verifier.features is None else verifier.features)
 
 
 def fit_to(verifier: Welcome, request: Generate, options: Options) -> Generate:
@@ -42,7 +47,10 @@ def fit_to(verifier: Welcome, request: Generate, options: Options) -> Generate:
 
     Raises `RequestError` if it uses anything else, which would be refused or silently ignored.
     """
-    listed = set(FIRST_FEATURES if verifier.features is None else verifier.features)
+    listed = features_of(verifier)
+    if dropped := {name: "" for name in _OPTIONAL_KEYS if f"messages.{name}" not in listed}:
+        turns = tuple(msgspec.structs.replace(turn, **dropped) for turn in request.messages)
+        request = msgspec.structs.replace(request, messages=turns)
     used = {*_used("generate", [request]), *_used("messages", request.messages)}
     if missing := sorted(used.union(_used("options", [options])) - listed):
         names = ", ".join(feature.partition(".")[2] for feature in missing)

@@ -11,8 +11,9 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
 
+from edgespec_protocols.reply.format import ReplyFormat
+
 VERSION = 1
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 MAX_CONTEXT_LENGTH = 2**21
 MAX_ERROR_CHARS = 4096
 MAX_GRAMMAR_CHARS = 2**19
@@ -52,6 +53,10 @@ class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     tool_calls: Annotated[tuple[ToolCall, ...], Meta(max_length=MAX_TOOL_CALLS)] = ()
     tool_call_id: str = ""
     """With the role "tool": the call whose result this is."""
+    reasoning: str = ""
+    """What an assistant thought first. Only some templates show it."""
+    name: str = ""
+    """Of the speaker, or of a result's tool. Only some templates show it."""
 
 
 class Candidate(Struct, frozen=True, array_like=True):
@@ -152,6 +157,12 @@ class Generate(_Message, frozen=True):
     """To resume a reply: the tokens that it has."""
     text: str | None = None
     """Raw text to continue, which then stands in for `messages`. To resume it, any will do."""
+    reads_format: bool = False
+    """Whether the client reads `Started.reply_format`. If not, it gets markup that 0.1 knows."""
+    checks_schema: bool = False
+    """Whether it checks the finished reply, so that a grammar may enforce just a part."""
+    wants_prompt: bool = False
+    """Whether it wants just the prompt's text, in `Started`, and no reply."""
 
 
 class Started(_Message, frozen=True):
@@ -165,7 +176,13 @@ class Started(_Message, frozen=True):
     grammar: Annotated[str, Meta(max_length=MAX_GRAMMAR_CHARS)] | None = None
     """What the reply keeps to, in llguidance's Lark, for a drafter to follow."""
     tool_format: Name | None = None
-    """How the text spells calls, if tools are on offer."""
+    """For a client that reads no `reply_format`: how calls are spelled, if any are on offer."""
+    reply_format: ReplyFormat | None = None
+    lead: str = ""
+    """The start of the reply that is in the prompt, such as the opening of its thinking."""
+    lead_ids: Ids = ()
+    """What the grammar must read before the reply's first token."""
+    prompt_text: str = ""
 
 
 class Draft(_Message, frozen=True):

@@ -11,6 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
 from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError, RequestError
+from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire import codec, messages
 from edgespec_protocols.wire.block import Block
@@ -183,6 +184,9 @@ class Connection:
             if self._account.num_requests > self._max_requests:
                 raise BusyError(f"This key has {self._max_requests} requests open. Wait for some.")
             request = await asyncio.to_thread(self._make_request, message, request_log)
+            if message.wants_prompt:
+                await self._send_prompt(message, request, request_log)
+                return
             request.owner, request.label = self._account, label
             self._requests[message.request_id] = request
             self._metrics.resumes.inc(bool(message.prompt_ids))
@@ -194,6 +198,18 @@ class Connection:
                 task.add_done_callback(self._compiling.remove)
             else:
                 self._worker.submit(request)
+
+    async def _send_prompt(
+        self, message: messages.Generate, request: Request, request_log: RequestLog
+    ) -> None:
+        render, options = self._engine.tokenizer.template.render, Options.parse(message.options)
+        text = await asyncio.to_thread(render, message.messages, options)
+        started = messages.Started(
+            message.request_id, tuple(request.prompt_ids), 0, prompt_text=text
+        )
+        codec.to_payload(started)  # which refuses one that no frame can hold
+        self._outbox.put_nowait(started)
+        self._deliver(request_log, messages.Finished(message.request_id, "stop", ""))
 
     async def _constrain(self, request: Request, refusing: AbstractContextManager[None]) -> None:
         with refusing:

@@ -1,45 +1,79 @@
-"""Token bytes to text that is safe to stream."""
+"""Tokens to text, and text that is safe to stream."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+
+from edgespec_engines.interface import Tokenizer
+
+_FIRST_SURROGATE = 0xD800  # no decoded text has one of these
 
 
 class Detokenizer:
-    """Holds back half a character, and anything that may yet turn out to be a stop string."""
+    """Holds back half a character, and gives some special tokens a character to stand in."""
 
-    def __init__(self, stops: Sequence[str], call_marker: str | None = None) -> None:
-        """From `call_marker` on, nothing stops the text: half a tool call is of no use."""
-        self._stops, self._call_marker, self._tail = stops, call_marker, ""
+    def __init__(
+        self, tokenizer: Tokenizer, stand_ins: Mapping[str, int], *, drops_space: bool = False
+    ) -> None:
+        """`drops_space` is for the one that SentencePiece puts before a text's first word."""
+        self._tokenizer, self._drops_space = tokenizer, drops_space
+        self._chars = {token: char for char, token in stand_ins.items()}
+        self._forged = dict.fromkeys(map(ord, stand_ins), "\N{REPLACEMENT CHARACTER}")
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
-        self.has_stopped = False
 
-    def add(self, piece: bytes) -> str:
-        """Take one token's bytes, and return the text that this releases."""
-        return self._release(self._decoder.decode(piece), is_final=False)
+    @property
+    def is_within_character(self) -> bool:
+        return bool(self._decoder.getstate()[0])
+
+    def add(self, token: int) -> str:
+        if token in self._chars:
+            return self.flush() + self._chars[token]
+        piece = self._tokenizer.reply_bytes(token)
+        if self._drops_space:
+            piece, self._drops_space = piece.removeprefix(b" "), False
+        return self._decoder.decode(piece).translate(self._forged)
 
     def flush(self) -> str:
-        """Return what is still held when the reply ends."""
-        if self.has_stopped:
-            return ""
-        return self._release(self._decoder.decode(b"", final=True), is_final=True)
+        return self._decoder.decode(b"", final=True)
 
-    def _release(self, decoded: str, *, is_final: bool) -> str:
-        if marker := self._call_marker:
-            self._tail = self._tail[-len(marker) :] + decoded
-            self._stops = () if marker in self._tail else self._stops
-        text = self._held + decoded
-        matches = [index for stop in self._stops if (index := text.find(stop)) >= 0]
-        if matches:
-            self.has_stopped = True
+
+class StopStrings:
+    """Holds back anything that may yet turn out to be a stop string."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.has_stopped = False
+        self._stops, self._held = stops, ""
+
+    def add(self, text: str, *, may_stop: bool = True) -> str:
+        """Return the text that this releases."""
+        text, stops = self._held + text, self._stops if may_stop else ()
+        if matches := [index for stop in stops if (index := text.find(stop)) >= 0]:
+            self.has_stopped, self._held = True, ""
             return text[: min(matches)]
-        end = len(text) if is_final else self._possible_stop(text)
+        tails = (i for i in range(len(text)) if any(one.startswith(text[i:]) for one in stops))
+        end = next(tails, len(text))
         self._held = text[end:]
         return text[:end]
 
-    def _possible_stop(self, text: str) -> int:
-        """Return where the longest tail of `text` starts that begins a stop string."""
-        return next(
-            (i for i in range(len(text)) if any(stop.startswith(text[i:]) for stop in self._stops)),
-            len(text),
-        )
+    def flush(self) -> str:
+        held, self._held = self._held, ""
+        return held
+
+
+def spell_stops(
+    stops: Sequence[str], tokenizer: Tokenizer, stand_ins: Mapping[str, int]
+) -> tuple[list[str], dict[str, int]]:
+    """Let stop strings also match the special tokens that they spell, which have no text.
+
+    Returns all strings to stop at, and the stand-ins that they need beyond the given ones.
+    """
+    chars = {token: char for char, token in stand_ins.items()}
+    more, variants = dict[str, int](), []
+    for stop in stops:
+        for token in tokenizer.encode(stop):
+            if (piece := tokenizer.pieces[token : token + 1]) and not tokenizer.reply_bytes(token):
+                if token not in chars:
+                    chars[token] = chr(_FIRST_SURROGATE + len(more))
+                    more[chars[token]] = token
+                stop = stop.replace(piece[0].decode(errors="replace"), chars[token])
+        variants.append(stop)
+    return list(dict.fromkeys([*stops, *variants])), more

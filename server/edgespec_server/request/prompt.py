@@ -1,17 +1,20 @@
-"""From what a client asks to the prompt's ids, and to the grammar that the reply must keep to."""
+"""From what a client asks to the prompt's ids, and to the form that the reply must keep to."""
 
 from dataclasses import dataclass
 from typing import Self
 
+from msgspec.structs import replace
+
 from edgespec_engines.grammar.lark_writer import GrammarSpec
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.reply.format import ReplyFormat
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.tools import TOOL_FORMATS, parse_tools
-from edgespec_protocols.wire.messages import MAX_MESSAGES, THINK_OPEN, ChatMessage, Generate
+from edgespec_protocols.wire.messages import MAX_MESSAGES, ChatMessage, Generate
+from edgespec_server.request.lead import continue_from, decode_marked, encode_marked, find_lead
 
 _MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt
-_LLAMA_CALL_TOKEN = b"<|python_tag|>"
+_NUM_LEAD_TOKENS = 256  # enough for the longest marker
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,36 +22,66 @@ class Prompt:
     """A request's tokens, and what its template and tools ask of the reply."""
 
     ids: list[int]
-    is_thinking: bool
-    grammar_spec: GrammarSpec | None = None
-    tool_format: str | None = None
-
-    @property
-    def call_marker(self) -> str | None:
-        """The text with which calls begin."""
-        spelling = TOOL_FORMATS.get(self.tool_format or "")
-        return (spelling.trigger or '{"name": "') if spelling else None
+    grammar_spec: GrammarSpec | None
+    reply_format: ReplyFormat | None = None
+    """Raw text has none. It has calls only if tools are on offer."""
+    is_thinking: bool = False
+    lead: str = ""
+    lead_ids: tuple[int, ...] = ()
+    max_thinking_tokens: int | None = None
+    drops_space: bool = False
 
     @classmethod
     def read(
         cls, message: Generate, options: Options, tokenizer: Tokenizer, context_length: int
     ) -> Self:
         """Raises `RequestError`."""
-        ids, pieces = _encode(message, options, tokenizer, context_length), tokenizer.pieces
-        tail = b"".join(pieces[token] for token in ids[-16:])
-        is_thinking = tail.rstrip().endswith(THINK_OPEN.encode())
-        if not options.is_constrained:
-            return cls(ids, is_thinking)
-        name, is_chat = tokenizer.template.tool_format, message.text is None
-        has_token = name == "llama3" and _LLAMA_CALL_TOKEN in pieces
-        grammar_spec = GrammarSpec(
-            options.just_constraints(),
-            TOOL_FORMATS[name],
-            is_thinking=is_chat and is_thinking,
-            may_think=is_chat and tokenizer.template.may_think,
-            call_token=pieces.index(_LLAMA_CALL_TOKEN) if has_token else None,
+        begun = _begun_message(message, options)
+        ids = _encode(message, options, tokenizer, context_length)
+        spec = GrammarSpec(
+            options.just_constraints(), ReplyFormat(), "raw", is_checked=message.checks_schema
         )
-        return cls(ids, is_thinking, grammar_spec, name if options.offered_tools else None)
+        if message.text is not None:
+            return cls(ids, spec if options.is_constrained else None)
+        dialect = tokenizer.template.dialect(options)
+        whole = dialect.reply_format
+        end = decode_marked(ids[-_NUM_LEAD_TOKENS:], whole, tokenizer)
+        start, lead, text = (
+            continue_from(begun, whole, end) if begun else (*find_lead(whole, end), "")
+        )
+        drops_space = tokenizer.adds_space and not begun
+        spec = replace(
+            spec,
+            reply_format=whole if options.tools else replace(whole, calls=None),
+            start=start,
+            may_think=dialect.may_think,
+            may_begin_with_space=drops_space,
+            is_continued=bool(text),
+        )
+        cap = options.max_thinking_tokens
+        return cls(
+            ids,
+            spec if options.is_constrained else None,
+            whole if options.offered_tools else replace(whole, calls=None),
+            is_thinking=start == "thinking",
+            lead=lead,
+            lead_ids=tuple(encode_marked(text, whole, tokenizer)) if options.is_constrained else (),
+            max_thinking_tokens=dialect.controls.max_tokens(options.think) if cap is None else cap,
+            drops_space=drops_space,
+        )
+
+
+def _begun_message(message: Generate, options: Options) -> ChatMessage | None:
+    """Return the message that the reply goes on from, if that has any words."""
+    if not options.continue_final_message:
+        return None
+    last = message.messages[-1] if message.messages and message.text is None else None
+    if last is None or last.role != "assistant" or last.tool_calls:
+        raise RequestError(
+            "continue_final_message needs a chat that ends with an assistant's message, without "
+            "tool calls. End it so, or leave the option out."
+        )
+    return last if last.content or last.reasoning else None
 
 
 def _encode(
@@ -65,7 +98,7 @@ def _encode(
     if message.text is not None and not prompt_ids:
         prompt_ids = tokenizer.encode(message.text, with_start=True)
     elif message.messages and not prompt_ids:
-        prompt_ids = tokenizer.encode_chat(message.messages, parse_tools(options.tools))
+        prompt_ids = tokenizer.encode_chat(message.messages, options)
     # A tokenizer may know special tokens that its model does not, and a GPU would not survive one.
     if (highest := max((*prompt_ids, *message.reply_ids), default=0)) >= len(tokenizer.pieces):
         raise RequestError(f"The model has no token {highest}. Take it out of the prompt.")
@@ -78,7 +111,8 @@ def _encode(
 
 def _count_chars(message: ChatMessage) -> int:
     calls = (1 + len(one.id) + len(one.name) + len(one.arguments) for one in message.tool_calls)
-    return len(message.role) + len(message.content) + len(message.tool_call_id) + sum(calls)
+    texts = message.role, message.content, message.tool_call_id, message.name
+    return sum(map(len, texts)) + sum(calls)  # but not its reasoning, which templates mostly drop
 
 
 def _too_long(size: str, context_length: int) -> RequestError:

@@ -9,13 +9,15 @@ from edgespec_engines.interface import Output, SequenceInput, Tokenizer
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import EdgespecError, RequestError
+from edgespec_protocols.reply.format import ReplyFormat
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens, log_softmax
 from edgespec_protocols.wire import messages
 from edgespec_protocols.wire.block import Block
 from edgespec_server.request.acceptance import accept
-from edgespec_server.request.detokenizer import Detokenizer
 from edgespec_server.request.prompt import Prompt
+from edgespec_server.request.reply_text import ReplyText
+from edgespec_server.request.respelling import name_for_client
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.scheduler import Offer
 
@@ -58,7 +60,10 @@ class Request:
         room = context_length - len(self.prompt_ids)
         self._max_tokens = min(self._options.max_tokens or room, room)
         self.sampler = Sampler(self._options, self.prompt_ids)
-        self._detokenizer = Detokenizer(self._options.stop, self.prompt.call_marker)
+        self._reads_format = message.reads_format
+        self._text = ReplyText(
+            self.prompt, self._options, tokenizer, reads_format=self._reads_format
+        )
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree(len(tokenizer.pieces))
         self.finish_reason: messages.FinishReason | None = None
@@ -88,7 +93,15 @@ class Request:
 
     def constrain(self, grammar: str, start: Constraint) -> None:
         """If the prompt has a grammar, call this before submitting. Raises `RequestError`."""
-        self._grammar, self._constraint = grammar, start.after(*self.tree.committed)
+        self._grammar, self._constraint = grammar, start
+        if lead_ids := self.prompt.lead_ids:
+            start.advance(*lead_ids)
+            if not start.allowed.any():
+                raise RequestError(
+                    "The message to continue does not begin as its schema, pattern, grammar or "
+                    "tools demand. Correct it, or leave it out."
+                )
+        start.advance(*self.tree.committed)
         if not self.finish_reason:
             self._constraint.check()
 
@@ -116,9 +129,7 @@ class Request:
         """Join the batch. The client does not hear of it again after a preemption."""
         if not self._has_started:
             self._has_started = True
-            prompt = self.prompt
-            facts = prompt.is_thinking, self._grammar, prompt.tool_format
-            self._send(messages.Started(self.request_id, tuple(prompt.ids), num_cached, *facts))
+            self._send(self._to_started(num_cached))
 
     def sample(
         self, seq_input: SequenceInput, output: Output, report: messages.PassReport
@@ -157,11 +168,20 @@ class Request:
             self._send(messages.Refused(self.request_id, problem.code, str(problem)))
         else:
             assert self.finish_reason is not None
-            text = self._detokenizer.flush()
+            text = self._text.flush(is_cut=self.finish_reason != "stop")
             self._send(messages.Finished(self.request_id, self.finish_reason, text))
+
+    def _to_started(self, num_cached: int) -> messages.Started:
+        prompt = self.prompt
+        facts = self.request_id, tuple(prompt.ids), num_cached, prompt.is_thinking, self._grammar
+        if self._reads_format:
+            return messages.Started(*facts, None, prompt.reply_format, prompt.lead, prompt.lead_ids)
+        return messages.Started(*facts, name_for_client(prompt.reply_format or ReplyFormat()))
 
     def _pick(self, output: Output, row: int) -> int:
         """The grammar sees only the target's own picks, so no draft can reach its state."""
+        if (forced := self._text.forced_token) is not None:
+            return forced
         if self._constraint is None:
             return output.pick(row)
         logits = mask(output.logits[row], self._constraint.allowed)
@@ -169,7 +189,7 @@ class Request:
 
     def _follow_grammar(self, token: int) -> None:
         if self._constraint and not self.finish_reason:
-            self._constraint = self._constraint.after(token)
+            self._constraint.advance(token)
             try:
                 self._constraint.check()
             except RequestError as error:
@@ -179,8 +199,8 @@ class Request:
         """Add a token to the reply, and return the text that it releases."""
         self.tree.commit(token)
         is_end = token in self._tokenizer.end_tokens
-        text = "" if is_end else self._detokenizer.add(self._tokenizer.reply_bytes(token))
-        if is_end or self._detokenizer.has_stopped:
+        text = "" if is_end else self._text.add(token)
+        if is_end or self._text.has_stopped:
             self.finish_reason = "stop"
         elif len(self.tree.committed) == self._max_tokens:
             self.finish_reason = "length"

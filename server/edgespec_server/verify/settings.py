@@ -16,6 +16,8 @@ class VerifierSettings:
     """A time per token that no user's reply is pushed beyond for the sake of others."""
     recommended_draft: str | None = AUTO
     """The draft model that clients are told of. By default, one with the target's vocabulary."""
+    chat_template: str | None = None
+    """Jinja, in place of the model's own."""
     uses_retrieval: bool = False
     uses_head: bool = True
     """Whether the model's DSpark head drafts, if it was loaded with one."""

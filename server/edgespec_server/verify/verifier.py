@@ -5,6 +5,7 @@ the target's tokens, accepting the drafts that match. *Update*: bring the cache 
 to date. With no drafts it is plain decoding, so there is no separate path to fall back to.
 """
 
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +20,7 @@ from edgespec_engines.models.files import Model
 from edgespec_engines.profiling import profile
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
-from edgespec_protocols.errors import VerifierError
+from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.verify.batch import Batch
@@ -54,6 +55,11 @@ class Verifier:
         self.engine, self.cost, self.settings = engine, cost, settings
         self.fingerprint = fingerprint
         tokenizer, draft = engine.tokenizer, settings.recommended_draft
+        if source := settings.chat_template:
+            tokenizer.template = tokenizer.template.with_source(source)
+            self.fingerprint += f"-{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+        with suppress(RequestError):  # or the first request would wait for its probes
+            tokenizer.template.dialect()
         texts = [tokenizer.reply_bytes(token) for token in range(len(tokenizer.pieces))]
         self.compiler = GrammarCompiler(texts, tokenizer.end_tokens)
         self.recommended_draft = recommend_draft(tokenizer.pieces) if draft == AUTO else draft

@@ -13,10 +13,10 @@ from edgespec._network.request import Request
 from edgespec._tools.call_patterns import CallPatterns
 from edgespec._tools.tool_loop import ToolLoop
 from edgespec_lab.sim.loop import VirtualLoop
-from edgespec_protocols.tools import TOOL_FORMATS
+from edgespec_protocols.reply.format import NAMED_FORMATS
 from edgespec_protocols.wire.messages import Commit, Finished, Started
 
-FORM = TOOL_FORMATS["hermes"]
+FORM = NAMED_FORMATS["hermes"]
 KEYS = ["a", "b", 1, 1.0, True]
 
 

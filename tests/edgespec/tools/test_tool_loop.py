@@ -22,14 +22,14 @@ from edgespec import (
     ToolCall,
     ToolResult,
 )
-from edgespec_protocols.tools import TOOL_FORMATS
+from edgespec_protocols.reply.format import NAMED_FORMATS
 from tests.edgespec.tools import mcp_server
 from tests.harness import script, spy_on, wait_until
 
 
 def calling(*calls):
     calls = [ToolCall("", name, json.dumps(arguments)) for name, arguments in calls]
-    return TOOL_FORMATS["smollm2"].spell(calls)
+    return NAMED_FORMATS["smollm2"].spell(calls)
 
 
 @pytest.fixture

@@ -1,15 +1,18 @@
+from types import SimpleNamespace
+
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edgespec_server.request.detokenizer import Detokenizer
+from edgespec_server.request.detokenizer import Detokenizer, StopStrings
 
 
 def stream(pieces, stops=()):
-    text, deltas = Detokenizer(stops), []
-    for piece in pieces:
+    detokenizer = Detokenizer(SimpleNamespace(reply_bytes=pieces.__getitem__), {})
+    text, deltas = StopStrings(stops), []
+    for token in range(len(pieces)):
         if not text.has_stopped:
-            deltas.append(text.add(piece))
-    return [*deltas, text.flush()]
+            deltas.append(text.add(detokenizer.add(token)))
+    return [*deltas, "" if text.has_stopped else text.add(detokenizer.flush()) + text.flush()]
 
 
 def test_a_character_is_held_until_it_is_whole():

@@ -16,9 +16,9 @@ from edgespec_engines.grammar.lark_writer import GrammarSpec, write_grammar
 from edgespec_engines.interface import SequenceInput
 from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.reply.format import ReplyFormat
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
-from edgespec_protocols.tools import TOOL_FORMATS
 from edgespec_protocols.wire.messages import Refused
 from tests import tiny
 from tests.harness import (
@@ -41,14 +41,14 @@ SAMPLING = {"temperature": 1.5, "top_k": 40, "top_p": 0.95, "repetition_penalty"
 
 
 def grammar_of(**values):
-    return write_grammar(GrammarSpec(Options(seed=0, **values), TOOL_FORMATS["hermes"]))
+    return write_grammar(GrammarSpec(Options(seed=0, **values), ReplyFormat())).text
 
 
 def plain_constrained(verifier, **values):
     """A token a pass, with a fresh matcher for each."""
     engine, options = verifier.engine, Options.parse({"seed": 0, **values})
     tokenizer = compile_check.make_tokenizer(verifier.compiler.texts, engine.tokenizer.end_tokens)
-    grammar = write_grammar(GrammarSpec(options, TOOL_FORMATS["hermes"]))
+    grammar = write_grammar(GrammarSpec(options, ReplyFormat())).text
     pending, reply = engine.tokenizer.encode_chat(CHAT), []
     sampler = Sampler(options, pending)
     while tiny.END_TOKEN not in reply:
@@ -157,7 +157,7 @@ def test_a_dead_end_fails_the_reply_instead_of_ending_it(verifier):
     ("option", "complaint"),
     [
         ({"json_schema": "{"}, "must be a JSON object"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": {"$ref": "#/nothing"}}, "nothing"),
         ({"json_schema": {"const": {1}}}, "plain JSON"),
         ({"regex": "(?=a)"}, "look-around"),
@@ -177,12 +177,12 @@ def test_a_bad_grammar_is_refused_with_the_cause(url, option, complaint):
 
 
 def test_a_slow_grammar_is_ended_and_stalls_no_other_reply(url, monkeypatch):
-    may_go_on, vet = threading.Event(), constraint.GrammarCompiler.vet
+    may_go_on, write = threading.Event(), constraint.GrammarCompiler.write
     with Client(url, draft=None, timeout=30) as client:
         client.chat("Go.", regex="known")
         monkeypatch.setattr(sandbox, "COMPILE_S", 0.5)
         monkeypatch.setattr(
-            constraint.GrammarCompiler, "vet", lambda *a: may_go_on.wait(60) and vet(*a)
+            constraint.GrammarCompiler, "write", lambda *a: may_go_on.wait(60) and write(*a)
         )
         quadratic = client.stream("Go.", grammar="\n" * 130_000 + 'root ::= "a"')
         waiting = [client.stream("Go.", regex="new") for _ in range(20)]

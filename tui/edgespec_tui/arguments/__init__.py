@@ -7,6 +7,7 @@ from functools import partial
 from importlib.metadata import version
 
 from edgespec_engines.models import catalog
+from edgespec_protocols.sampling.options import THINK_LEVELS
 from edgespec_tui.arguments.lab import add_bench, add_simulate
 from edgespec_tui.arguments.shared import (
     Flags,
@@ -49,6 +50,8 @@ SAMPLING_FLAGS: dict[str, tuple[type, str]] = {
     "frequency_penalty": (float, "subtracted once for each time that the reply has a token"),
     "seed": (int, "repeats a reply, up to floating-point rounding (default: random)"),
     "max_tokens": (int, "the longest reply (default: what the context has room for)"),
+    "think": (str, "whether and how hard a thinking model thinks (default: as its template says)"),
+    "max_thinking_tokens": (int, "close the thinking after N tokens, and go on to the answer"),
 }
 
 
@@ -133,6 +136,7 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add("--cache-tokens N", summary, between(16, 2**24))
     summary = "a time per token that no reply is slowed beyond for the sake of others"
     add("--token-latency MS", summary, between(1, 10**6))
+    add("--chat-template FILE", "Jinja, in place of the model's own", user_path)
     add("--retrieval", "also draft here, from each prompt and reply", action="store_true")
     add("--dspark MODEL", "also draft here, with this DSpark head")
     summary = "the hub id of a draft model for clients, or none (default: by the vocabulary)"
@@ -178,5 +182,8 @@ def _add_client(parser: argparse.ArgumentParser) -> None:
     Flags(parser)("--draft-duty X", summary, float, default=1.0)
     add = Flags(parser.add_argument_group("sampling"))
     for name, (kind, summary) in SAMPLING_FLAGS.items():
-        add(f"--{name.replace('_', '-')} {'N' if kind is int else 'X'}", summary, kind)
+        if name == "think":
+            add("--think", summary, THINK_LEVELS)
+        else:
+            add(f"--{name.replace('_', '-')} {'N' if kind is int else 'X'}", summary, kind)
     add("--stop TEXT", "end the reply before TEXT", action="append")

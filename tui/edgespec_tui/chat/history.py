@@ -5,6 +5,7 @@ and two windows on one chat cannot overwrite each other.
 """
 
 import uuid
+from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, Literal
@@ -33,6 +34,8 @@ class ToolUse(Struct, frozen=True, omit_defaults=True):
     result: str | None = None
     is_error: bool = False
     was_early: bool = False
+    reasoning_offset: int = 0
+    """How much of the message's reasoning came before it."""
 
     def to_result(self, limit: int | None = None) -> ToolResult:
         stopped = "Error: the user stopped this call"
@@ -69,25 +72,42 @@ class Message(Struct, eq=False):
     def add(self, news: Chunk | ToolResult) -> None:
         if isinstance(news, ToolResult):
             return self._add_result(news)
+        self._add_reasoning(news.reasoning, is_drafted=news.is_drafted)
         start = len(self.reasoning) + len(self.text)
-        self.reasoning += news.reasoning
         self.text += news.text
-        if news.is_drafted:
-            self.details.drafted.append((start, len(self.reasoning) + len(self.text)))
+        if news.is_drafted and news.text:
+            self.details.drafted.append((start, start + len(news.text)))
         for part in news.tool_calls:
             self._add_call(part)
         return None
 
     def to_turns(self) -> list[dict[str, Any]]:
         # Long results may be what it failed on, and would fail every later message too.
-        turns, start, limit = [], 0, _STUB_CHARS if self.finish_reason == "error" else None
+        limit = _STUB_CHARS if self.finish_reason == "error" else None
+        turns, start, thought_start = [], 0, 0
         for _, group in groupby(self.details.tool_uses, lambda use: use.step):
             uses = list(group)
-            text, start = self.text[start : uses[0].offset].strip(), uses[0].offset
-            turns.append(Reply(0, text, tool_calls=[use.call for use in uses]).message)
+            end, thought_end = uses[0].offset, uses[0].reasoning_offset
+            text, thought = self.text[start:end].strip(), self.reasoning[thought_start:thought_end]
+            turns.append(
+                Reply(0, text, thought.strip(), tool_calls=[use.call for use in uses]).message
+            )
             turns += (use.to_result(limit).message for use in uses)
-        rest = self.text[start:].lstrip() if start else self.text
-        return [*turns, {"role": self.role, "content": rest}] if rest else turns
+            start, thought_start = end, thought_end
+        if rest := self.text[start:].lstrip() if start else self.text:
+            turns.append(
+                Reply(0, rest, self.reasoning[thought_start:].strip()).message | {"role": self.role}
+            )
+        return turns
+
+    def _add_reasoning(self, reasoning: str, *, is_drafted: bool = False) -> None:
+        """After a tool's result a model thinks again, which moves the ranges of its text along."""
+        if length := len(reasoning):
+            start, ranges = len(self.reasoning), self.details.drafted
+            index = bisect_left(ranges, (start, 0))
+            moved = [(low + length, high + length) for low, high in ranges[index:]]
+            ranges[index:] = [(start, start + length)] * is_drafted + moved
+            self.reasoning += reasoning
 
     def _add_call(self, part: ToolCall) -> None:
         uses = self.details.tool_uses
@@ -96,7 +116,7 @@ class Message(Struct, eq=False):
             uses[-1] = replace(last, call=call)
         else:
             step = uses[-1].step + (uses[-1].result is not None) if uses else 0
-            uses.append(ToolUse(part, step, len(self.text)))
+            uses.append(ToolUse(part, step, len(self.text), reasoning_offset=len(self.reasoning)))
 
     def _add_result(self, result: ToolResult) -> None:
         uses = self.details.tool_uses
@@ -109,6 +129,8 @@ class Message(Struct, eq=False):
         )
         if self.text and not self.text.endswith("\n\n"):
             self.text += "\n\n"
+        if self.reasoning and not self.reasoning.endswith("\n\n"):
+            self._add_reasoning("\n\n")
 
 
 class Chat(Struct, eq=False):

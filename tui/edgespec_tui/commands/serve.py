@@ -10,19 +10,23 @@ import sys
 from argparse import Namespace
 from contextlib import closing, nullcontext, suppress
 from functools import cache
+from pathlib import Path
 
 from edgespec_engines.loading import prepare_target
 from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.machine.gpu import explain_idle_card
 from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET
-from edgespec_protocols.errors import RequestError, VerifierError
+from edgespec_engines.tokenizer.chat_template import ChatTemplate
+from edgespec_protocols.errors import EdgespecError, RequestError, VerifierError
 from edgespec_protocols.tasks import spawn
+from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_server.daemon.access import Access, Keys
 from edgespec_server.daemon.listener import Daemon, cannot_listen, check_port, listen
 from edgespec_server.daemon.tls import Tls
 from edgespec_server.telemetry.logs import start_logging
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
+from edgespec_tui.config import read_text
 from edgespec_tui.output.progress import show_progress
 
 logger = logging.getLogger("edgespec_server")
@@ -64,6 +68,7 @@ def _load(args: Namespace) -> Verifier:
         cache_tokens=args.cache_tokens or 0,
         token_latency_s=args.token_latency and args.token_latency / 1000,
         recommended_draft=None if args.recommend == "none" else args.recommend or AUTO,
+        chat_template=args.chat_template and _read_template(args.chat_template),
         uses_retrieval=args.retrieval,
     )
     log_once = cache(logger.info)
@@ -74,6 +79,20 @@ def _load(args: Namespace) -> Verifier:
     ) as progress:
         model = prepare_target(args.model, args.dspark, args.dtype, progress, args.engine)
         return Verifier.load(model, args.threads or num_cores(), settings)
+
+
+def _read_template(path: Path) -> str:
+    """It is tried here, where the file's name is known and no model has loaded yet."""
+    source, probe = read_text(path), "Is anyone there?"
+    try:
+        shows_chat = probe in ChatTemplate(source or " ").render([ChatMessage("user", probe)])
+    except EdgespecError as error:
+        raise RequestError(f"{path}: {str(error).rstrip('.')}. Correct it.") from None
+    if not shows_chat:
+        raise RequestError(
+            f"{path} shows no messages. Give a file that holds just a Jinja template."
+        )
+    return source
 
 
 async def _serve(

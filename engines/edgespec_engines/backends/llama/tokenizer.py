@@ -11,10 +11,12 @@ from edgespec_engines.backends.llama import END_TOKENS_KEY, SAMPLING_KEYS
 from edgespec_engines.backends.llama.native import read_metadata
 from edgespec_engines.interface import Tokenizer
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
+from edgespec_engines.tokenizer.control_tokens import AddedTokens
 from edgespec_protocols.sampling.options import usable_defaults
 from edgespec_protocols.vocabulary import vocabulary_digest
 
 _SPECIAL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+_ADDED = _SPECIAL | llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED
 
 
 class LlamaTokenizer(Tokenizer):
@@ -35,11 +37,15 @@ class LlamaTokenizer(Tokenizer):
         stored = {name: read_metadata(model, key) for name, key in SAMPLING_KEYS.items()}
         self.sampling = usable_defaults({name: _number(one) for name, one in stored.items() if one})
 
+        kinds = [llama_cpp.llama_vocab_get_attr(vocab, token) for token in tokens]
+        self._special_tokens = {token for token in tokens if kinds[token] & _SPECIAL}
+        added = [token for token in tokens if kinds[token] & _ADDED]
         sources = [llama_cpp.llama_model_chat_template(model, name) for name in (None, b"tool_use")]
         self.template = ChatTemplate(
             *(source.decode(errors="replace") if source else None for source in sources),
             bos_token=self._spell(llama_cpp.llama_vocab_bos(vocab)),
             eos_token=self._spell(llama_cpp.llama_vocab_eos(vocab)),
+            tokens=AddedTokens.of(self.pieces, added, self._special_tokens, self.end_tokens),
         )
 
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
@@ -51,8 +57,7 @@ class LlamaTokenizer(Tokenizer):
         return list(ids[:count])
 
     def reply_bytes(self, token: int) -> bytes:
-        is_special = llama_cpp.llama_vocab_get_attr(self._vocab, token) & _SPECIAL
-        return b"" if is_special else self.pieces[token]
+        return b"" if token in self._special_tokens else self.pieces[token]
 
     def _spell(self, token: int) -> str:
         return self.pieces[token].decode(errors="replace") if 0 <= token < len(self.pieces) else ""

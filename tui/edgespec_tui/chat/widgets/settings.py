@@ -16,7 +16,13 @@ from edgespec_tui.chat.widgets.composer import Editor
 from edgespec_tui.chat.widgets.dialogs import Dialog, literal
 from edgespec_tui.output.terminal import printable
 
-_UNSET = {"seed": "random", "max_tokens": "no limit", "stop": '"one", "two"'}
+_UNSET = {
+    "seed": "random",
+    "max_tokens": "no limit",
+    "think": "on, off, low, medium or high",
+    "max_thinking_tokens": "no limit",
+    "stop": '"one", "two"',
+}
 
 
 class SettingsDialog(Dialog[Chat]):
@@ -39,6 +45,7 @@ class SettingsDialog(Dialog[Chat]):
                 for name in (*SAMPLING_FLAGS, "stop"):
                     value = self._chat.options.get(name)
                     text = "" if value is None else json.dumps(value).removeprefix("[")
+                    text = value if isinstance(value, str) else text
                     default = _UNSET.get(name) or str(getattr(defaults, name))
                     yield Label(name)
                     yield Input(text.removesuffix("]"), default, id=name, compact=True)
@@ -61,7 +68,7 @@ class SettingsDialog(Dialog[Chat]):
 
 def _parse(name: str, text: str) -> Any:
     try:
-        return json.loads(f"[{text}]") if name == "stop" else SAMPLING_FLAGS[name][0](text)
+        return json.loads(f"[{text}]") if name == "stop" else SAMPLING_FLAGS[name][0](text.lower())
     except ValueError:
         kind = "a whole number" if SAMPLING_FLAGS.get(name, (str,))[0] is int else "a number"
         form = "strings in double quotes, with commas between" if name == "stop" else kind

@@ -1,8 +1,7 @@
 import pytest
+from edgespec._parsers.reasoning import ReasoningParser
 from hypothesis import given
 from hypothesis import strategies as st
-
-from edgespec._parsers.reasoning import ReasoningParser
 
 CASES = [
     ("opening", "<think>\nA < b.\n\nSo.\n</think>\n\nYes <think>", "A < b.\n\nSo.", "Yes <think>"),

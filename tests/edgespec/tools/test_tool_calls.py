@@ -6,13 +6,11 @@ from dataclasses import dataclass
 import openai
 import pydantic
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from edgespec import AsyncClient, Client, ParseError, RequestError, ToolCall
-from edgespec._parsers.tool_calls import ToolCallParser
 from edgespec_engines.loading import prepare
-from edgespec_protocols.tools import TOOL_FORMATS
+from edgespec_protocols.reply.format import NAMED_FORMATS
+from edgespec_protocols.sampling.options import Options
 from tests import tiny
 from tests.harness import make_verifier, script
 from tests.server.request.schemas import SMALL, WORD, Owner, record
@@ -57,29 +55,9 @@ def connect(start_gateway):
     )
 
 
-@given(
-    st.sampled_from(["hermes", "smollm2"]),
-    st.text("a <\n{", max_size=6),
-    st.lists(st.dictionaries(st.text('{}"\\'), st.sampled_from(["</tool_call>", {}])), max_size=3),
-    st.integers(1, 30),
-)
-def test_calls_come_apart_from_text_however_it_is_cut(name, lead, objects, size):
-    form, calls = TOOL_FORMATS[name], [ToolCall("", "f", json.dumps(one)) for one in objects]
-    whole = lead + (form.spell(calls) if calls else "")
-    splitter, text, arguments = ToolCallParser(form, ["f", "f2"], "id", allows_text=True), "", {}
-    for start in range(0, len(whole), size):
-        released, parts = splitter.add(whole[start : start + size])
-        text += released
-        for part in parts:
-            arguments[part.id] = arguments.get(part.id, "") + part.arguments
-    assert text + splitter.flush() == (lead.rstrip() if calls else lead)
-    assert list(arguments.values()) == [call.arguments for call in calls]
-    assert (bare(splitter.calls), splitter.is_whole) == (bare(calls), bool(calls))
-
-
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_calls_and_results_go_through_the_model_s_own_format(serve, name):
-    form, calls = TOOL_FORMATS[name], CALLS[:1] if name == "llama3" else CALLS
+    form, calls = NAMED_FORMATS[name], CALLS[:1] if name == "llama3" else CALLS
     url, prompts = serve(TEMPLATES[name], form.spell(calls), "It is <tool here.")
     with Client(url, draft=None) as client:
         reply = client.chat("Go.", tools=TOOLS)
@@ -101,7 +79,7 @@ def test_even_a_random_model_keeps_to_the_tool_choice(serve, name):
             assert json.loads(call.arguments).keys() == {"word" if call.name == "find" else "count"}
             (call,) = client.chat("Go.", tool_choice="find_all", **options).tool_calls
             assert -40 <= json.loads(call.arguments)["count"] <= 300
-    with Client(serve(TEMPLATES[name], TOOL_FORMATS[name].spell(CALLS))[0], draft=None) as client:
+    with Client(serve(TEMPLATES[name], NAMED_FORMATS[name].spell(CALLS))[0], draft=None) as client:
         reply = client.chat("Go.", tools=TOOLS, tool_choice="none")
         assert (reply.tool_calls, reply.text[0] in "<{") == ([], False)
 
@@ -114,11 +92,16 @@ def test_a_second_template_is_used_for_tools(open_engine, tmp_path):
     folder = tiny.write_model(tmp_path / "tiny", template=listed)
     for engine in ("llama", "torch"):
         model = prepare(str(folder), "f32", engine=engine)
-        assert open_engine(model).tokenizer.template.tool_format == "hermes"
+        dialect = open_engine(model).tokenizer.template.dialect(
+            Options(seed=0, tools=('{"name": "f"}',))
+        )
+        assert dialect.reply_format.calls.spell(CALLS[:1]) == NAMED_FORMATS["hermes"].spell(
+            CALLS[:1]
+        )
 
 
 def test_only_the_token_limit_cuts_a_call_off(serve):
-    with Client(serve(_HERMES, TOOL_FORMATS["hermes"].spell(CALLS))[0], draft=None) as client:
+    with Client(serve(_HERMES, NAMED_FORMATS["hermes"].spell(CALLS))[0], draft=None) as client:
         cut = client.chat("Go.", tools=TOOLS, max_tokens=50)
         whole = client.chat("Go.", tools=TOOLS, stop=["\n", "12"])
     assert (len(cut.tool_calls), cut.finish_reason) == (1, "length")
@@ -128,7 +111,7 @@ def test_only_the_token_limit_cuts_a_call_off(serve):
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_an_answer_s_json_is_never_taken_for_a_call(serve, name):
     answer = '{"name": "find", "a": "<tool_call>"}'
-    url, _ = serve(TEMPLATES[name], answer, TOOL_FORMATS[name].spell(CALLS[1:]))
+    url, _ = serve(TEMPLATES[name], answer, NAMED_FORMATS[name].spell(CALLS[1:]))
     with Client(url, draft=None) as client:
         first, second = (client.chat("Go.", tools=TOOLS, json_schema={}) for _ in range(2))
     assert (first.text, first.tool_calls, bare(second.tool_calls)) == (answer, [], bare(CALLS[1:]))
@@ -147,7 +130,7 @@ def test_tools_work_despite_a_strict_template_and_an_odd_schema(serve):
 
 
 def test_the_gateway_streams_parallel_calls_as_the_sdk_expects(serve, connect):
-    url, prompts = serve(_HERMES, "Looking.\n" + TOOL_FORMATS["hermes"].spell(CALLS))
+    url, prompts = serve(_HERMES, "Looking.\n" + NAMED_FORMATS["hermes"].spell(CALLS))
     with connect(url) as api:
         chunks = list(api.chat.completions.create(**ASK, tools=TOOLS, stream=True))
         parts = [part for chunk in chunks for part in chunk.choices[0].delta.tool_calls or ()]

@@ -1,1 +1,0 @@
-"""Splitting a reply, as it streams, into reasoning, text and tool calls."""

@@ -1,0 +1,98 @@
+"""Rules for a reply's tool calls, in the model's own format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from edgespec_engines.grammar.rules import ANY_TEXT, Rules, quoted
+from edgespec_engines.grammar.value_rules import Punctuation, ValueRules, choices
+from edgespec_protocols.reply.format import JSON_TYPES, CallFormat
+from edgespec_protocols.reply.schemas import branches, types_of
+from edgespec_protocols.tools import ToolSpec
+
+
+class CallRules:
+    """Holds each call to a tool's name and schema."""
+
+    def __init__(
+        self, rules: Rules, spelling: CallFormat, tools: Sequence[ToolSpec], *, is_single: bool
+    ) -> None:
+        self.loose_tools: list[str] = []
+        """Those of whose schema a part was too odd to enforce."""
+        self._rules, self._spelling, self._is_single = rules, spelling, is_single
+        self._arguments = {tool.name: self._write_arguments(tool) for tool in tools}
+
+    def calls(self, heads: Sequence[str], *, is_like_json: bool = False) -> str:
+        """Return a rule for all calls, of which the first has one of these heads."""
+        rules, spelling = self._rules, self._spelling
+        first = rules.rule(*(self._call(head, is_like_json=is_like_json) for head in heads))
+        more = (
+            ""
+            if self._is_single or not spelling.next_head
+            else f"{self._call(spelling.next_head)}*"
+        )
+        after = text_without(spelling.next_head or "") if spelling.has_text_after else ""
+        end = spelling.ending.rstrip()
+        ending = rules.optional(end) if spelling.may_omit_ending else rules.marker(end)
+        return (
+            f"{first} {more} {ending} {after or rules.optional(spelling.ending.removeprefix(end))}"
+        )
+
+    def _call(self, head: str, *, is_like_json: bool = False) -> str:
+        rules = self._rules
+        return rules.rule(
+            *(
+                f"{rules.marker(head, name, is_like_json=is_like_json)} {arguments}"
+                for name, arguments in self._arguments.items()
+            )
+        )
+
+    def _write_arguments(self, tool: ToolSpec) -> str:
+        rules, spelling, root = self._rules, self._spelling, tool.parameters
+        values = ValueRules(rules, spelling, root)
+        markers = spelling.first_key, spelling.next_key, spelling.closing, spelling.empty
+        first_key, next_key, closing, empty = (rules.marker(one, tool.name) for one in markers)
+        around = Punctuation(first_key, next_key, closing, empty, spelling.has_json_keys)
+
+        def assign(schema: Any) -> str:
+            if spelling.value_end:
+                return self._tagged(values, schema if isinstance(schema, dict) else {}, root)
+            return f"{rules.marker(spelling.assignments[0])} {values.value(schema)}"
+
+        ways = []
+        for schema in [one for one in values.alternatives(root) if isinstance(one, dict)] or [root]:
+            is_closed = not root or any("properties" in one for one in branches(schema, root))
+            ways.append(values.members(schema, around, assign, is_closed=is_closed))
+        self.loose_tools += [tool.name] * values.is_loose
+        return rules.rule(*ways)
+
+    def _tagged(self, values: ValueRules, schema: dict[str, Any], root: dict[str, Any]) -> str:
+        """Return a rule for an assignment, a value and the marker that ends it."""
+        rules, spelling, ways = self._rules, self._spelling, list[str]()
+        end, allowed = rules.marker(spelling.value_end), types_of(schema, root)
+        for assignment in dict.fromkeys(spelling.assignments):
+            pairs = zip(JSON_TYPES, spelling.assignments, strict=True)
+            types = allowed & {kind for kind, one in pairs if one == assignment}
+            texts = [*self._texts(values, schema, root)] if "string" in types else []
+            start = rules.marker(assignment)
+            ways += (f"{start} {rules.until(spelling.value_end, text)}" for text in texts)
+            # Any text takes in the other types too.
+            if ANY_TEXT not in texts and (other := values.value(schema, types - {"string"})):
+                ways.append(f"{start} {other} {end}")
+        return rules.rule(*ways)
+
+    def _texts(self, values: ValueRules, schema: dict[str, Any], root: dict[str, Any]) -> list[str]:
+        """Return a terminal for each branch of a schema that a string may take."""
+        texts: list[str] = []
+        for one in branches(schema, root):
+            if listed := choices(one):
+                texts += (quoted(text) or '""' for text in listed if isinstance(text, str))
+            elif "type" in one and "string" in types_of({"type": one["type"]}, root):
+                texts.append(values.raw_text(one))
+        if not texts:
+            values.value(schema)  # which notes a reference that points nowhere
+        return [ANY_TEXT] if ANY_TEXT in texts or not texts else [f"({' | '.join(texts)})"]
+
+
+def text_without(marker: str) -> str:
+    """Return a terminal for any text that does not begin as a marker does."""
+    return f"/([^\\x{{{ord(marker.lstrip()[0]):x}}}](?s:.*))?/" if marker.strip() else ANY_TEXT

@@ -1,0 +1,75 @@
+"""What a JSON Schema says of a value's type, however oddly it is written."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from edgespec_protocols.reply.format import JSON_TYPES, JsonType
+
+Schema = dict[str, Any]
+
+_TYPE_OF: dict[type, JsonType] = {
+    str: "string",
+    int: "number",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+
+
+def type_of(value: object) -> JsonType:
+    return _TYPE_OF[type(value)]
+
+
+def resolve(reference: object, root: Schema) -> Any:
+    """Return what a `$ref` points to, or None if that is not within `root`."""
+    start, *path = unquote(str(reference)).split("/")
+    found: Any = root if start == "#" else None
+    for step in path:
+        steps = {str(i): one for i, one in enumerate(found)} if isinstance(found, list) else found
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = steps.get(key) if isinstance(steps, dict) else None
+    return found
+
+
+def branches(schema: object, root: Schema) -> Iterator[Schema]:
+    """Yield a schema, and all that it refers to or combines, each once."""
+    waiting, seen = [schema], set()
+    while waiting:
+        if isinstance(one := waiting.pop(), dict) and id(one) not in seen:
+            seen.add(id(one))
+            yield one
+            waiting.append(resolve(one.get("$ref"), root))
+            for keyword in ("anyOf", "oneOf", "allOf"):
+                waiting += reversed(as_list(one.get(keyword)))
+
+
+def types_of(schema: object, root: Schema) -> frozenset[JsonType]:
+    """Return the types that a schema names or shows, or all if it is silent."""
+    named: list[object] = []
+    for one in branches(schema, root):
+        values = [one["const"]] if "const" in one else as_list(one.get("enum"))
+        named += [*map(type_of, values)] or as_list(one.get("type"))
+    types = {
+        kind for kind in JSON_TYPES if kind in named or (kind == "number" and "integer" in named)
+    }
+    return frozenset(types or JSON_TYPES)
+
+
+def properties_of(schema: Schema, root: Schema) -> dict[str, Any]:
+    """Return the schema of each key that an object may have, in any of its branches."""
+    found: dict[str, list[Any]] = {}
+    for one in branches(schema, root):
+        for key, value in one["properties"].items() if has_properties(one) else ():
+            found.setdefault(key, []).append(value)
+    return {key: {"anyOf": some} if some[1:] else some[0] for key, some in found.items()}
+
+
+def has_properties(schema: Schema) -> bool:
+    return isinstance(schema.get("properties"), dict)
+
+
+def as_list(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [] if value is None else [value]

@@ -4,12 +4,13 @@ import json
 import math
 import secrets
 from collections.abc import Mapping, Sequence, Sized
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 import msgspec
 
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.thinking import ThinkLevel
 from edgespec_protocols.wire.messages import MAX_MESSAGES, MAX_TOOL_CALLS, ChatMessage, ToolCall
 
 Chat = str | Sequence[Mapping[str, Any]]
@@ -36,7 +37,7 @@ class ReplyOptions(TypedDict, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | None
     parallel_tool_calls: bool | None
-    think: bool | Literal["on", "off", "low", "medium", "high"] | None
+    think: bool | ThinkLevel | None
     max_thinking_tokens: int | None
     chat_template_kwargs: Mapping[str, Any] | str | None
     continue_final_message: bool | None

@@ -4,6 +4,8 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from edgespec_protocols.thinking import ThinkLevel
+
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _LEVELS = {"none": "off", "minimal": "low", "xhigh": "high", "max": "high"}
@@ -30,7 +32,7 @@ class ThinkingFields(Struct, kw_only=True):
     reasoning_effort: Effort | None = None
     reasoning: _Reasoning | None = None
     thinking: _Thinking | None = None
-    think: bool | Literal["on", "off", "low", "medium", "high"] | None = None
+    think: bool | ThinkLevel | None = None
     enable_thinking: bool | None = None
     max_thinking_tokens: int | None = None
     thinking_budget: int | None = None

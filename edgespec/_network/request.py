@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -128,14 +128,12 @@ class Request:
             if self.draft:
                 self.draft.follows_main_line = self._read_on(0).phase == "calls"
 
-    def finish(self, finished: messages.Finished, target: messages.Welcome) -> None:
+    def finish(self, finished: messages.Finished, end_tokens: Collection[int]) -> None:
         self._add(finished.text)
         is_calling = finished.reason == "stop" and self._parser and self._parser.has_whole_calls
         self._flush(is_cut=finished.reason != "stop")
         # A stop string cuts a reply where its caller wants it cut.
-        is_whole = finished.reason == "stop" and set(self.reply.token_ids[-1:]) <= set(
-            target.end_tokens
-        )
+        is_whole = any(token in end_tokens for token in self.reply.token_ids[-1:])
         if is_whole and (fault := find_fault(self.reply, self.options, self._lead_text)):
             self.end(ParseError(fault, self.reply))
         else:

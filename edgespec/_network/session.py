@@ -259,7 +259,7 @@ class Session:
                     reply.stats.state = "retrieving" if message.num_drafted else "resting"
                 request.commit(message)
             case messages.Finished():
-                request.finish(message, self.target)
+                request.finish(message, self.target.end_tokens)
                 self._end(request, None)
             case messages.Refused(code=errors.BusyError.code) if reply.stats.reconnects:
                 # It had its place before the link failed, so it waits for another.

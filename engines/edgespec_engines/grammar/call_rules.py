@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from edgespec_engines.grammar.rules import ANY_TEXT, Rules, quoted
+from edgespec_engines.grammar.rules import ANY_TEXT, GAP, Rules, quoted
 from edgespec_engines.grammar.value_rules import Punctuation, ValueRules, choices
-from edgespec_protocols.reply.format import JSON_TYPES, CallFormat
+from edgespec_protocols.reply.format import JSON_TYPES, CallFormat, first_tag
 from edgespec_protocols.reply.schemas import branches, types_of
 from edgespec_protocols.tools import ToolSpec
 
@@ -25,10 +25,9 @@ class CallRules:
         """Return a rule for all calls, of which the first has one of these heads."""
         rules, spelling = self._rules, self._spelling
         first = rules.rule(*(self._call(head, is_like_json=is_like_json) for head in heads))
-        more = (
-            ""
-            if self._is_single or not spelling.next_head
-            else f"{self._call(spelling.next_head)}*"
+        head = "" if self._is_single else spelling.next_head or ""
+        more = head and (
+            f"({GAP} {self._call(head.lstrip())})*" if first_tag(head) else f"{self._call(head)}*"
         )
         after = text_without(spelling.next_head or "") if spelling.has_text_after else ""
         end = spelling.ending.rstrip()

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from edgespec_engines.grammar import schemas
 from edgespec_engines.grammar.call_rules import CallRules, text_without
-from edgespec_engines.grammar.rules import ANY_TEXT, Rules
+from edgespec_engines.grammar.rules import ANY_TEXT, GAP, Rules
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.reply.format import ReplyFormat, first_tag
 from edgespec_protocols.sampling.options import Options
@@ -21,7 +21,6 @@ Start = Literal["raw", "fresh", "thinking", "text"]
 
 # Forcing would tie the mask to one way of tokenizing, and can take seconds within a pass.
 _SETTINGS = '%llguidance {"no_forcing": true}'
-_GAP = r'("\n" | " "){0,4}'
 
 
 class GrammarSpec(msgspec.Struct, frozen=True):
@@ -92,7 +91,7 @@ def _before_body(spec: GrammarSpec, rules: Rules) -> str:
     thinking, space = spec.reply_format.thinking, '" "?' if spec.may_begin_with_space else ""
     if not (spec.start == "thinking" or (spec.may_think and spec.start == "fresh")):
         return space
-    thought = f"{rules.until(thinking.closing)} {_GAP}"
+    thought = f"{rules.until(thinking.closing)} {GAP}"
     if spec.start == "thinking":
         return thought
     # The lexer can tell the opening either from free text or from other markers, but not both.
@@ -136,7 +135,7 @@ def _call_ways(spec: GrammarSpec, rules: Rules, calls: CallRules, *, has_answer:
     assert reply_format.calls is not None
     heads, trigger = [head.lstrip() for head in reply_format.calls.heads], reply_format.trigger
     padding = rules.optional(reply_format.calls.heads[0].removesuffix(heads[0]))
-    padding += f" {_GAP}" * spec.may_think  # after a block that the prompt has closed
+    padding += f" {GAP}" * spec.may_think  # after a block that the prompt has closed
     at_once = f"{padding} {calls.calls(heads, is_like_json=has_answer and heads[0][0] in '{[')}"
     opening = _opening(spec, rules, preamble.opening)
     no_text = f"{opening} {rules.marker(preamble.closing)}".strip()

@@ -12,6 +12,8 @@ from itertools import count
 from edgespec_protocols.reply.format import HOLE, ID, ID_PATTERN, NAME, STAND_INS
 
 ANY_TEXT = "/(?s:.*)/"
+GAP = r'("\n" | " "){0,4}'
+"""Between two parts of a reply, where models are less regular than their templates."""
 
 _JSON_LEXEME = re.compile(r'"[^"]*"|[:,] |.', re.DOTALL)
 _BEFORE_SPECIAL = re.compile(f"([^{STAND_INS}]*)(.*)", re.DOTALL)

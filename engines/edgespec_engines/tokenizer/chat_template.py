@@ -38,16 +38,16 @@ class ChatTemplate:
         tokens: AddedTokens | None = None,
     ) -> None:
         """Raises `ModelError`."""
-        self._ends, self._tokens = (bos_token, eos_token), tokens or AddedTokens(ends=[eos_token])
+        self._ends, self.tokens = (bos_token, eos_token), tokens or AddedTokens(ends=[eos_token])
         self._plain, self._with_tools = (
-            _Renderer(Jinja(one, *self._ends), self._tokens) if one else None
+            _Renderer(Jinja(one, *self._ends), self.tokens) if one else None
             for one in (source, tool_source)
         )
 
     def with_source(self, source: str) -> Self:
         """Return another template for the same tokenizer, or raise `ModelError`."""
         bos, eos = self._ends
-        return type(self)(source, bos_token=bos, eos_token=eos, tokens=self._tokens)
+        return type(self)(source, bos_token=bos, eos_token=eos, tokens=self.tokens)
 
     def dialect(self, options: Options = _NO_OPTIONS) -> Dialect:
         """Raises `RequestError`."""

@@ -8,6 +8,7 @@ from typing import Any, Self
 import msgspec
 
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.thinking import THINK_LEVELS
 from edgespec_protocols.tools import TOOL_CHOICES, ToolSpec, parse_tools
 
 MAX_CONSTRAINT_CHARS = 2**17
@@ -15,7 +16,6 @@ MAX_TOOLS = 256
 MAX_STOP_STRINGS = 16
 MAX_STOP_CHARS = 256
 MAX_VARIABLES_CHARS = 2**17
-THINK_LEVELS = ("on", "off", "low", "medium", "high")
 
 
 class Options(msgspec.Struct, frozen=True, kw_only=True):

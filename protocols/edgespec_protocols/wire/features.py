@@ -52,14 +52,16 @@ def fit_to(verifier: Welcome, request: Generate, options: Options) -> Generate:
         turns = tuple(msgspec.structs.replace(turn, **dropped) for turn in request.messages)
         request = msgspec.structs.replace(request, messages=turns)
     used = {*_used("generate", [request]), *_used("messages", request.messages)}
-    if missing := sorted(used.union(_used("options", [options])) - listed):
+    used.update(_used("options", [options]))
+    if missing := sorted(used - listed):
         names = ", ".join(feature.partition(".")[2] for feature in missing)
         raise RequestError(
             f"The verifier is too old for {names}. Upgrade edgespec there, or do without."
         )
-    # Defaults are spelled out too, since the drafter must use the same values as the target.
+    # The defaults of sampling are spelled out, since the drafter must use the target's values.
+    sent = used.union(listed.intersection(FIRST_FEATURES))
     values = msgspec.structs.asdict(options)
-    known = {name: value for name, value in values.items() if f"options.{name}" in listed}
+    known = {name: value for name, value in values.items() if f"options.{name}" in sent}
     return msgspec.structs.replace(request, options=known)
 
 

@@ -1,9 +1,11 @@
 """Tokens to text, and text that is safe to stream."""
 
 import codecs
+import re
 from collections.abc import Mapping, Sequence
 
 from edgespec_engines.interface import Tokenizer
+from edgespec_engines.tokenizer.control_tokens import AddedTokens
 
 _FIRST_SURROGATE = 0xD800  # no decoded text has one of these
 
@@ -60,20 +62,20 @@ class StopStrings:
 
 
 def spell_stops(
-    stops: Sequence[str], tokenizer: Tokenizer, stand_ins: Mapping[str, int]
+    stops: Sequence[str], tokens: AddedTokens, stand_ins: Mapping[str, int]
 ) -> tuple[list[str], dict[str, int]]:
     """Let stop strings also match the special tokens that they spell, which have no text.
 
     Returns all strings to stop at, and the stand-ins that they need beyond the given ones.
     """
     chars = {token: char for char, token in stand_ins.items()}
-    more, variants = dict[str, int](), []
-    for stop in stops:
-        for token in tokenizer.encode(stop):
-            if (piece := tokenizer.pieces[token : token + 1]) and not tokenizer.reply_bytes(token):
-                if token not in chars:
-                    chars[token] = chr(_FIRST_SURROGATE + len(more))
-                    more[chars[token]] = token
-                stop = stop.replace(piece[0].decode(errors="replace"), chars[token])
-        variants.append(stop)
+    more: dict[str, int] = {}
+
+    def stand_in(special: re.Match[str]) -> str:
+        if (token := tokens.special[special[0]]) not in chars:
+            chars[token] = chr(_FIRST_SURROGATE + len(more))
+            more[chars[token]] = token
+        return chars[token]
+
+    variants = [re.sub(tokens.special_pattern, stand_in, stop) for stop in stops]
     return list(dict.fromkeys([*stops, *variants])), more

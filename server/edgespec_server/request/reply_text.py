@@ -17,7 +17,7 @@ class ReplyText:
     ) -> None:
         self._tokenizer, self._format = tokenizer, prompt.reply_format
         markers = self._format.tokens if self._format else {}
-        stops, for_stops = spell_stops(options.stop, tokenizer, markers)
+        stops, for_stops = spell_stops(options.stop, tokenizer.template.tokens, markers)
         self._detokenizer = Detokenizer(
             tokenizer, markers | for_stops, drops_space=prompt.drops_space
         )

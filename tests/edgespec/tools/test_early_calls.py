@@ -47,7 +47,7 @@ class World:
         self.store[repr(key)] += 1
         return "done"
 
-    def start(self, prompt, options, listener, _timeout):
+    def start(self, prompt, options, listener, _timeout, **_):
         request = Request(prompt, options, listener, Reply(options.seed), 0)
         self.tasks.append(asyncio.create_task(self._reply(request, len(self.tasks))))
         return request
@@ -74,7 +74,7 @@ class World:
             done += len(part)
             request.commit(Commit(0, (0,), part, 0, 0, 0))
         self.num_whole_replies += 1
-        request.finish(Finished(0, "stop", ""))
+        request.finish(Finished(0, "stop", ""), ())
 
 
 async def play(world, toolbox):

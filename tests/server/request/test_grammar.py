@@ -178,12 +178,14 @@ def test_a_bad_grammar_is_refused_with_the_cause(url, option, complaint):
 
 def test_a_slow_grammar_is_ended_and_stalls_no_other_reply(url, monkeypatch):
     may_go_on, write = threading.Event(), constraint.GrammarCompiler.write
+
+    def held_up(compiler, spec):
+        return (spec.options.grammar or may_go_on.wait(60)) and write(compiler, spec)
+
     with Client(url, draft=None, timeout=30) as client:
         client.chat("Go.", regex="known")
         monkeypatch.setattr(sandbox, "COMPILE_S", 0.5)
-        monkeypatch.setattr(
-            constraint.GrammarCompiler, "write", lambda *a: may_go_on.wait(60) and write(*a)
-        )
+        monkeypatch.setattr(constraint.GrammarCompiler, "write", held_up)
         quadratic = client.stream("Go.", grammar="\n" * 130_000 + 'root ::= "a"')
         waiting = [client.stream("Go.", regex="new") for _ in range(20)]
         with pytest.raises(RequestError, match=r"takes over 0\.5 s"):

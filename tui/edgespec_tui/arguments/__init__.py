@@ -7,7 +7,7 @@ from functools import partial
 from importlib.metadata import version
 
 from edgespec_engines.models import catalog
-from edgespec_protocols.sampling.options import THINK_LEVELS
+from edgespec_protocols.thinking import THINK_LEVELS
 from edgespec_tui.arguments.lab import add_bench, add_simulate
 from edgespec_tui.arguments.shared import (
     Flags,

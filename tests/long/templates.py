@@ -181,7 +181,10 @@ class Trial:
         for choice in ("auto", "required")[: 1 + bool(calls and not shown.content)]:
             options = replace(OPTIONS.just_constraints(), tool_choice=choice)
             self._check_grammar(
-                GrammarSpec(options, reply_format, start, self.dialect.may_think), reply
+                GrammarSpec(
+                    options, reply_format, start, self.dialect.may_think, allows_text_after=True
+                ),
+                reply,
             )
         return shown
 

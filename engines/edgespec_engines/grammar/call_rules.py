@@ -14,27 +14,45 @@ class CallRules:
     """Holds each call to a tool's name and schema."""
 
     def __init__(
-        self, rules: Rules, spelling: CallFormat, tools: Sequence[ToolSpec], *, is_single: bool
+        self,
+        rules: Rules,
+        spelling: CallFormat,
+        tools: Sequence[ToolSpec],
+        *,
+        is_single: bool,
+        allows_text_after: bool,
     ) -> None:
         self.loose_tools: list[str] = []
         """Those of whose schema a part was too odd to enforce."""
-        self._rules, self._spelling, self._is_single = rules, spelling, is_single
+        self._rules, self._spelling = rules, spelling
         self._arguments = {tool.name: self._write_arguments(tool) for tool in tools}
+        self._rest = self._write_rest(
+            "" if is_single else spelling.next_head or "", allows_text_after
+        )
 
     def calls(self, heads: Sequence[str], *, is_like_json: bool = False) -> str:
         """Return a rule for all calls, of which the first has one of these heads."""
+        first = self._rules.rule(*(self._call(head, is_like_json=is_like_json) for head in heads))
+        return f"{first} {self._rest}"
+
+    def _write_rest(self, next_head: str, allows_text_after: bool) -> str:
+        """Return a rule for all that follows the first call."""
         rules, spelling = self._rules, self._spelling
-        first = rules.rule(*(self._call(head, is_like_json=is_like_json) for head in heads))
-        head = "" if self._is_single else spelling.next_head or ""
-        more = head and (
-            f"({GAP} {self._call(head.lstrip())})*" if first_tag(head) else f"{self._call(head)}*"
+        head = (
+            f"{GAP} {self._call(next_head.lstrip())}"
+            if first_tag(next_head)
+            else next_head and self._call(next_head)
         )
-        after = text_without(spelling.next_head or "") if spelling.has_text_after else ""
         end = spelling.ending.rstrip()
         ending = rules.optional(end) if spelling.may_omit_ending else rules.marker(end)
-        return (
-            f"{first} {more} {ending} {after or rules.optional(spelling.ending.removeprefix(end))}"
-        )
+        after = rules.optional(spelling.ending.removeprefix(end))
+        # A model that breaks the line to write on would otherwise have to call again, for ever.
+        if allows_text_after and (spelling.has_text_after or (first_tag(next_head) and not end)):
+            text = f"/[^\\s{_first_char(spelling.heads[0])}](?s:.*)/"
+            if spelling.trigger:
+                text += f" & ~({ANY_TEXT} {quoted(spelling.trigger)} {ANY_TEXT})"
+            after = f"{GAP} {rules.terminal(text)}?"
+        return f"{head and f'({head})*'} {ending} {after}"
 
     def _call(self, head: str, *, is_like_json: bool = False) -> str:
         rules = self._rules
@@ -94,4 +112,8 @@ class CallRules:
 
 def text_without(marker: str) -> str:
     """Return a terminal for any text that does not begin as a marker does."""
-    return f"/([^\\x{{{ord(marker.lstrip()[0]):x}}}](?s:.*))?/" if marker.strip() else ANY_TEXT
+    return f"/\\s*([^\\s{_first_char(marker)}](?s:.*))?/"
+
+
+def _first_char(marker: str) -> str:
+    return f"\\x{{{ord(marker.lstrip()[0]):x}}}"

@@ -34,6 +34,8 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     may_begin_with_space: bool = False
     is_continued: bool = False
     """Whether the caller has begun the reply, in a layout of their own."""
+    allows_text_after: bool = False
+    """After calls. A client of release 0.1 would take them for cut off."""
     is_checked: bool = False
     """Whether the finished reply is checked, so that a part of its schema may be left out."""
 
@@ -58,7 +60,13 @@ def write_grammar(spec: GrammarSpec) -> Grammar:
     if (tools := options.offered_tools) and reply_format.calls:
         chosen = [tool for tool in tools if tool.name == options.tool_choice]
         is_single = bool(chosen) or not options.parallel_tool_calls
-        calls = CallRules(rules, reply_format.calls, chosen or tools, is_single=is_single)
+        calls = CallRules(
+            rules,
+            reply_format.calls,
+            chosen or tools,
+            is_single=is_single,
+            allows_text_after=spec.allows_text_after and not answer,
+        )
         ways += _call_ways(spec, rules, calls, has_answer=bool(answer))
         loose_tools = calls.loose_tools
     start = f"start: {_before_body(spec, rules)} {rules.rule(*ways)}"

@@ -56,6 +56,7 @@ class Prompt:
             start=start,
             may_think=dialect.may_think,
             may_begin_with_space=drops_space,
+            allows_text_after=message.reads_format,
             is_continued=bool(text),
         )
         cap = options.max_thinking_tokens

@@ -28,7 +28,7 @@ def known_name(reply_format: ReplyFormat) -> str | None:
     names = (
         name for name, one in NAMED_FORMATS.items() if one.spell(sample) == calls.spell(sample)
     )
-    return next(names, None) if calls.is_json and not calls.has_text_after else None
+    return next(names, None) if calls.is_json else None
 
 
 def name_for_client(reply_format: ReplyFormat) -> str | None:

@@ -7,6 +7,7 @@ import socket
 import threading
 from contextlib import ExitStack
 
+import openai
 import pytest
 import uvicorn
 from hypothesis import settings
@@ -21,7 +22,7 @@ from edgespec_engines.models.files import Model
 from edgespec_server.daemon.access import Access, Keys
 from edgespec_server.daemon.listener import listen
 from tests import tiny
-from tests.harness import make_verifier
+from tests.harness import make_verifier, script, spy_on
 
 pytest_plugins = ["tests.moved", "tests.skipping"]
 
@@ -176,3 +177,24 @@ def start_gateway(start_daemon, draft_path):
             return listener.getsockname()[1]
 
         yield start
+
+
+@pytest.fixture
+def serve(open_engine, make_gguf, start_daemon):
+    """Serves a model with a template. Returns its URL and, if it is to say texts, its prompts."""
+
+    def serve_(template, *texts, added=None, delay_s=0):
+        model = make_gguf(template=template, added=added, max_position_embeddings=2048)
+        verifier = make_verifier(open_engine(model, 2048))
+        spy_on(verifier.engine, delay_s)
+        return start_daemon(verifier), script(verifier, *texts) if texts else None
+
+    return serve_
+
+
+@pytest.fixture
+def connect(start_gateway):
+    """Returns OpenAI's client for a gateway in front of a verifier."""
+    return lambda url: openai.OpenAI(
+        base_url=f"http://127.0.0.1:{start_gateway(url)}/v1", api_key="-", max_retries=0
+    )

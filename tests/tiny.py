@@ -18,12 +18,17 @@ TEMPLATE = (
 BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
 
 
-def write_model(folder, *, seed=0, noise=0.0, merges=MERGES, template=TEMPLATE, **overrides):
-    """`noise` disturbs the weights of `seed`, which makes a drafter that often agrees with them."""
+def write_model(
+    folder, *, seed=0, noise=0.0, merges=MERGES, template=TEMPLATE, added=None, **overrides
+):
+    """`noise` disturbs the weights of `seed`, which makes a drafter that often agrees with them.
+
+    `added` has further tokens, each with whether it is special.
+    """
     config = {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
-        "vocab_size": VOCAB_SIZE,
+        "vocab_size": VOCAB_SIZE + len(added or ()),
         "hidden_size": 64,
         "intermediate_size": 96,
         "num_hidden_layers": 2,
@@ -39,7 +44,7 @@ def write_model(folder, *, seed=0, noise=0.0, merges=MERGES, template=TEMPLATE, 
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(config))
     save_file(_weights(config, seed, noise), folder / "model.safetensors")
-    write_tokenizer(folder, merges, template)
+    write_tokenizer(folder, merges, template, added)
     return folder
 
 
@@ -78,13 +83,16 @@ def _weights(config, seed, noise):
     return weights
 
 
-def write_tokenizer(folder, merges=MERGES, template=TEMPLATE):
+def write_tokenizer(folder, merges=MERGES, template=TEMPLATE, added=None):
     pieces = [*SPECIALS, *bytes_to_unicode().values(), *(m.replace(" ", "") for m in merges)]
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    pieces += added or ()
+    kinds = dict.fromkeys(SPECIALS, True) | (added or {})
     tokenizer = {
         "version": "1.0",
         "added_tokens": [
-            {"id": i, "content": text, "special": True, **flags} for i, text in enumerate(SPECIALS)
+            {"id": pieces.index(text), "content": text, "special": is_special, **flags}
+            for text, is_special in kinds.items()
         ],
         "pre_tokenizer": BYTE_LEVEL,
         "decoder": BYTE_LEVEL,

@@ -128,10 +128,8 @@ class Tokenizer(Protocol):
     def encode_within(self, text: str) -> list[int]:
         """Return the ids of text that follows other text, so with no space put before it."""
         ids = self.encode(text)
-        if not (ids and self.adds_space and self.pieces[ids[0]].startswith(b" ")):
+        if not self.adds_space or b"".join(self.pieces[one] for one in ids) != f" {text}".encode():
             return ids
-        if self.encode(text.lstrip(" ")) == ids and text.startswith(" "):
-            return ids  # its own space stands in for the added one
         return [*self.encode_bytes(self.pieces[ids[0]][1:]), *ids[1:]]
 
     def encode_bytes(self, data: bytes) -> list[int]:

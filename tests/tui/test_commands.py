@@ -14,11 +14,14 @@ import httpx2
 import pytest
 
 import edgespec
+from edgespec import Client
 from edgespec_tui.arguments import build_parser
 from edgespec_tui.cli import main
 from edgespec_tui.output.terminal import write_reply
+from tests.daemons import run_daemon
 from tests.harness import CHAT, plain_reply, script, spy_on, wait_until
 from tests.pretend import pretend_missing, pretend_nvidia_smi
+from tests.styles import STYLES
 
 EDGESPEC = Path(sys.executable).with_name("edgespec")
 PROMPT = CHAT[0].content
@@ -274,3 +277,33 @@ def test_models_says_what_fits_and_what_is_downloaded(monkeypatch, capsys):
     assert "only the draft model fits" in qwen3
     assert qwen3.endswith("Q4_K_M (needs llama)\n  draft   1.2 GB  Qwen/Qwen3-0.6B")
     assert "Install it with: " in remedy
+
+
+def test_run_switches_thinking_off_and_caps_it(serve, capsys):
+    url, prompts = serve(STYLES["json"], "abcdefgh")
+    flags = ["--server", url, "--draft", "none", "--json", "--max-tokens", "20"]
+    assert main(["run", "Go.", "--think", "off", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["text"] == "abcdefgh"
+    assert prompts[0].endswith("</think>\n\n")
+    assert main(["run", "Go.", "--think", "on", "--max-thinking-tokens", "3", *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["reasoning"] == "abc"
+
+
+def test_serve_takes_another_template(target_path, tmp_path):
+    path = tmp_path / "own.jinja"
+    path.write_bytes("{{ messages[0].content }}\r\n!".encode("utf-8-sig"))
+    with (
+        run_daemon(target_path, "--chat-template", str(path), delay_s=0) as daemon,
+        Client(f"ws://127.0.0.1:{daemon.port}", draft=None) as client,
+    ):
+        assert client.chat("abc", max_tokens=1).usage.prompt_tokens == len("abc\n!")
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [("{% if %}", "not valid Jinja"), ("", "shows no messages"), ("{{ a.b.c }}", "undefined")],
+)
+def test_a_bad_template_is_refused_before_a_model_loads(tmp_path, capsys, text, complaint):
+    (path := tmp_path / "own.jinja").write_text(text)
+    assert main(["serve", "no/such-model", "--port", "0", "--chat-template", str(path)]) == 1
+    assert re.search(f"own.jinja.*{complaint}", capsys.readouterr().err)

@@ -65,7 +65,7 @@ def write_grammar(spec: GrammarSpec) -> Grammar:
             reply_format.calls,
             chosen or tools,
             is_single=is_single,
-            allows_text_after=spec.allows_text_after and not answer,
+            allows_text_after=spec.allows_text_after and not (answer or chosen),
         )
         ways += _call_ways(spec, rules, calls, has_answer=bool(answer))
         loose_tools = calls.loose_tools

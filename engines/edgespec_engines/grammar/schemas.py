@@ -99,6 +99,8 @@ def _alone(schema: Schema, key: str) -> Schema:
     alone = {name: schema[name] for name in ("type", "required", key) if name in schema}
     if has_properties(schema):
         alone["properties"] = dict.fromkeys(schema["properties"], True)
+    if schema.get("additionalProperties") is False:
+        alone["additionalProperties"] = False
     if key == "patternProperties" and isinstance(schema[key], dict):
         alone[key] = dict.fromkeys(schema[key], True)
     return alone

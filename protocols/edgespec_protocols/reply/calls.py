@@ -30,7 +30,7 @@ class CallParser:
         names = "|".join(map(regex.escape, self._schemas))
         self.holes = {
             NAME: rf"(?P<name>{names})(?=[^\w./-])",
-            KEY: f"(?P<key>{key_pattern(spelling)})",
+            KEY: f"(?P<key>{_key_pattern(spelling)})",
         }
         self._heads = {
             "head": Markers([(head, True) for head in spelling.heads], self.holes),
@@ -179,9 +179,9 @@ class _TaggedReader:
         return to_json(value)
 
 
-def key_pattern(spelling: CallFormat) -> str:
+def _key_pattern(spelling: CallFormat) -> str:
     """Return a regular expression for any key: it ends where its assignment begins."""
     if spelling.has_json_keys:
         return r'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})*'
-    stops = "".join(regex.escape(one.lstrip()[:1]) for one in spelling.assignments)
+    stops = "".join(regex.escape(one[:1]) for one in spelling.assignments)
     return rf"[^\s{stops}][^\n{stops}]*"

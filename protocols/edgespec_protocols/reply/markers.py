@@ -42,6 +42,10 @@ class Markers(Generic[T]):
         start = len(text) - len(text.lstrip())
         return _best((one.match(text, start, partial=True), t) for one, t in self._patterns)
 
+    def has(self, text: str) -> bool:
+        """Whether `text` is a whole marker."""
+        return any(one.fullmatch(text.strip()) for one, _ in self._patterns)
+
     def first_in(self, text: str) -> Found[T] | None:
         """Return the earliest marker. If there is none, one may always begin at the very end."""
         return _best((one.search(text, partial=True), t) for one, t in self._patterns)

@@ -121,7 +121,8 @@ class ReplyParser:
         found = (markers.at_start if self.phase == "between" else markers.first_in)(self.held)
         if found and (begun := found.match[0]):
             is_markup = found.meaning != "thinking" and self.phase != "thinking"
-            if (is_cut and is_markup) or begun != begun.translate(self._stand_ins):
+            has_special = begun != begun.translate(self._stand_ins)
+            if (is_cut and is_markup) or has_special or markers.has(begun):
                 length = found.match.start()
         words = self._take(length)
         if self.phase == "thinking":

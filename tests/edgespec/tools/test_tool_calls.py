@@ -12,7 +12,6 @@ from edgespec_engines.loading import prepare
 from edgespec_protocols.reply.format import NAMED_FORMATS
 from edgespec_protocols.sampling.options import Options
 from tests import tiny
-from tests.harness import make_verifier, script
 from tests.server.request.schemas import SMALL, WORD, Owner, record
 
 _FRAME = """\
@@ -30,29 +29,12 @@ TOOLS = [
     {"type": "function", "function": {"name": "find", "parameters": record(word=WORD)}},
     {"type": "function", "function": {"name": "find_all", "parameters": record(count=SMALL)}},
 ]
-CALLS = [ToolCall("", "find_all", '{"count": 12}'), ToolCall("", "find", '{"word": "}\\"é"}')]
+CALLS = [ToolCall("", "find_all", '{"count": 12}'), ToolCall("", "find", '{"word": "}\\"é a"}')]
 ASK = {"model": "any", "messages": [{"role": "user", "content": "Go."}]}
 
 
 def bare(calls):
     return [(call.name, call.arguments) for call in calls]
-
-
-@pytest.fixture
-def serve(open_engine, make_gguf, start_daemon):
-    def serve_(template, *texts):
-        model = make_gguf(template=template, max_position_embeddings=2048)
-        verifier = make_verifier(open_engine(model, 2048))
-        return start_daemon(verifier), script(verifier, *texts) if texts else None
-
-    return serve_
-
-
-@pytest.fixture
-def connect(start_gateway):
-    return lambda url: openai.OpenAI(
-        base_url=f"http://127.0.0.1:{start_gateway(url)}/v1", api_key="-", max_retries=0
-    )
 
 
 @pytest.mark.parametrize("name", TEMPLATES)

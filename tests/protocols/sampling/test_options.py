@@ -32,3 +32,18 @@ def test_whole_numbers_and_lists_are_accepted():
 def test_a_model_sets_only_sampling_options_and_only_within_their_range():
     recommended = {"temperature": 0.6, "top_p": 1, "top_k": -1, "min_p": None, "max_tokens": 20}
     assert usable_defaults(recommended) == {"temperature": 0.6, "top_p": 1.0}
+
+
+@pytest.mark.parametrize(
+    ("values", "complaint"),
+    [
+        ({"think": "hard"}, "one of on, off, low, medium, high"),
+        ({"max_thinking_tokens": -1}, "between 0 and"),
+        ({"chat_template_kwargs": "[]"}, "must be a JSON object"),
+        ({"chat_template_kwargs": '{"tools": []}'}, "cannot set tools"),
+        ({"chat_template_kwargs": " " * 2**18}, "262144 characters"),
+    ],
+)
+def test_bad_options_for_the_template_are_refused(values, complaint):
+    with pytest.raises(RequestError, match=complaint):
+        Options.parse({"seed": 0, **values})

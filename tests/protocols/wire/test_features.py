@@ -44,3 +44,9 @@ def test_using_what_is_unlisted_is_refused_by_name(feature, request_, options):
 def test_a_placement_names_its_devices_once_each():
     assert str(Placement.on("llama", [], "Q8_0")) == "llama engine, CPU, Q8_0"
     assert Placement.on("torch", ["H100", "H100", "CPU"], "bf16").device == "2 x H100 and CPU"
+
+
+def test_earlier_reasoning_is_left_out_for_a_verifier_that_knows_none():
+    request = Generate(0, (ChatMessage("assistant", "Yes", reasoning="Hm", name="Kit"),), {})
+    (sent,) = fit_to(verifier(without="messages.reasoning"), request, Options(seed=1)).messages
+    assert sent == ChatMessage("assistant", "Yes", name="Kit")

@@ -335,3 +335,17 @@ async def test_stopping_at_the_question_runs_nothing(chat, verifier, tmp_path):
         await user.send("Again.")
         await user.sees("Next.")
     assert not calls.exists()
+
+
+async def test_thinking_is_a_setting_of_the_chat(chat, store):
+    async with chat("--think", "off", "--max-tokens", "2") as user:
+        await user.press("ctrl+s")
+        field = user.app.screen.query_one("#think")
+        assert field.value == "off"
+        field.value = "hard"
+        await user.press("ctrl+s")
+        await user.sees("think is 'hard'")
+        field.value = "Low"
+        await user.press("ctrl+s")
+        await user.send("Go.")
+    assert saved(store).options["think"] == "low"

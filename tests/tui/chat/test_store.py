@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from edgespec import Chunk, ToolCall, ToolResult
 from edgespec_tui.chat.export import export
 from edgespec_tui.chat.history import Chat, Details, Message
 from edgespec_tui.chat.store import Store, StoreError
@@ -137,3 +138,14 @@ def test_the_model_sees_alternating_roles_and_no_refused_prompt():
         {"role": "system", "content": "s"},
         {"role": "user", "content": "stopped early\n\ngo on"},
     ]
+
+
+def test_each_step_s_reasoning_goes_back_with_it_and_drafted_text_stays_marked():
+    reply, call = Message("assistant"), ToolCall("id", "find", "{}")
+    reply.add(Chunk("Look.", "First.", is_drafted=True, tool_calls=(call,)))
+    reply.add(ToolResult(call, "A"))
+    reply.add(Chunk("Yes", "Second."))
+    asking, _, answer = reply.to_turns()
+    assert (asking["reasoning_content"], answer["reasoning_content"]) == ("First.", "Second.")
+    whole = reply.reasoning + reply.text
+    assert [whole[start:end] for start, end in reply.details.drafted] == ["First.", "Look."]

@@ -16,7 +16,7 @@ from edgespec_protocols.reply.format import (
 
 # For templates that offer tools but show no call, by the words with which they offer them.
 _OFFERED_CALLS = {
-    "<tool_call>": NAMED_FORMATS["hermes"],  # SmolLM3
+    '<tool_call>\n{"name"': NAMED_FORMATS["hermes"],  # SmolLM3
     "<|tool_call|>": json_calls(
         f"<|tool_call|>[{JSON_HEAD}", f", {JSON_HEAD}", "}", "]"
     ),  # Granite

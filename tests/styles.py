@@ -78,5 +78,5 @@ STYLES = {
         macros="Effort: {{ reasoning_effort | default('medium') }}\n",
     ),
 }
-OFFERS_ONLY = template("{{ m.content }}", offer=" Write <tool_call>\n{\"name\": ...}")
+OFFERS_ONLY = template("{{ m.content }}", offer=' Write <tool_call>\n{"name": ...}')
 """It lists tools, but shows no past call."""

@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from edgespec._gateway.thinking import ThinkingFields
+from edgespec._gateway.thinking_fields import ThinkingFields
 from edgespec_protocols.errors import RequestError
 
 _SAME_NAME = (

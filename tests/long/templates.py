@@ -17,11 +17,11 @@ from pathlib import Path
 from msgspec.structs import replace
 from transformers.utils.chat_template_utils import render_jinja_template
 
+from edgespec_engines.dialect.control_tokens import AddedTokens
+from edgespec_engines.dialect.turns import to_turns
 from edgespec_engines.grammar.constraint import GrammarCompiler
 from edgespec_engines.grammar.lark_writer import GrammarSpec, write_grammar
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
-from edgespec_engines.tokenizer.turns import to_turns
 from edgespec_protocols.errors import EdgespecError
 from edgespec_protocols.reply.parser import ReplyParser
 from edgespec_protocols.sampling.options import Options

@@ -1,1 +1,1 @@
-"""Finding out how a model thinks and calls tools, by having its template render probes."""
+"""Running a chat template, and learning from it how its model thinks and calls tools."""

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from edgespec_engines.dialect.derive_calls import derive_calls
 from edgespec_engines.dialect.probes import IDS, NAMES, TEXT, THOUGHT, Prober, to_calls
-from edgespec_engines.tokenizer.turns import Shape
+from edgespec_engines.dialect.turns import Shape
 from edgespec_protocols.reply.format import ReplyFormat, Span
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
 

@@ -9,13 +9,12 @@ import msgspec
 from msgspec.structs import replace
 
 from edgespec_engines.dialect import written_out
+from edgespec_engines.dialect.control_tokens import AddedTokens
 from edgespec_engines.dialect.derive_format import derive_format
+from edgespec_engines.dialect.jinja import Jinja
 from edgespec_engines.dialect.probes import IDS, NAMES, RESULT, TEXT, Prober, to_calls
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
-from edgespec_engines.tokenizer.jinja import Jinja
-from edgespec_engines.tokenizer.thinking import ThinkingControls
-from edgespec_engines.tokenizer.tool_prompt import OWN_CALLS
-from edgespec_engines.tokenizer.turns import Shape
+from edgespec_engines.dialect.thinking_controls import ThinkingControls
+from edgespec_engines.dialect.turns import Shape
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.reply.format import STAND_INS, ReplyFormat
 from edgespec_protocols.wire.messages import ChatMessage
@@ -46,7 +45,7 @@ class Dialect:
         offer = prober.render()
         lists_tools = NAMES[0] in offer
         calls = derived.calls or (written_out.offered_calls(offer) if lists_tools else None)
-        spelled = replace(derived, calls=calls or OWN_CALLS)
+        spelled = replace(derived, calls=calls or written_out.OWN_CALLS)
         spelled = written_out.complete(spelled, jinja.source, tokens.special)
         call = ChatMessage("assistant", TEXT, to_calls({}))
         result = ChatMessage("tool", RESULT, tool_call_id=IDS[0])

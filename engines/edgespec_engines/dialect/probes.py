@@ -9,10 +9,10 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
-from edgespec_engines.tokenizer.jinja import Jinja, Json
-from edgespec_engines.tokenizer.thinking import ThinkingControls
-from edgespec_engines.tokenizer.turns import Shape, to_turns
+from edgespec_engines.dialect.control_tokens import AddedTokens
+from edgespec_engines.dialect.jinja import Jinja, Json
+from edgespec_engines.dialect.thinking_controls import ThinkingControls
+from edgespec_engines.dialect.turns import Shape, to_turns
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
 

@@ -14,6 +14,9 @@ from edgespec_protocols.reply.format import (
     json_calls,
 )
 
+OWN_CALLS = NAMED_FORMATS["smollm2"]
+"""What our own tool prompt teaches a model that knows no tools."""
+
 # For templates that offer tools but show no call, by the words with which they offer them.
 _OFFERED_CALLS = {
     '<tool_call>\n{"name"': NAMED_FORMATS["hermes"],  # SmolLM3

@@ -9,7 +9,7 @@ import msgspec
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from edgespec_engines.grammar import schemas
+from edgespec_engines.grammar import enforceable
 from edgespec_engines.grammar.call_rules import CallRules, text_without
 from edgespec_engines.grammar.rules import ANY_TEXT, GAP, Rules
 from edgespec_protocols.errors import RequestError
@@ -88,10 +88,12 @@ def _answer(spec: GrammarSpec) -> str | None:
         schema = msgspec.json.decode(options.json_schema, type=dict[str, Any])
     except (ValueError, RecursionError) as error:
         raise RequestError(f"json_schema must be a JSON object: {error}.") from None
-    layout: dict[str, Any] = schemas.ANY_LAYOUT if spec.is_continued else schemas.ONE_LINE
+    layout: dict[str, Any] = enforceable.ANY_LAYOUT if spec.is_continued else enforceable.ONE_LINE
     if spec.is_checked:
-        return schemas.to_rule(schemas.relax(schema, schema), layout | schemas.FORGIVING)
-    return schemas.to_rule(schema, layout)
+        return enforceable.to_rule(
+            enforceable.relax(schema, schema), layout | enforceable.FORGIVING
+        )
+    return enforceable.to_rule(schema, layout)
 
 
 def _before_body(spec: GrammarSpec, rules: Rules) -> str:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from edgespec_engines.grammar import schemas
+from edgespec_engines.grammar import enforceable
 from edgespec_engines.grammar.rules import ANY_TEXT, Rules, quoted
 from edgespec_protocols.reply.format import JSON_TYPES, CallFormat, JsonType
 from edgespec_protocols.reply.literals import escaped, to_json
@@ -30,7 +30,9 @@ _MAX_COUNTED_ITEMS = 1000
 _JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+/'
 _BARE_KEY = "/[A-Za-z0-9_.-]+/"
 _PYTHON_STRING = r"""/'([^'\\]|\\(?s:.))*'|"([^"\\]|\\(?s:.))*"/"""
-_SETTINGS = schemas.ONE_LINE | schemas.FORGIVING | {"json_allow_general_unicode_escapes": True}
+_SETTINGS = (
+    enforceable.ONE_LINE | enforceable.FORGIVING | {"json_allow_general_unicode_escapes": True}
+)
 _ONLY_IN_JSON = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "allOf"}
 
 
@@ -122,7 +124,7 @@ class ValueRules:
         low, high = _bounds(schema, "minLength", "maxLength")
         parts = [f"/(?s:.){{{low},{high}}}/"] if low or high != "" else []
         if isinstance(pattern := schema.get("pattern"), str):
-            regex = schemas.whole_match(pattern)
+            regex = enforceable.whole_match(pattern)
             self.is_loose |= regex is None
             parts += [regex] if regex else []
         return f"({' & '.join(parts)})" if parts else ANY_TEXT
@@ -173,10 +175,10 @@ class ValueRules:
             schema |= {
                 key: self._root[key] for key in ("$defs", "definitions") if key in self._root
             }
-        relaxed = schemas.relax(schema, self._root)
-        self.is_loose |= schemas.has_lost(schema, relaxed)
-        if schemas.can_enforce(relaxed):
-            return self._rules.rule(schemas.to_rule(relaxed, _SETTINGS))
+        relaxed = enforceable.relax(schema, self._root)
+        self.is_loose |= enforceable.has_lost(schema, relaxed)
+        if enforceable.can_enforce(relaxed):
+            return self._rules.rule(enforceable.to_rule(relaxed, _SETTINGS))
         self.is_loose = True
         return ""
 

@@ -9,11 +9,11 @@ from typing import Any, Self
 import msgspec
 from msgspec.structs import replace
 
+from edgespec_engines.dialect.control_tokens import SEAM, AddedTokens, Shield
 from edgespec_engines.dialect.dialect import Dialect
+from edgespec_engines.dialect.jinja import Jinja, Json
+from edgespec_engines.dialect.turns import REPAIRS, to_turns
 from edgespec_engines.tokenizer import tool_prompt
-from edgespec_engines.tokenizer.control_tokens import SEAM, AddedTokens, Shield
-from edgespec_engines.tokenizer.jinja import Jinja, Json
-from edgespec_engines.tokenizer.turns import REPAIRS, to_turns
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.reply.schemas import properties_of, types_of
 from edgespec_protocols.sampling.options import Options

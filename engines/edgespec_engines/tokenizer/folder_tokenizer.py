@@ -12,6 +12,7 @@ from typing import Any
 import tokenizers
 from gguf.vocab import bytes_to_unicode
 
+from edgespec_engines.dialect.control_tokens import AddedTokens
 from edgespec_engines.interface import Tokenizer
 from edgespec_engines.models.folder import (
     end_tokens,
@@ -21,7 +22,6 @@ from edgespec_engines.models.folder import (
     read_templates,
 )
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.vocabulary import vocabulary_digest
 

@@ -6,11 +6,10 @@ from itertools import groupby
 
 from msgspec.structs import replace
 
-from edgespec_engines.tokenizer.jinja import Json
-from edgespec_protocols.reply.format import NAMED_FORMATS, CallFormat
+from edgespec_engines.dialect.jinja import Json
+from edgespec_engines.dialect.written_out import OWN_CALLS
+from edgespec_protocols.reply.format import CallFormat
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
-
-OWN_CALLS = NAMED_FORMATS["smollm2"]
 
 # Without the example, SmolLM2 makes results up, and never stops calling.
 _BRIEF = """\

@@ -4,8 +4,8 @@ import codecs
 import re
 from collections.abc import Mapping, Sequence
 
+from edgespec_engines.dialect.control_tokens import AddedTokens
 from edgespec_engines.interface import Tokenizer
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
 
 _FIRST_SURROGATE = 0xD800  # no decoded text has one of these
 

@@ -5,8 +5,8 @@ import json
 import pytest
 from msgspec.structs import replace
 
+from edgespec_engines.dialect.control_tokens import AddedTokens
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.reply.format import NAMED_FORMATS, Span
 from edgespec_protocols.reply.parser import ReplyParser

@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from edgespec_engines.dialect.control_tokens import any_of
 from edgespec_engines.loading import prepare
-from edgespec_engines.tokenizer.control_tokens import any_of
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage, Generate, ToolCall

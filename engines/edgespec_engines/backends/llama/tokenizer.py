@@ -9,9 +9,9 @@ import llama_cpp
 
 from edgespec_engines.backends.llama import END_TOKENS_KEY, SAMPLING_KEYS
 from edgespec_engines.backends.llama.native import read_metadata
+from edgespec_engines.dialect.control_tokens import AddedTokens
 from edgespec_engines.interface import Tokenizer
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
-from edgespec_engines.tokenizer.control_tokens import AddedTokens
 from edgespec_protocols.sampling.options import usable_defaults
 from edgespec_protocols.vocabulary import vocabulary_digest
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from edgespec_engines.tokenizer.jinja import Jinja
+from edgespec_engines.dialect.jinja import Jinja
 from edgespec_protocols.errors import RequestError
 
 # Each is a variable, and its values for on and off.

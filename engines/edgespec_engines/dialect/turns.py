@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from edgespec_engines.tokenizer.jinja import Json
+from edgespec_engines.dialect.jinja import Json
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
 
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

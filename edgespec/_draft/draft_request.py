@@ -43,7 +43,7 @@ class DraftRequest:
     guessed: tuple[int, Sequence[Guess]] = (0, ())
     """A position, and the likeliest tokens from there on."""
 
-    def guess(self, min_survival: float = 0, stand_ins: Mapping[str, int] | None = None) -> str:
+    def guess(self, min_survival: float = 0, stand_ins: Mapping[int, str] | None = None) -> str:
         """Return what is left of their text and is that likely, if the reply has kept to it."""
         position, line = self.guessed
         since = self.token_ids[position:]
@@ -52,5 +52,5 @@ class DraftRequest:
         rest = line[len(since) :]
         survivals = accumulate((one.chance for one in rest), operator.mul)
         likely = compress(rest, (survival >= min_survival for survival in survivals))
-        marked = {token: char.encode() for char, token in (stand_ins or {}).items()}
+        marked = {token: char.encode() for token, char in (stand_ins or {}).items()}
         return b"".join(marked.get(one.token, one.piece) for one in likely).decode(errors="ignore")

@@ -176,7 +176,9 @@ class Request:
         assert self._started is not None
         reply_format, ahead = self._started.reply_format, self._parser.copy()
         if self.draft:
-            ahead.add(self.draft.guess(min_survival, reply_format.tokens if reply_format else {}))
+            ahead.add(
+                self.draft.guess(min_survival, reply_format.stand_ins if reply_format else {})
+            )
         return ahead
 
     def _add(

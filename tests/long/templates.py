@@ -167,7 +167,7 @@ class Trial:
         for char, token in reply_format.tokens.items():
             (tag,) = (tag for tag, one in self.special.items() if one == token)
             reply, lead_text = reply.replace(tag, char), lead_text.replace(tag, char)
-        start, lead = find_lead(reply_format, lead_text)
+        start, lead, _ = find_lead(reply_format, lead_text)
         rng = random.Random(0)
         at_random = (sorted(rng.choices(range(len(reply)), k=count)) for count in range(1, 90, 6))
         for cuts in [[], range(len(reply)), *at_random]:
@@ -182,7 +182,7 @@ class Trial:
             options = replace(OPTIONS.just_constraints(), tool_choice=choice)
             self._check_grammar(
                 GrammarSpec(
-                    options, reply_format, start, self.dialect.may_think, allows_text_after=True
+                    options, reply_format, start, self.dialect.may_think, allows_slack=True
                 ),
                 reply,
             )
@@ -199,7 +199,7 @@ class Trial:
         closing = self.dialect.spelled.thinking.closing.strip()
         if THOUGHT in reply:
             return prompt if reply.startswith(THOUGHT) else shared, reply
-        start, _ = find_lead(self.dialect.spelled, shared)
+        start = find_lead(self.dialect.spelled, shared).start
         if (start == "thinking") != reply.lstrip().startswith(closing):
             shared, reply = "", reply.removeprefix(closing)
         return (shared, reply) if reply else None

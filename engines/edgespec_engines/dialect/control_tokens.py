@@ -17,6 +17,8 @@ SEAM = str(10**30 + secrets.randbelow(10**30))
 
 # Templates look these up, so they must stay whole even if `<name>` is a token.
 _KEYWORDS = {"name", "description", "parameters", "type", "properties", "required", "items", "enum"}
+_DELETION = re.compile(r"""replace\(\s*(['"])([^'"]+)\1\s*,\s*(['"])\3""")
+_TAG_FROM_DATA = re.compile(r"""</?(['"]\s*[~+]|{{)""")
 _LIKE_MARKUP = re.compile(r"[^\w\s].*[^\w\s]")
 
 
@@ -59,23 +61,34 @@ class AddedTokens:
 
 
 class Shield:
-    """Puts seams into some spellings."""
+    """Puts seams into some spellings, with an eye to what a template would make of them."""
 
-    def __init__(self, spellings: Iterable[str]) -> None:
+    def __init__(self, spellings: Iterable[str], source: str) -> None:
         # A look-ahead also finds one that begins within another.
         self._first_char = re.compile(f"(?={any_of(spellings)}).", re.DOTALL)
+        self._deleted = [word for _, word, _ in _DELETION.findall(source)]
+        self._makes_tags = bool(_TAG_FROM_DATA.search(source))
 
     def text(self, text: str) -> str:
-        return self._first_char.sub(rf"\g<0>{SEAM}", text)
+        whole = left = self._seamed(text)
+        for word in self._deleted:  # "<|im_/thinkend|>" would grow together
+            left = left.replace(word, "")
+        return self._seamed(left) if left != whole and self._first_char.search(left) else whole
 
     def value(self, value: Any) -> Any:
-        """For JSON, out of whose keys some templates make tags."""
+        """For JSON, whose keys some templates put between angle brackets."""
         if isinstance(value, dict):
-            return {self.value(key): self.value(one) for key, one in value.items()}
+            return {self._key(key): self.value(one) for key, one in value.items()}
         if isinstance(value, list):
             return [*map(self.value, value)]
-        is_text = isinstance(value, str) and value not in _KEYWORDS
-        return self.text(f"<{value}>")[1:-1] if is_text else value
+        return self.text(value) if isinstance(value, str) else value
+
+    def _key(self, key: str) -> str:
+        is_tag = self._makes_tags and key not in _KEYWORDS
+        return self.text(f"<{key}>")[1:-1] if is_tag else self.text(key)
+
+    def _seamed(self, text: str) -> str:
+        return self._first_char.sub(rf"\g<0>{SEAM}", text)
 
 
 def any_of(spellings: Iterable[str]) -> str:

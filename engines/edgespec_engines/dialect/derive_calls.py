@@ -47,52 +47,78 @@ def derive_calls(prober: Prober, spell: Spell) -> CallFormat | None:
     if not (parts := _TWO_WORDS.fullmatch(marked(_WORDS))) or NAME not in parts[1]:
         return None
     start, assignment, between, _, end = parts.groups()
-    typed = {kind: marked({KEYS[0]: one}).partition(KEYS[0])[2] for kind, one in _VALUES.items()}
-    bare_assignment, _, bare_end = typed["number"].partition("7391")
-    quote = assignment.removeprefix(bare_assignment)
-    if quote and end == quote + bare_end:
-        assignments = [bare_assignment] * len(JSON_TYPES)
-        value_end, next_key, end = "", between.removeprefix(quote), bare_end
-    else:
-        starts = (re.search(_VALUE_STARTS[kind], typed[kind]) for kind in JSON_TYPES)
-        assignments = [one.string[: one.start()] if one else bare_assignment for one in starts]
-        quote, value_end = "", prober.common_start(between, end).rstrip()
-        next_key, end = between.removeprefix(value_end), end.removeprefix(value_end)
-
+    # A call with no arguments has the same head, and then goes its own way.
     head = prober.common_start(start, keyless := marked({})).rstrip()
-    first_key = start.removeprefix(head)
-    # What lies between two calls is the end of one, as far as that goes with the end of the last.
-    _, *after = marked(_WORDS, _WORDS).split(_WORDS[KEYS[1]] + quote + value_end)
-    joint, has_second, _ = "".join(after[:1]).partition(first_key + KEYS[0])
-    closing = prober.common_start(joint if has_second else end, end).rstrip()
-    ending = end.removeprefix(closing)
-    ending_of_two = after[-1].removeprefix(closing) if has_second else ending
-    wrapped = marked({KEYS[0]: _AWKWARD}).partition(KEYS[0] + assignment)[2]
-    before, is_raw, wrapped = wrapped.partition(_AWKWARD)
-    is_json = json.dumps(_VALUES["object"]) in typed["object"] and quote in ("", '"')
     spelling = CallFormat(
         heads=(head,),
-        next_head=joint.removeprefix(closing) if has_second else None,
-        first_key=first_key,
-        next_key=next_key,
-        assignments=tuple(assignments),
-        value_end=value_end,
-        closing=closing,
-        empty=keyless.removeprefix(head).removesuffix(ending),
-        ending=ending_of_two,
-        may_omit_ending=ending != ending_of_two,
-        wrapper=Span(before, wrapped.partition(value_end)[0]) if value_end and is_raw else Span(),
-        is_json=is_json and bool(value_end or first_key == '"'),
-        quote="" if quote in "\"'" else quote,
+        first_key=start.removeprefix(head),
+        next_key=between,
+        assignments=(assignment,) * len(JSON_TYPES),
+        closing=end,
+        empty=keyless.removeprefix(head),
     )
+    spelling = _with_values(spelling, prober, marked)
+    spelling = _with_second_call(spelling, prober, marked(_WORDS, _WORDS), end)
     try:
         msgspec.convert(msgspec.to_builtins(spelling), CallFormat)  # by the limits of the wire
     except msgspec.ValidationError:
         return None
     if not all(_reads_back(spelling, spell, {KEYS[0]: one}) for one in (7391, _VALUES["object"])):
         return None
-    return (
-        spelling if _reads_back(spelling, spell, {}, _WORDS) else replace(spelling, next_head=None)
+    is_parallel = _reads_back(spelling, spell, {}, _WORDS)
+    return spelling if is_parallel else replace(spelling, next_head=None)
+
+
+def _with_values(spelling: CallFormat, prober: Prober, marked: Callable[..., str]) -> CallFormat:
+    """Tell what belongs to a value from what is around it, by trying a value of each type."""
+
+    def after_key(value: object) -> str:
+        return marked({KEYS[0]: value}).partition(KEYS[0])[2]
+
+    typed = {kind: after_key(value) for kind, value in _VALUES.items()}
+    of_string, (of_number, _, end) = spelling.assignments[0], typed["number"].partition("7391")
+    is_json = json.dumps(_VALUES["object"]) in typed["object"]
+    if (quote := of_string.removeprefix(of_number)) and spelling.closing == quote + end:
+        return replace(
+            spelling,
+            next_key=spelling.next_key.removeprefix(quote),
+            assignments=(of_number,) * len(JSON_TYPES),
+            closing=end,
+            is_json=is_json and quote == spelling.first_key == '"',
+            quote="" if quote in ("'", '"') else quote,
+        )
+    starts = (re.search(_VALUE_STARTS[kind], typed[kind]) for kind in JSON_TYPES)
+    value_end = prober.common_start(spelling.next_key, spelling.closing).rstrip()
+    before, is_raw, after = after_key(_AWKWARD).removeprefix(of_string).partition(_AWKWARD)
+    return replace(
+        spelling,
+        next_key=spelling.next_key.removeprefix(value_end),
+        assignments=tuple(one.string[: one.start()] if one else of_number for one in starts),
+        value_end=value_end,
+        closing=spelling.closing.removeprefix(value_end),
+        is_json=is_json,
+        wrapper=Span(before, after.partition(value_end)[0]) if value_end and is_raw else Span(),
+    )
+
+
+def _with_second_call(spelling: CallFormat, prober: Prober, two: str, end: str) -> CallFormat:
+    """A call's closing is what follows it whether or not another does.
+
+    `two` has two calls, and `end` is all that follows the last word of a single one.
+    """
+    single = spelling.closing
+    _, *after = two.split(_WORDS[KEYS[1]] + end.removesuffix(single))
+    joint, has_second, _ = "".join(after[:1]).partition(spelling.first_key + KEYS[0])
+    closing = prober.common_start(joint if has_second else single, single).rstrip()
+    ending = single.removeprefix(closing)
+    ending_of_two = after[-1].removeprefix(closing) if has_second else ending
+    return replace(
+        spelling,
+        next_head=joint.removeprefix(closing) if has_second else None,
+        closing=closing,
+        empty=spelling.empty.removesuffix(ending),
+        ending=ending_of_two,
+        may_omit_ending=ending != ending_of_two,
     )
 
 

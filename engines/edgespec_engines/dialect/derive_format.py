@@ -1,8 +1,8 @@
 """How a template marks up a reply: turns with and without thinking, text and calls, compared."""
 
+import dataclasses
 import re
 from collections.abc import Sequence
-from dataclasses import replace as replace_field
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from edgespec_engines.dialect.derive_calls import derive_calls
 from edgespec_engines.dialect.probes import IDS, NAMES, TEXT, THOUGHT, Prober, to_calls
 from edgespec_engines.dialect.turns import Shape
-from edgespec_protocols.reply.format import ReplyFormat, Span
+from edgespec_protocols.reply.format import HOLE, CallFormat, ReplyFormat, Span
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
 
 _CALL_SHAPES = (
@@ -36,12 +36,12 @@ class Derived(NamedTuple):
 
 def derive_format(prober: Prober) -> Derived:
     plain = _Comparison(prober)
-    with_blocks = _Comparison(replace_field(prober, shape=Shape(has_thinking_blocks=True)))
+    with_blocks = _Comparison(dataclasses.replace(prober, shape=Shape(has_thinking_blocks=True)))
     # A template that knows no blocks would print them as Python does.
     thought = with_blocks.thought
     has_blocks = not plain.thought and THOUGHT in thought and "type" not in thought
     shapes = [shape._replace(has_thinking_blocks=has_blocks) for shape in _CALL_SHAPES]
-    attempts = (_Comparison(replace_field(prober, shape=shape)).derive() for shape in shapes)
+    attempts = (_Comparison(dataclasses.replace(prober, shape=shape)).derive() for shape in shapes)
     first = next(attempts)
     with_calls = (one for one in attempts if one.reply_format.calls)
     return first if first.reply_format.calls else next(with_calls, first)
@@ -67,24 +67,31 @@ class _Comparison:
     def derive(self) -> Derived:
         prober, text = self._prober, self._span(self._reply(_turn(TEXT)))
         calls = derive_calls(prober, lambda calls: self._reply(_turn(calls=calls)))
-        calls = calls if prober.takes_tools else None
-        preamble, start = text, _before_call(self._reply(_turn(calls=_CALL)))
+        derived = ReplyFormat(text=text, preamble=text)
+        if calls and prober.takes_tools:
+            derived = self._with_calls(derived, calls)
+        if thinking := self._thinking(derived):
+            is_shown_as_thinking = derived.preamble.opening == thinking.opening
+            preamble = text if is_shown_as_thinking else derived.preamble
+            derived = replace(derived, thinking=thinking, preamble=preamble)
+        return Derived(derived, prober.shape, may_think=thinking is not None)
+
+    def _with_calls(self, derived: ReplyFormat, calls: CallFormat) -> ReplyFormat:
+        """Find out how text goes with calls, if the template shows both in one turn."""
         mixed = self._reply(_turn(TEXT, _CALL))
-        if calls and TEXT in mixed and NAMES[0] in mixed:
-            preamble = self._span(_before_call(mixed))
-            if TEXT not in _before_call(mixed):
-                calls = replace(calls, has_text_after=True)
-            elif (shared := prober.common_end(start, preamble.closing)).strip() != start.strip():
-                # Even with no text, its markers are there.
-                shared = "" if text.closing and shared.startswith(text.closing) else shared
-                head = calls.heads[0].removeprefix(start.removesuffix(shared))
-                calls, start = replace(calls, heads=(head,)), shared
-            preamble = _trimmed(preamble.opening, preamble.closing.removesuffix(start.lstrip()))
-        thinking = self._thinking(text.opening, start)
-        if thinking and preamble.opening == thinking.opening:  # it shows such text as thinking
-            preamble = text
-        reply_format = ReplyFormat(thinking or ReplyFormat().thinking, text, preamble, calls)
-        return Derived(reply_format, prober.shape, may_think=thinking is not None)
+        if TEXT not in mixed or NAMES[0] not in mixed:
+            return replace(derived, calls=calls)
+        if TEXT not in _before_call(mixed):
+            return replace(derived, calls=replace(calls, has_text_after=True), preamble=Span())
+        preamble, start = self._span(_before_call(mixed)), _call_start(calls)
+        shared = self._prober.common_end(start, preamble.closing)
+        if shared.strip() != start.strip():
+            # Even a turn with no text had its markers, which are no part of the head.
+            closing = derived.text.closing
+            shared = "" if closing and shared.startswith(closing) else shared
+            calls = replace(calls, heads=(calls.heads[0].removeprefix(start.removesuffix(shared)),))
+        closing = preamble.closing.removesuffix(_call_start(calls).lstrip())
+        return replace(derived, calls=calls, preamble=_trimmed(preamble.opening, closing))
 
     def _find_tags(self) -> Span | None:
         """Return thinking's opening and the first tag after it. The header ends before both."""
@@ -106,14 +113,16 @@ class _Comparison:
                 return Span(opening, after[: after.index(first) + len(first)])
         return None
 
-    def _thinking(self, text_opening: str, call_start: str) -> Span | None:
+    def _thinking(self, derived: ReplyFormat) -> Span | None:
         """It closes with all that lies between it and the opening of what comes next."""
         if not (self.thought and self._tags):
             return self._tags
         after = self.thought.partition(THOUGHT)[2]
         has_text = TEXT in after
         between = after.partition(TEXT)[0] if has_text else _before_call(after)
-        following = text_opening if has_text else call_start
+        following = (
+            _call_start(derived.calls) if derived.calls and not has_text else derived.text.opening
+        )
         closing = between.removesuffix(following)
         is_sound = between.endswith(following) and closing.strip()
         return Span(self._tags.opening, closing) if is_sound else self._tags
@@ -141,6 +150,10 @@ class _Comparison:
 
 def _before_call(reply: str) -> str:
     return re.split(rf"{NAMES[0]}|{IDS[0]}|(?<![\w.])0(?![\w.])", reply)[0]
+
+
+def _call_start(calls: CallFormat) -> str:
+    return HOLE.split(calls.heads[0])[0]
 
 
 def _trimmed(*markers: str) -> Span:

@@ -63,6 +63,16 @@ class Dialect:
             ),
         )
 
+    def as_begun(self, message: ChatMessage) -> ChatMessage | None:
+        """Return a message to continue, if it has words. Unclosed thinking becomes reasoning."""
+        thinking, content = self.spelled.thinking, message.content.lstrip()
+        if (
+            content.startswith(opening := thinking.opening.strip())
+            and thinking.closing.strip() not in content
+        ):
+            return replace(message, content="", reasoning=content.removeprefix(opening) or "\n")
+        return message if message.content or message.reasoning else None
+
     @property
     def markup(self) -> str:
         """All markers, in no order."""

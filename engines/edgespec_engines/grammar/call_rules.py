@@ -3,11 +3,15 @@
 from collections.abc import Sequence
 from typing import Any
 
+from edgespec_engines.grammar.member_rules import Notation, write_members
 from edgespec_engines.grammar.rules import ANY_TEXT, GAP, Rules, quoted
-from edgespec_engines.grammar.value_rules import Punctuation, ValueRules, choices
+from edgespec_engines.grammar.value_rules import Types, ValueRules, alternatives, one_of
 from edgespec_protocols.reply.format import JSON_TYPES, CallFormat, first_tag
-from edgespec_protocols.reply.schemas import branches, types_of
+from edgespec_protocols.reply.literals import to_json
+from edgespec_protocols.reply.schemas import Schema, branches, choices, types_of
 from edgespec_protocols.tools import ToolSpec
+
+_WORDS = {"boolean": ("true", "false", "True", "False"), "null": ("null", "None")}
 
 
 class CallRules:
@@ -38,11 +42,11 @@ class CallRules:
     def _write_rest(self, next_head: str, allows_text_after: bool) -> str:
         """Return a rule for all that follows the first call."""
         rules, spelling = self._rules, self._spelling
-        head = (
-            f"{GAP} {self._call(next_head.lstrip())}"
-            if first_tag(next_head)
-            else next_head and self._call(next_head)
-        )
+        more = ""
+        if first_tag(next_head):
+            more = f"({GAP} {self._call(next_head.lstrip())})*"
+        elif next_head:
+            more = f"{self._call(next_head)}*"
         end = spelling.ending.rstrip()
         ending = rules.optional(end) if spelling.may_omit_ending else rules.marker(end)
         after = rules.optional(spelling.ending.removeprefix(end))
@@ -52,7 +56,7 @@ class CallRules:
             if spelling.trigger:
                 text += f" & ~({ANY_TEXT} {quoted(spelling.trigger)} {ANY_TEXT})"
             after = f"{GAP} {rules.terminal(text)}?"
-        return f"{head and f'({head})*'} {ending} {after}"
+        return f"{more} {ending} {after}"
 
     def _call(self, head: str, *, is_like_json: bool = False) -> str:
         rules = self._rules
@@ -68,46 +72,51 @@ class CallRules:
         values = ValueRules(rules, spelling, root)
         markers = spelling.first_key, spelling.next_key, spelling.closing, spelling.empty
         first_key, next_key, closing, empty = (rules.marker(one, tool.name) for one in markers)
-        around = Punctuation(first_key, next_key, closing, empty, spelling.has_json_keys)
 
         def assign(schema: Any) -> str:
             if spelling.value_end:
-                return self._tagged(values, schema if isinstance(schema, dict) else {}, root)
+                return self._tagged(values, schema, root)
             return f"{rules.marker(spelling.assignments[0])} {values.value(schema)}"
 
+        notation = Notation(first_key, next_key, closing, empty, spelling.has_json_keys, assign)
         ways = []
-        for schema in [one for one in values.alternatives(root) if isinstance(one, dict)] or [root]:
+        for schema in alternatives(root) or [root]:
             is_closed = not root or any("properties" in one for one in branches(schema, root))
-            ways.append(values.members(schema, around, assign, is_closed=is_closed))
+            ways.append(write_members(rules, notation, schema, root, is_closed=is_closed))
         self.loose_tools += [tool.name] * values.is_loose
         return rules.rule(*ways)
 
-    def _tagged(self, values: ValueRules, schema: dict[str, Any], root: dict[str, Any]) -> str:
+    def _tagged(self, values: ValueRules, schema: Any, root: Schema) -> str:
         """Return a rule for an assignment, a value and the marker that ends it."""
-        rules, spelling, ways = self._rules, self._spelling, list[str]()
-        end, allowed = rules.marker(spelling.value_end), types_of(schema, root)
+        rules, spelling, ways = self._rules, self._spelling, []
         for assignment in dict.fromkeys(spelling.assignments):
-            pairs = zip(JSON_TYPES, spelling.assignments, strict=True)
-            types = allowed & {kind for kind, one in pairs if one == assignment}
-            texts = [*self._texts(values, schema, root)] if "string" in types else []
-            start = rules.marker(assignment)
-            ways += (f"{start} {rules.until(spelling.value_end, text)}" for text in texts)
-            # Any text takes in the other types too.
-            if ANY_TEXT not in texts and (other := values.value(schema, types - {"string"})):
-                ways.append(f"{start} {other} {end}")
+            types = types_of(schema, root) & spelling.types_after(assignment)
+            if "string" in types:
+                value = rules.until(spelling.value_end, _raw_value(values, schema, root, types))
+            elif types:
+                value = f"{values.value(schema, types)} {rules.marker(spelling.value_end)}"
+            else:
+                continue
+            ways.append(f"{rules.marker(assignment)} {value}")
         return rules.rule(*ways)
 
-    def _texts(self, values: ValueRules, schema: dict[str, Any], root: dict[str, Any]) -> list[str]:
-        """Return a terminal for each branch of a schema that a string may take."""
-        texts: list[str] = []
-        for one in branches(schema, root):
-            if listed := choices(one):
-                texts += (quoted(text) or '""' for text in listed if isinstance(text, str))
-            elif "type" in one and "string" in types_of({"type": one["type"]}, root):
-                texts.append(values.raw_text(one))
-        if not texts:
-            values.value(schema)  # which notes a reference that points nowhere
-        return [ANY_TEXT] if ANY_TEXT in texts or not texts else [f"({' | '.join(texts)})"]
+
+def _raw_value(values: ValueRules, schema: Any, root: Schema, types: Types) -> str:
+    """Return one terminal for a string and its alternatives, since it would hide them."""
+    texts, words = [], [word for kind in sorted(types) for word in _WORDS.get(kind, ())]
+    for one in branches(schema, root):
+        if listed := choices(one):
+            words += [word if isinstance(word, str) else to_json(word) for word in listed]
+        elif "type" in one:
+            named = types & types_of({"type": one["type"]}, root)
+            texts += [values.raw_text(one)] if "string" in named else []
+            texts += [ANY_TEXT] if named - {"string", *_WORDS} else []
+    if types_of(schema, root) == frozenset(JSON_TYPES):
+        values.value(schema)  # which notes a reference that points nowhere
+        return ANY_TEXT
+    return (
+        ANY_TEXT if ANY_TEXT in texts else f"({' | '.join(filter(None, [*texts, one_of(words)]))})"
+    )
 
 
 def text_without(marker: str) -> str:

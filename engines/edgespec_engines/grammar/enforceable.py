@@ -1,13 +1,13 @@
 """JSON Schemas for llguidance: as much of each as it can enforce."""
 
-import re
 from functools import cache
 from typing import Any
 
 import msgspec
+import regex
 from llguidance import LLMatcher, regex_to_lark
 
-from edgespec_protocols.reply.schemas import Schema, as_list, branches, has_properties
+from edgespec_protocols.reply.schemas import Schema, branches, choices, has_properties
 
 # Left to choose, a model can write whitespace until its limit. This is also the shortest natural
 # layout, and the one that forces the most text.
@@ -21,12 +21,21 @@ ANY_LAYOUT = {"whitespace_pattern": r"[ \n\t]{1,40}", "item_separator": ",", "ke
 FORGIVING = {"lenient": True, "coerce_one_of": True}
 """Skips the keywords and formats that llguidance does not know."""
 
-# These it knows, but fails on for some values, such as a look-ahead or a bound of 64 bits.
-_FRAGILE = (
+SCALAR_KEYWORDS = (
     *("pattern", "format", "minLength", "maxLength", "multipleOf"),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *("patternProperties", "minProperties", "maxProperties"),
 )
+
+# These it knows, but fails on for some values, such as a look-ahead or a bound of 64 bits.
+_FRAGILE = (*SCALAR_KEYWORDS, "patternProperties", "minProperties", "maxProperties")
+_UUID = "^[0-9a-fA-F]{8}-[0-9a-fA-F]{4}-%s[0-9a-fA-F]{3}-%s[0-9a-fA-F]{3}-[0-9a-fA-F]{12}$"
+# For where its own formats do not reach: keys, strings between tags, and versions of UUIDs.
+_FORMAT_PATTERNS = {
+    "date": "^[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])$",
+    "uuid": _UUID % ("[0-9a-fA-F]", "[0-9a-fA-F]"),
+    **{f"uuid{version}": _UUID % (version, "[89abAB]") for version in range(1, 9)},
+}
+_GROUP = regex.compile(r"\\.|\[(?:\\.|[^\]])*\]|\((?:(?R)|[^()])*+\)")
 _SUBSCHEMAS = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 _NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _ANNOTATIONS = {"description", "title", "default", "examples", "$schema"}
@@ -40,26 +49,26 @@ def can_enforce(schema: Schema) -> bool:
     return _compiles(to_rule(schema, FORGIVING))
 
 
+def pattern_of(schema: Schema) -> str | None:
+    pattern = schema.get("pattern", _FORMAT_PATTERNS.get(str(schema.get("format"))))
+    return pattern if isinstance(pattern, str) else None
+
+
 def whole_match(pattern: str) -> str | None:
     """Return a terminal for the strings in which a pattern is found, if llguidance has one."""
-    core = pattern.removeprefix("^").removesuffix("$")
-    before, after = (
-        "" if is_anchored else "(?s:.*)"
-        for is_anchored in (pattern[:1] == "^", pattern[-1:] == "$")
-    )
-    terminal = f"/{before}({regex_to_lark(core, 'dw')}){after}/"
-    return terminal if _compiles(terminal) else None
-
-
-def has_lost(schema: Schema, relaxed: Schema) -> bool:
-    return any(key in schema and key not in relaxed for key in _FRAGILE)
+    if "|" in _GROUP.sub("", pattern):  # each side has anchors of its own
+        return None
+    before = "" if pattern.startswith("^") else "(?s:.*)"
+    after = "" if pattern.endswith("$") else "(?s:.*)"
+    core = regex_to_lark(pattern.removeprefix("^").removesuffix("$"), "dw")
+    return terminal if _compiles(terminal := f"/{before}({core}){after}/") else None
 
 
 def relax(schema: Any, root: Schema) -> Any:
     """Return a schema without what llguidance would fail on. It allows no less than before."""
     if not isinstance(schema, dict):
         return [relax(one, root) for one in schema] if isinstance(schema, list) else schema
-    kept = {key: one for key, one in _reworded(schema, root).items() if key not in _ANNOTATIONS}
+    kept = {key: one for key, one in reworded(schema, root).items() if key not in _ANNOTATIONS}
     kept |= {key: relax(kept[key], root) for key in _SUBSCHEMAS if key in kept}
     for key in (key for key in _NAMED_SUBSCHEMAS if isinstance(kept.get(key), dict)):
         kept[key] = {name: relax(one, root) for name, one in kept[key].items()}
@@ -68,29 +77,29 @@ def relax(schema: Any, root: Schema) -> Any:
             del kept[key]
             if key == "patternProperties":  # whose keys would count as additional
                 kept.pop("additionalProperties", None)
+    if "pattern" in kept:  # which says more. zod's for a time has no zone, and the format needs one
+        kept.pop("format", None)
     return kept
 
 
-def _reworded(schema: Schema, root: Schema) -> Schema:
+def reworded(schema: Schema, root: Schema) -> Schema:
     """Say what pydantic and zod mean in words that llguidance knows."""
-    if version := re.fullmatch("uuid([1-8])", str(schema.get("format"))):
-        digits = "[0-9a-f]{8}-[0-9a-f]{4}-%s[0-9a-f]{3}-[89ab][0-9a-f]{3}-[0-9a-f]{12}"
-        return {"pattern": f"^{digits % version[1]}$"} | schema
+    if str(schema.get("format")).startswith("uuid") and (pattern := pattern_of(schema)):
+        return schema | {"pattern": pattern}
     if "properties" in schema or "patternProperties" in schema:
         return schema
-    names, values = (
-        [*branches(schema.get("propertyNames"), root)],
+    # A map with typed keys. Each branch of their schema either lists some, or is one rule.
+    names = [*branches(schema.get("propertyNames"), root)]
+    names = [one for one in names if not one.keys() & {"$ref", "anyOf", "oneOf"}]
+    closed, values = (
+        schema | {"additionalProperties": False},
         schema.get("additionalProperties", {}),
     )
-    closed = schema | {"additionalProperties": False}
-    if keys := [key for one in names for key in as_list(one.get("enum")) if isinstance(key, str)]:
+    if names and all(map(choices, names)):
+        keys = (key for one in names for key in choices(one) if isinstance(key, str))
         return closed | {"properties": dict.fromkeys(keys, values)}
-    if len(names) == 1 and isinstance(pattern := names[0].get("pattern"), str):
-        return (
-            closed | {"patternProperties": {pattern: values}}
-            if can_enforce({"pattern": pattern})
-            else schema
-        )
+    if len(names) == 1 and (pattern := pattern_of(names[0])) and can_enforce({"pattern": pattern}):
+        return closed | {"patternProperties": {pattern: values}}
     return schema
 
 

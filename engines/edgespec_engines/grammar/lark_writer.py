@@ -1,5 +1,9 @@
 """One Lark grammar for all that a request asks of its reply's form.
 
+For a model that may think, and may call one tool after some text, it comes to this:
+
+    start: ("<think>" thought_and_closing GAP)? (TEXT | text_and_trigger rest_of_calls | calls)
+
 It tries parts of the request in llguidance, so the daemon runs it only in the sandbox.
 """
 
@@ -34,8 +38,8 @@ class GrammarSpec(msgspec.Struct, frozen=True):
     may_begin_with_space: bool = False
     is_continued: bool = False
     """Whether the caller has begun the reply, in a layout of their own."""
-    allows_text_after: bool = False
-    """After calls. A client of release 0.1 would take them for cut off."""
+    allows_slack: bool = False
+    """Whether whitespace may come before calls, and text after them. Release 0.1 takes neither."""
     is_checked: bool = False
     """Whether the finished reply is checked, so that a part of its schema may be left out."""
 
@@ -65,7 +69,7 @@ def write_grammar(spec: GrammarSpec) -> Grammar:
             reply_format.calls,
             chosen or tools,
             is_single=is_single,
-            allows_text_after=spec.allows_text_after and not (answer or chosen),
+            allows_text_after=spec.allows_slack and not (answer or chosen),
         )
         ways += _call_ways(spec, rules, calls, has_answer=bool(answer))
         loose_tools = calls.loose_tools
@@ -127,7 +131,7 @@ def _text_ways(spec: GrammarSpec, rules: Rules, *, has_answer: bool) -> list[str
     reply_format, closing = spec.reply_format, spec.reply_format.text.closing
     opening = _opening(spec, rules, reply_format.text.opening)
     if has_answer:
-        return [f"{opening} answer {closing and f'({rules.padded(closing)})?'}"]
+        return [f"{opening} answer ({rules.padded(closing)})?" if closing else f"{opening} answer"]
     is_bare = not reply_format.preamble.opening
     has_trigger = spec.options.offered_tools and reply_format.trigger
     if is_bare and not has_trigger and reply_format.calls:
@@ -144,8 +148,9 @@ def _call_ways(spec: GrammarSpec, rules: Rules, calls: CallRules, *, has_answer:
     reply_format, preamble = spec.reply_format, spec.reply_format.preamble
     assert reply_format.calls is not None
     heads, trigger = [head.lstrip() for head in reply_format.calls.heads], reply_format.trigger
-    padding = rules.optional(reply_format.calls.heads[0].removesuffix(heads[0]))
-    padding += f" {GAP}" * spec.may_think  # after a block that the prompt has closed
+    # The template may pad a call, and the prompt may have closed a block of thinking just before.
+    is_padded = spec.may_think or heads[0] != reply_format.calls.heads[0]
+    padding = GAP if spec.allows_slack and is_padded else ""
     at_once = f"{padding} {calls.calls(heads, is_like_json=has_answer and heads[0][0] in '{[')}"
     opening = _opening(spec, rules, preamble.opening)
     no_text = f"{opening} {rules.marker(preamble.closing)}".strip()

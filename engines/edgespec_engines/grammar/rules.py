@@ -58,16 +58,21 @@ class Rules:
     def opening(self, marker: str) -> str:
         """Return a rule for a marker that wins over any text that begins as it does."""
         padding, core, _ = _split_padding(marker)
-        return self.until(core, _optional(padding))
+        return self._ending_with(_optional(padding), core)
 
     def until(self, marker: str, text: str = ANY_TEXT) -> str:
         """Return a rule for some text, and the marker at which it ends."""
         padding, core, _ = _split_padding(marker)
-        parts = _BEFORE_SPECIAL.fullmatch(core)
+        if text != ANY_TEXT:  # or one that is too short at its marker could run on past it
+            text = f"({text} & ~({ANY_TEXT} {quoted(core)} {ANY_TEXT})) {_optional(padding)}"
+        return self._ending_with(text, core)
+
+    def _ending_with(self, text: str, marker: str) -> str:
+        parts = _BEFORE_SPECIAL.fullmatch(marker)
         assert parts is not None
-        body = f"{text} {'' if text == ANY_TEXT else _optional(padding)} {quoted(parts[1])}"
+        body = f"{text} {quoted(parts[1])}".strip()
         if parts[2]:  # no text has a special token, so it ends there by itself
-            return f"{self.terminal(body) if body.strip() else ''} {self.marker(parts[2])}"
+            return f"{body and self.terminal(body)} {self.marker(parts[2])}"
         return self._add("r", "[lazy]", body)
 
     def _chars(self, text: str) -> str:

@@ -1,21 +1,21 @@
 """Rules for the values of a tool's arguments, in the model's own notation.
 
-Objects and arrays are written here, since llguidance would fix the order of keys: a model that
-begins with a later one could never come back for an earlier. Its schemas do the rest.
+Objects and arrays are written here, and llguidance's schemas do strings and numbers. What ties
+several values together, such as `uniqueItems`, is left to the check of the finished call.
 """
 
-import json
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from edgespec_engines.grammar import enforceable
+from edgespec_engines.grammar.member_rules import Notation, write_members
 from edgespec_engines.grammar.rules import ANY_TEXT, Rules, quoted
 from edgespec_protocols.reply.format import JSON_TYPES, CallFormat, JsonType
-from edgespec_protocols.reply.literals import escaped, to_json
+from edgespec_protocols.reply.literals import to_json
 from edgespec_protocols.reply.schemas import (
     Schema,
     as_list,
     branches,
+    choices,
     properties_of,
     resolve,
     type_of,
@@ -25,25 +25,9 @@ from edgespec_protocols.reply.schemas import (
 Types = frozenset[JsonType]
 
 _ALL: Types = frozenset(JSON_TYPES)
-_MAX_COUNTED_KEYS = 64  # the bits of a rule's parameter
-_MAX_COUNTED_ITEMS = 1000
-_JSON_KEY = r'/([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})+/'
-_BARE_KEY = "/[A-Za-z0-9_.-]+/"
+_MAX_COUNTED_ITEMS, _MAX_COUNTED_CHARS = 1000, 10**6
 _PYTHON_STRING = r"""/'([^'\\]|\\(?s:.))*'|"([^"\\]|\\(?s:.))*"/"""
-_SETTINGS = (
-    enforceable.ONE_LINE | enforceable.FORGIVING | {"json_allow_general_unicode_escapes": True}
-)
-_ONLY_IN_JSON = {"patternProperties", "minProperties", "maxProperties", "prefixItems", "allOf"}
-
-
-class Punctuation(NamedTuple):
-    """The rules that stand around an object's members."""
-
-    first_key: str
-    next_key: str
-    closing: str
-    empty: str
-    has_json_keys: bool
+_ANY_ESCAPES = {"json_allow_general_unicode_escapes": True}
 
 
 class ValueRules:
@@ -59,82 +43,28 @@ class ValueRules:
 
     def value(self, schema: Any, types: Types = _ALL) -> str:
         """Return a rule for those of a schema's values that have these types, if any have."""
-        schema = schema if isinstance(schema, dict) else {}
+        schema = enforceable.reworded(schema, self._root) if isinstance(schema, dict) else {}
         if not (types := types & types_of(schema, self._root)):
             return ""
         if "$ref" in schema:
             return self._reference(schema["$ref"], types)
-        if parts := self.alternatives(schema):
-            return self._rules.rule(*filter(None, (self.value(one, types) for one in parts)))
+        if ways := [way for one in alternatives(schema) if (way := self.value(one, types))]:
+            return self._rules.rule(*ways)
         if listed := choices(schema):
-            return self._rules.rule(
-                *(self._constant(one) for one in listed if type_of(one) in types)
-            )
-        if types == _ALL and not schema.keys() & {"properties", "items", *_ONLY_IN_JSON}:
+            return self._constants([one for one in listed if type_of(one) in types])
+        if types == _ALL and not schema.keys() & {"properties", "items", "allOf"}:
             return self._reference(None, types)
         return self._rules.rule(*(self._typed(schema, kind) for kind in sorted(types)))
 
-    def alternatives(self, schema: Schema) -> list[Any]:
-        """Return the schemas between which one is just a choice."""
-        parts = as_list(schema.get("anyOf") or schema.get("oneOf"))
-        only = as_list(schema.get("allOf"))
-        return [] if "properties" in schema else parts or (only if len(only) == 1 else [])
-
-    def members(
-        self, schema: Schema, around: Punctuation, assign: Callable[[Any], str], *, is_closed: bool
-    ) -> str:
-        """Return a rule for an object's members, each once and in any order.
-
-        `assign` writes what follows a key. `is_closed` holds if the schema is silent on other keys.
-        """
-        rules, listed = self._rules, properties_of(schema, self._root)
-        required = self._required(schema)
-        others = schema.get("additionalProperties", "patternProperties" in schema or not is_closed)
-        keys = list(
-            dict.fromkeys([*required, *(key for key in listed if listed[key] is not False)])
-        )
-        spelled = [quoted(escaped(key) if around.has_json_keys else key) for key in keys]
-        members = [
-            rules.rule(f"{text} {assign(listed.get(key, others))}")
-            for key, text in zip(keys, spelled, strict=True)
-        ]
-        counted, free = members[:_MAX_COUNTED_KEYS], members[_MAX_COUNTED_KEYS:]
-        if others is not False:
-            any_key = _JSON_KEY if around.has_json_keys else _BARE_KEY
-            taken = " | ".join(filter(None, spelled))
-            other_key = rules.terminal(f"{any_key} & ~({taken})" if taken else any_key)
-            free.append(rules.rule(f"{other_key} {assign(others)}"))
-        ways = [] if required else [around.empty]
-        if not counted:
-            more = [f"{one} ({around.next_key} {one})* {around.closing}" for one in free]
-            return rules.rule(*ways, *(f"{around.first_key} {one}" for one in more))
-        # The parameter has a bit for each key that has been written.
-        rest, num_required = rules.new_name(), min(len(required), len(counted))
-        onward = [around.closing + (f" %if is_ones([0:{num_required}])" if required else "")]
-        for bit, one in enumerate(counted):
-            ways.append(f"{around.first_key} {one} {rest}::{1 << bit:#x}")
-            onward.append(f"{around.next_key} {one} {rest}::set_bit({bit}) %if bit_clear({bit})")
-        ways += (f"{around.first_key} {one} {rest}::0x0" for one in free)
-        onward += (f"{around.next_key} {one} {rest}::_" for one in free)
-        rules.lines.append(f"{rest}::_ : {' | '.join(onward)}")
-        return rules.rule(*ways)
-
     def raw_text(self, schema: Schema) -> str:
         """Return a terminal for a string that is written with no quotes or escapes."""
-        low, high = _bounds(schema, "minLength", "maxLength")
-        parts = [f"/(?s:.){{{low},{high}}}/"] if low or high != "" else []
-        if isinstance(pattern := schema.get("pattern"), str):
+        low, high = _bounds(schema, "minLength", "maxLength", _MAX_COUNTED_CHARS)
+        parts = [f"/(?s:.){_repeat(low, high)}/"] if low or high is not None else []
+        if pattern := enforceable.pattern_of(schema):
             regex = enforceable.whole_match(pattern)
             self.is_loose |= regex is None
             parts += [regex] if regex else []
         return f"({' & '.join(parts)})" if parts else ANY_TEXT
-
-    def _required(self, schema: Schema) -> list[str]:
-        parts = [schema, *as_list(schema.get("allOf"))]
-        parts += [resolve(one.get("$ref"), self._root) for one in parts if isinstance(one, dict)]
-        lists = (one.get("required") for one in parts if isinstance(one, dict))
-        keys = (key for keys in lists if isinstance(keys, list) for key in keys)
-        return list(dict.fromkeys(key for key in keys if isinstance(key, str)))
 
     def _reference(self, reference: object, types: Types) -> str:
         """No reference stands for any value, which recurs too."""
@@ -149,81 +79,111 @@ class ValueRules:
         return self._references[key]
 
     def _typed(self, schema: Schema, kind: JsonType) -> str:
+        match kind:
+            case "string":
+                return self._string(schema)
+            case "number":
+                named = as_list(schema.get("type"))
+                is_integer = "integer" in named and "number" not in named
+                return self._scalar(schema, "integer" if is_integer else "number")
+            case "array":
+                return self._array(schema)
+            case "object":
+                return self._object(schema)
+        return self._constants([None] if kind == "null" else [True, False])
+
+    def _string(self, schema: Schema) -> str:
         rules, spelling = self._rules, self._spelling
-        if kind in ("boolean", "null"):
-            return rules.rule(*map(self._constant, [None] if kind == "null" else [True, False]))
-        if kind == "string" and spelling.quote:
-            return self._between(spelling.quote, schema)
-        is_scalar = kind in ("string", "number")
-        if is_scalar or (spelling.is_json and _is_intricate(schema)):
-            whole = self._by_llguidance(schema, kind)
-            if whole and kind == "string" and not spelling.is_json:
-                is_free = self.raw_text(schema) == ANY_TEXT
-                return _PYTHON_STRING if is_free else rules.rule(whole, self._between("'", schema))
-            if whole or is_scalar:
-                return whole or self._typed({}, kind)
-        return self._array(schema) if kind == "array" else self._object(schema)
+        if spelling.is_json:
+            return self._scalar(schema, "string")
+        quote, text = spelling.quote or "'", self.raw_text(schema)
+        if text == ANY_TEXT and not spelling.quote:
+            return _PYTHON_STRING
+        raw = f"{rules.marker(quote)} {rules.until(quote, text)}"
+        return raw if spelling.quote else rules.rule(raw, self._scalar(schema, "string"))
 
-    def _between(self, quote: str, schema: Schema) -> str:
-        return f"{self._rules.marker(quote)} {self._rules.until(quote, self.raw_text(schema))}"
-
-    def _by_llguidance(self, schema: Schema, kind: JsonType) -> str:
-        named = as_list(schema.get("type"))
-        is_integer = kind == "number" and "integer" in named and "number" not in named
-        schema = schema | {"type": "integer" if is_integer else kind}
-        if "$ref" in json.dumps(schema):
-            schema |= {
-                key: self._root[key] for key in ("$defs", "definitions") if key in self._root
-            }
-        relaxed = enforceable.relax(schema, self._root)
-        self.is_loose |= enforceable.has_lost(schema, relaxed)
-        if enforceable.can_enforce(relaxed):
-            return self._rules.rule(enforceable.to_rule(relaxed, _SETTINGS))
-        self.is_loose = True
-        return ""
+    def _scalar(self, schema: Schema, kind: str) -> str:
+        wanted = {key: schema[key] for key in enforceable.SCALAR_KEYWORDS if key in schema}
+        kept = enforceable.relax(wanted | {"type": kind}, self._root)
+        kept = kept if enforceable.can_enforce(kept) else {"type": kind}
+        self.is_loose |= bool(wanted.keys() - kept.keys() - {"format"})
+        settings = enforceable.FORGIVING | _ANY_ESCAPES
+        return self._rules.rule(enforceable.to_rule(kept, enforceable.ONE_LINE | settings))
 
     def _array(self, schema: Schema) -> str:
+        """A tuple's first items have schemas of their own, in the older or the newer spelling."""
         low, high = _bounds(schema, "minItems", "maxItems", _MAX_COUNTED_ITEMS)
-        item = self.value(None if "prefixItems" in schema else schema.get("items"))
-        more = f"({self._comma} {item}){{{max(low - 1, 0)},{high and int(high) - 1}}}"
-        items = item if high == 1 else f"{item} {more}"
-        return '"[" "]"' if high == 0 else f'"[" ({items}){"" if low else "?"} "]"'
+        first, others = as_list(schema.get("prefixItems")), schema.get("items")
+        if isinstance(others, list):
+            first, others = others, schema.get("additionalItems")
+        high = min(len(first), len(first) if high is None else high) if others is False else high
+        items = [self.value(one) for one in first or [others]][:high]
+        rule = ""
+        if high is None or high > len(items):
+            count = _repeat(max(low - len(items), 0), high and high - len(items))
+            rule = f"({self._comma} {self.value(others)}){count}"
+        for index, item in reversed([*enumerate(items)]):
+            rule = f"({self._comma if index else ''} {item} {rule}){'' if index < low else '?'}"
+        return f'"[" {rule} "]"'
 
     def _object(self, schema: Schema) -> str:
-        rules, is_bare = self._rules, bool(self._spelling.quote)
-        ways = []
-        for quote in [""] if is_bare else ['"'] if self._spelling.is_json else "\"'":
-            mark = quoted(quote)
-            around = Punctuation(mark, f"{self._comma} {mark}", '"}"', '"}"', quote == '"')
+        quotes = [""] if self._spelling.quote else ['"'] if self._spelling.is_json else ['"', "'"]
+        is_closed = bool(properties_of(schema, self._root))
+        ways = (
+            write_members(self._rules, self._notation(one), schema, self._root, is_closed=is_closed)
+            for one in quotes
+        )
+        return f'"{{" {self._rules.rule(*ways)}'
 
-            def assign(one: Any, mark: str = mark) -> str:
-                return f"{mark} {self._colon} {self.value(one)}"
+    def _notation(self, key_quote: str) -> Notation:
+        mark = quoted(key_quote)
+        return Notation(
+            first_key=mark,
+            next_key=f"{self._comma} {mark}",
+            closing='"}"',
+            empty='"}"',
+            has_json_keys=key_quote == '"',
+            assign=lambda schema: f"{mark} {self._colon} {self.value(schema)}",
+        )
 
-            is_closed = bool(properties_of(schema, self._root))
-            ways.append(self.members(schema, around, assign, is_closed=is_closed))
-        return f'"{{" {rules.rule(*ways)}'
-
-    def _constant(self, value: Any) -> str:
+    def _constants(self, values: list[Any]) -> str:
+        """They share a terminal, since the parser can follow only so many rules at once."""
         rules, spelling = self._rules, self._spelling
-        if isinstance(value, str) and (quote := rules.marker(spelling.quote)):
-            return f"{quote} {quoted(value)} {quote}"
-        # Between tags, templates print a boolean or None as Python does, even amid JSON.
-        is_word = value is None or isinstance(value, bool)
-        has_twin = not spelling.is_json or (is_word and spelling.value_end)
-        return rules.rule(*map(quoted, [to_json(value), *([repr(value)] if has_twin else [])]))
+        within_quotes, spelled = [], []
+        for value in values:
+            if spelling.quote and isinstance(value, str):
+                within_quotes.append(value)
+                continue
+            spelled.append(to_json(value))
+            # Between tags, templates print a boolean or None as Python does, even amid JSON.
+            is_word = value is None or isinstance(value, bool)
+            if not spelling.is_json or (is_word and spelling.value_end):
+                spelled.append(repr(value))
+        ways = [rules.terminal(one_of(spelled))] if spelled else []
+        if within_quotes:
+            quote = rules.marker(spelling.quote)
+            ways.append(f"{quote} {rules.terminal(one_of(within_quotes))} {quote}")
+        return rules.rule(*ways)
 
 
-def choices(schema: Schema) -> list[Any]:
-    return [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
+def alternatives(schema: Schema) -> list[Schema]:
+    """Return the schemas between which one is just a choice."""
+    parts = as_list(schema.get("anyOf") or schema.get("oneOf"))
+    if not parts and len(as_list(schema.get("allOf"))) == 1:
+        parts = as_list(schema["allOf"])
+    listed = [one if isinstance(one, dict) else {} for one in parts if one is not False]
+    return [] if "properties" in schema else listed
 
 
-def _is_intricate(schema: Schema) -> bool:
-    has_tuple = isinstance(schema.get("items"), list)
-    return has_tuple or bool(schema.keys() & {*_ONLY_IN_JSON, "propertyNames"})
+def one_of(texts: list[str]) -> str:
+    return " | ".join(quoted(text) or '""' for text in dict.fromkeys(texts))
 
 
-def _bounds(schema: Schema, lowest: str, highest: str, limit: int = 10**6) -> tuple[int, int | str]:
-    """With no upper bound, that is empty."""
+def _bounds(schema: Schema, lowest: str, highest: str, limit: int) -> tuple[int, int | None]:
     low, high = schema.get(lowest), schema.get(highest)
     low = low if type(low) is int and 0 <= low <= limit else 0
-    return low, high if type(high) is int and low <= high <= limit else ""
+    return low, high if type(high) is int and low <= high <= limit else None
+
+
+def _repeat(low: int, high: int | None) -> str:
+    return f"{{{low},{'' if high is None else high}}}"

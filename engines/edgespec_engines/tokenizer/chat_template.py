@@ -91,28 +91,33 @@ class _Renderer:
         """The second is for an assistant's text, which may hold its thinking or its calls."""
         tokens, own = self._tokens, self._tokens.markup_in(self.dialect.markup)
         others = {*tokens.special, *tokens.markup_in(self._jinja.source)} - own
-        return Shield(others | own), Shield(others)
+        return Shield(others | own, self._jinja.source), Shield(others, self._jinja.source)
 
     def render(self, messages: Sequence[ChatMessage], options: Options) -> str:
-        chat = [*map(self._shielded, messages)]
-        begun = chat.pop() if options.continue_final_message else None
+        dialect, begun = self.dialect, None
+        if options.continue_final_message:
+            messages, begun = messages[:-1], dialect.as_begun(messages[-1])
+        chat, thinking = [*map(self._shielded, messages)], dialect.spelled.thinking
         if begun and begun.content:
-            text = self._fill([*chat, replace(begun, content=begun.content + _OPEN_END)], options)
-            before, found, after = text.rpartition(_OPEN_END.strip())
-            if not found:
-                raise RequestError("The chat template drops the last message. Do not continue it.")
-            return before if after.startswith(" ") else before.rstrip()
-        text, dialect = self._fill(chat, options), self.dialect
-        opening, closing = dialect.spelled.thinking.opening, dialect.spelled.thinking.closing
-        is_open = text.rstrip().endswith(opening.strip())
-        if begun and begun.reasoning:
-            return text + ("" if is_open else opening) + begun.reasoning
+            return self._continued(chat, self._shielded(begun), options)
+        if begun and options.think in (None, "off"):
+            options = replace(options, think="on")
+        text = self._fill(chat, options)
+        is_open = text.rstrip().endswith(thinking.opening.strip())
+        opened = text if is_open else text + thinking.opening
+        if begun:
+            return opened + self._shielded(begun).reasoning.lstrip()
         # With no switch to say so, a model takes an empty block for having thought enough.
-        if options.think == "off" and dialect.may_think:
-            return text + (
-                closing if is_open else "" if dialect.controls.has_switch else opening + closing
-            )
-        return text
+        must_close = is_open or (dialect.may_think and not dialect.controls.has_switch)
+        return opened + thinking.closing if options.think == "off" and must_close else text
+
+    def _continued(self, chat: Sequence[ChatMessage], begun: ChatMessage, options: Options) -> str:
+        last = replace(begun, content=begun.content + _OPEN_END)
+        text = self._fill([*chat, last], options, add_generation_prompt=False)
+        before, found, after = text.rpartition(_OPEN_END.strip())
+        if not found:
+            raise RequestError("The chat template drops the last message. Do not continue it.")
+        return before if after.startswith(" ") else before.rstrip()
 
     def _shielded(self, message: ChatMessage) -> ChatMessage:
         shield, of_assistant = (one.text for one in self._shields)
@@ -125,14 +130,10 @@ class _Renderer:
             *map(shield, (message.tool_call_id, message.reasoning, message.name)),
         )
 
-    def _fill(self, chat: Sequence[ChatMessage], options: Options) -> str:
+    def _fill(self, chat: Sequence[ChatMessage], options: Options, **variables: object) -> str:
         dialect, shield = self.dialect, self._shields[0].value
-        variables = {
-            **dialect.controls.variables(options.think),
-            **shield(options.template_variables),
-        }
-        if chat and chat[-1].content.endswith(_OPEN_END):
-            variables["add_generation_prompt"] = False
+        for_thinking = dialect.controls.variables(options.think)
+        variables = {**for_thinking, **shield(options.template_variables), **variables}
         tools = [shield(msgspec.json.decode(one)) for one in options.tools]
         refusals = []
         for attempt, listed in self._attempts(chat, tools):
@@ -152,7 +153,7 @@ class _Renderer:
         assert dialect.spelled.calls is not None
         has_calls = any(one.tool_calls or one.role == "tool" for one in chat)
         if has_calls and not dialect.shows_calls:
-            chat = tool_prompt.with_written_calls(chat, dialect.spelled.calls)
+            chat = tool_prompt.with_written_calls(chat, dialect.spelled.calls, self._shields[0])
         if has_calls and not dialect.shows_results:
             chat = tool_prompt.with_results_from_user(chat)
         if tools and not dialect.knows_tools:

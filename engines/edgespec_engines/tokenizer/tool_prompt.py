@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import groupby
 
 from msgspec.structs import replace
 
+from edgespec_engines.dialect.control_tokens import Shield
 from edgespec_engines.dialect.jinja import Json
 from edgespec_engines.dialect.written_out import OWN_CALLS
 from edgespec_protocols.reply.format import CallFormat
@@ -29,14 +31,22 @@ _FIRST = ToolCall("", "find_city", '{"person": "Kim"}')
 _SECOND = ToolCall("", "get_weather", '{"city": "Lima"}')
 
 
-def with_written_calls(messages: Sequence[ChatMessage], spelling: CallFormat) -> list[ChatMessage]:
+def with_written_calls(
+    messages: Sequence[ChatMessage], spelling: CallFormat, shield: Shield
+) -> list[ChatMessage]:
     """Put each turn's calls after its text."""
-    return [
-        replace(one, content=one.content + spelling.spell(one.tool_calls), tool_calls=())
-        if one.tool_calls
-        else one
-        for one in messages
-    ]
+
+    def unescaped(call: ToolCall) -> ToolCall:
+        """Any notation but JSON undoes its escapes, behind which a control token could hide."""
+        with suppress(ValueError, RecursionError):
+            return replace(call, arguments=json.dumps(shield.value(json.loads(call.arguments))))
+        return call
+
+    def write(message: ChatMessage) -> ChatMessage:
+        calls = message.tool_calls if spelling.has_json_keys else map(unescaped, message.tool_calls)
+        return replace(message, content=message.content + spelling.spell(calls), tool_calls=())
+
+    return [write(one) if one.tool_calls else one for one in messages]
 
 
 def with_results_from_user(messages: Sequence[ChatMessage]) -> list[ChatMessage]:

@@ -9,7 +9,7 @@ from typing import Literal, Self
 import regex
 from msgspec.structs import replace
 
-from edgespec_protocols.reply.format import JSON_TYPES, KEY, NAME, CallFormat, JsonType
+from edgespec_protocols.reply.format import KEY, NAME, CallFormat, JsonType
 from edgespec_protocols.reply.literals import LiteralReader, escaped, to_json
 from edgespec_protocols.reply.markers import Markers
 from edgespec_protocols.reply.schemas import properties_of, type_of, types_of
@@ -114,8 +114,7 @@ class CallParser:
         spelling, schema = self._spelling, self._schemas.get(self.calls[-1].name, {})
         if not spelling.value_end:
             return LiteralReader(spelling.quote)
-        pairs = zip(JSON_TYPES, spelling.assignments, strict=True)
-        marked = frozenset(kind for kind, one in pairs if one == assignment)
+        marked = spelling.types_after(assignment)
         listed = properties_of(schema, schema).get(key, schema.get("additionalProperties"))
         types = (marked & types_of(listed, schema)) or marked
         return _TaggedReader(spelling, assignment, self._value_end, types)

@@ -77,6 +77,10 @@ class CallFormat(Struct, frozen=True, omit_defaults=True, kw_only=True):
         start = HOLE.split(self.heads[0])[0].strip()
         return first_tag(start) or (start if re.match(r"[^\w{\[]", start) else "")
 
+    def types_after(self, assignment: str) -> frozenset[JsonType]:
+        pairs = zip(JSON_TYPES, self.assignments, strict=True)
+        return frozenset(kind for kind, one in pairs if one == assignment)
+
     def spell(self, calls: Iterable["ToolCall"]) -> str:
         """For the formats that are written out, all of which quote their strings."""
         text = ""
@@ -103,6 +107,11 @@ class ReplyFormat(Struct, frozen=True, omit_defaults=True):
         Meta(max_length=len(STAND_INS)),
     ] = {}
     """The special token that each reserved character stands in for."""
+
+    @property
+    def stand_ins(self) -> dict[int, str]:
+        """The other way round."""
+        return {token: char for char, token in self.tokens.items()}
 
     @property
     def trigger(self) -> str:

@@ -50,8 +50,7 @@ def types_of(schema: object, root: Schema) -> frozenset[JsonType]:
     """Return the types that a schema names or shows, or all if it is silent."""
     named: list[object] = []
     for one in branches(schema, root):
-        values = [one["const"]] if "const" in one else as_list(one.get("enum"))
-        named += [*map(type_of, values)] or as_list(one.get("type"))
+        named += [*map(type_of, choices(one))] or as_list(one.get("type"))
     types = {
         kind for kind in JSON_TYPES if kind in named or (kind == "number" and "integer" in named)
     }
@@ -65,6 +64,10 @@ def properties_of(schema: Schema, root: Schema) -> dict[str, Any]:
         for key, value in one["properties"].items() if has_properties(one) else ():
             found.setdefault(key, []).append(value)
     return {key: {"anyOf": some} if some[1:] else some[0] for key, some in found.items()}
+
+
+def choices(schema: Schema) -> list[Any]:
+    return [schema["const"]] if "const" in schema else as_list(schema.get("enum"))
 
 
 def has_properties(schema: Schema) -> bool:

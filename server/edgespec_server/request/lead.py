@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
 from edgespec_engines.grammar.lark_writer import Start
 from edgespec_engines.interface import Tokenizer
@@ -9,36 +10,42 @@ from edgespec_protocols.reply.format import ReplyFormat
 from edgespec_protocols.wire.messages import ChatMessage
 
 
-def find_lead(reply_format: ReplyFormat, prompt_end: str) -> tuple[Start, str]:
-    """Return where the template leaves a reply, and the marker that takes a parser there."""
-    openings: dict[Start, str] = {
-        "thinking": reply_format.thinking.opening,
-        "text": reply_format.text.opening,
-    }
-    for start, opening in openings.items():
-        if opening and prompt_end.rstrip().endswith(opening.strip()):
-            return start, opening
-    return "fresh", ""
+class Lead(NamedTuple):
+    """Where a prompt leaves its reply."""
+
+    start: Start
+    markers: str = ""
+    """What takes a parser there."""
+    text: str = ""
+    """That of a message which is continued. A grammar must read it too."""
 
 
-def continue_from(
-    message: ChatMessage, reply_format: ReplyFormat, prompt_end: str
-) -> tuple[Start, str, str]:
-    """Return the same for a message that is continued, and its text, which a grammar must read."""
+def find_lead(reply_format: ReplyFormat, prompt_end: str) -> Lead:
+    """Return what the template has forced."""
+    thinking, end = reply_format.thinking, prompt_end.rstrip()
+    if end.endswith(thinking.opening.strip()):
+        return Lead("thinking", thinking.opening)
+    if (opening := reply_format.text.opening) and end.endswith(opening.strip()):
+        return Lead("text", opening)
+    is_closed = end.endswith(thinking.closing.strip())
+    return Lead("fresh", thinking.opening + thinking.closing if is_closed else "")
+
+
+def continue_from(message: ChatMessage, reply_format: ReplyFormat, prompt_end: str) -> Lead:
     unmarked = dict.fromkeys(map(ord, reply_format.tokens), "\N{REPLACEMENT CHARACTER}")
     if not message.content:
-        return "thinking", reply_format.thinking.opening + message.reasoning.translate(unmarked), ""
-    # Many templates trim a message.
-    text = (message.content if prompt_end[-1:].isspace() else message.content.rstrip()).translate(
-        unmarked
-    )
-    return "text" if reply_format.text.opening else "fresh", reply_format.text.opening + text, text
+        thought = message.reasoning.lstrip().translate(unmarked)
+        return Lead("thinking", reply_format.thinking.opening + thought)
+    text = message.content if prompt_end[-1:].isspace() else message.content.rstrip()  # if trimmed
+    opening = reply_format.text.opening
+    return Lead("text" if opening else "fresh", opening, text.translate(unmarked))
 
 
 def decode_marked(ids: Sequence[int], reply_format: ReplyFormat, tokenizer: Tokenizer) -> str:
     """Return the text of some tokens, with stand-ins for those that are markers."""
-    marked = {token: char.encode() for char, token in reply_format.tokens.items()}
-    return b"".join(marked.get(one, tokenizer.pieces[one]) for one in ids).decode(errors="replace")
+    chars = reply_format.stand_ins
+    pieces = (chars[one].encode() if one in chars else tokenizer.pieces[one] for one in ids)
+    return b"".join(pieces).decode(errors="replace")
 
 
 def encode_marked(text: str, reply_format: ReplyFormat, tokenizer: Tokenizer) -> list[int]:

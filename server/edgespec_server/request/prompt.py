@@ -36,7 +36,7 @@ class Prompt:
         cls, message: Generate, options: Options, tokenizer: Tokenizer, context_length: int
     ) -> Self:
         """Raises `RequestError`."""
-        begun = _begun_message(message, options)
+        _check_last_message(message, options)
         ids = _encode(message, options, tokenizer, context_length)
         spec = GrammarSpec(
             options.just_constraints(), ReplyFormat(), "raw", is_checked=message.checks_schema
@@ -46,43 +46,41 @@ class Prompt:
         dialect = tokenizer.template.dialect(options)
         whole = dialect.reply_format
         end = decode_marked(ids[-_NUM_LEAD_TOKENS:], whole, tokenizer)
-        start, lead, text = (
-            continue_from(begun, whole, end) if begun else (*find_lead(whole, end), "")
-        )
+        begun = dialect.as_begun(message.messages[-1]) if options.continue_final_message else None
+        lead = continue_from(begun, whole, end) if begun else find_lead(whole, end)
+        lead_ids = encode_marked(lead.text, whole, tokenizer) if options.is_constrained else []
         drops_space = tokenizer.adds_space and not begun
         spec = replace(
             spec,
             reply_format=whole if options.tools else replace(whole, calls=None),
-            start=start,
+            start=lead.start,
             may_think=dialect.may_think,
             may_begin_with_space=drops_space,
-            allows_text_after=message.reads_format,
-            is_continued=bool(text),
+            allows_slack=message.reads_format,
+            is_continued=bool(lead.text),
         )
         cap = options.max_thinking_tokens
         return cls(
             ids,
             spec if options.is_constrained else None,
             whole if options.offered_tools else replace(whole, calls=None),
-            is_thinking=start == "thinking",
-            lead=lead,
-            lead_ids=tuple(encode_marked(text, whole, tokenizer)) if options.is_constrained else (),
+            is_thinking=lead.start == "thinking",
+            lead=lead.markers + lead.text,
+            lead_ids=tuple(lead_ids),
             max_thinking_tokens=dialect.controls.max_tokens(options.think) if cap is None else cap,
             drops_space=drops_space,
         )
 
 
-def _begun_message(message: Generate, options: Options) -> ChatMessage | None:
-    """Return the message that the reply goes on from, if that has any words."""
+def _check_last_message(message: Generate, options: Options) -> None:
     if not options.continue_final_message:
-        return None
+        return
     last = message.messages[-1] if message.messages and message.text is None else None
     if last is None or last.role != "assistant" or last.tool_calls:
         raise RequestError(
             "continue_final_message needs a chat that ends with an assistant's message, without "
             "tool calls. End it so, or leave the option out."
         )
-    return last if last.content or last.reasoning else None
 
 
 def _encode(

@@ -189,6 +189,7 @@ def test_channels_open_and_close_by_special_tokens(cuts):
         tokens={"\ufdd0": 1, "\ufdd1": 2, "\ufdd2": 3},
     )
     text = "\ufdd0plan\ufdd1Hm\ufdd2\ufdd0aside\ufdd1So\ufdd1.\ufdd2\ufdd0f2:0() Done."
+    assert channels.stand_ins[3] == "\ufdd2"
     reasoning, answer, parser = parse(channels, text, cuts)
     assert (reasoning, answer, parser.calls[0].name) == ("Hm", "So.Done.", "f2")
     assert parse(channels, "\ufdd0pla", cuts)[:2] == ("", "")

@@ -8,10 +8,12 @@ import openai
 import pytest
 
 from edgespec import Client, ParseError, RequestError, Toolbox, ToolCall
+from edgespec_engines.grammar.lark_writer import write_grammar
+from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.reply.format import NAMED_FORMATS
-from edgespec_protocols.wire.messages import Started
+from edgespec_protocols.wire.messages import Generate, Started
 from tests import tiny
-from tests.harness import always_wrong, at_random, converse, make_verifier, perfect, script
+from tests.harness import CHAT, always_wrong, at_random, converse, make_verifier, perfect, script
 from tests.server.request.schemas import SMALL, WORD, record
 from tests.styles import STYLES
 
@@ -208,6 +210,37 @@ def test_the_parser_picks_up_where_a_message_stands(serve, begun, said, expected
         chat = [USER, {"role": "assistant", **begun}]
         assert parts(client.chat(chat, tools=TOOLS, continue_final_message=True)) == expected
     assert prompts[0].endswith(*begun.values())
+
+
+def test_thinking_that_is_begun_in_the_content_goes_on_even_if_its_marker_is_special(serve):
+    url, prompts = serve(STYLES["tagged"], " so.</muse>Yes", added=SPECIAL)
+    with Client(url, draft=None) as client:
+        chat = [USER, {"role": "assistant", "content": "<muse>Hm,"}]
+        reply = client.chat(chat, continue_final_message=True, think=False)
+    assert (parts(reply), prompts[0][-10:]) == ((" so.", "Yes", [], "stop"), "\n<muse>Hm,")
+
+
+def test_the_gap_after_thinking_that_the_prompt_has_closed_is_no_text(serve):
+    with Client(serve(STYLES["json"], "\n\nYes")[0], draft=None) as client:
+        assert client.chat("Go.", think=False).text == "Yes"
+
+
+def test_only_a_client_that_reads_the_format_gets_slack_around_calls(roomy_verifier):
+    roomy_verifier.engine.tokenizer.template = ChatTemplate(STYLES["json"], eos_token="<|im_end|>")
+    call = NAMED_FORMATS["hermes"].spell([ToolCall("", "find", ARGUMENTS)])
+    options = {
+        "tools": [json.dumps(TOOLS[0])],
+        "tool_choice": "required",
+        "think": "off",
+        "seed": 0,
+    }
+    for reads_format in (False, True):
+        message = Generate(0, CHAT, options, reads_format=reads_format)
+        request = roomy_verifier.make_request(message, None, None)
+        grammar = write_grammar(request.prompt.grammar_spec).text
+        for text in (f"\n\n{call}", f"{call}\nSo."):
+            ids = roomy_verifier.engine.tokenizer.encode(text)
+            assert roomy_verifier.compiler.start(grammar).look_ahead(ids)[0].any() == reads_format
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,24 @@ CASES = {
     "set": (of(set[int]), [1, 2], [1, 1], False),
     "tuple": (of(tuple[int, str]), [1, "a"], ["a", 1], True),
     "enum keys": (of(dict[Colour, int]), {"red": 1}, {"blue": 1}, True),
-    "uuid keys": (of(dict[uuid.UUID, int]), {AN_ID: 1}, {AN_ID: "a"}, True),
+    "uuid keys": (of(dict[uuid.UUID, int]), {AN_ID: 1}, {"nope": 1}, True),
+    "letter keys": (
+        of(dict[Annotated[str, Field(pattern=r"^\p{L}+$")], int]),
+        {"é": 1},
+        {"é": "a"},
+        True,
+    ),
+    "older tuple": ({"type": "array", "items": [SMALL, WORD]}, [1, "a"], ["a"], True),
+    "older bound": ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 0.5, 0, True),
+    "javascript": ({"type": "string", "pattern": "^\\u{61}[^]$"}, "ab", "b", False),
+    "zod time": (
+        {"type": "string", "format": "time", "pattern": "^\\d\\d:\\d\\d$"},
+        "10:30",
+        "a",
+        True,
+    ),
+    "either end": ({"type": "string", "pattern": "^a|b$"}, "ax", "x", True),
+    "leap day": (of(datetime.date), "2024-02-29", "2023-02-29", False),
     "short keys": (of(dict[Annotated[str, Field(max_length=2)], int]), {"a": 1}, {"abc": 1}, False),
     "one of": (
         of(Annotated[Cat | Dog, Field(discriminator="kind")]),
@@ -159,6 +176,25 @@ def test_arguments_keep_to_their_schemas_in_any_notation(style, arguments, fits)
     edits = {"type": "array", "items": record(["new"], old=WORD, new=WORD), "maxItems": 2}
     optional = {"limit": SMALL, "edits": edits, "unit": {"enum": ["C", "F"]}}
     assert calling(record(optional, **optional, topic=WORD), arguments, style) == fits
+
+
+@pytest.mark.parametrize("style", [None, "tagged", "typed tags", "python", "own quotes"])
+@pytest.mark.parametrize(
+    ("kind", "good", "bad"),
+    [
+        (Literal[tuple(f"v{n}" for n in range(2500))], ["v7", "v2499"], "v2500"),
+        (Annotated[str, Field(min_length=8, pattern="@")] | None, [None, "kim@example"], "a@b"),
+        (Annotated[str, Field(max_length=3)] | list[str], ["a", ["aaaa", "bbbb"]], None),
+        (dict[Literal["a", "b"], int], [{"b": 1, "a": 2}], {"c": 1}),
+        (dict[str, int], [{"a b": 1, "é/c": 2}], {"a": "b"}),
+        (tuple[Cat, int], [[{"colour": "red", "kind": "cat"}, 1]], [1]),
+        (datetime.date, ["2024-01-31"], "nope"),
+    ],
+)
+def test_an_argument_takes_each_of_its_alternatives(style, kind, good, bad):
+    parameters = pydantic.create_model("Arguments", a=(kind, ...)).model_json_schema()
+    assert all(calling(parameters, {"a": one}, style) for one in good)
+    assert bad is None or not calling(parameters, {"a": bad}, style)
 
 
 def test_no_key_comes_twice():

@@ -1,9 +1,8 @@
-"""jsonschema's validator, taught what schemas in the wild assume: JavaScript's patterns, and
-the spellings of older drafts where none is named."""
+"""jsonschema's validator, taught JavaScript's patterns and the spellings of older drafts."""
 
 import json
 from collections.abc import Iterator
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from typing import Any
 
 import regex
@@ -25,7 +24,8 @@ def find_misfit(instance_text: str, schema_text: str) -> str | None:
     schema.pop("$schema", None)  # or a reference to the root would bring the plain validator back
     # With a registry of its own, it fetches no reference from the network.
     validator = _Validator(schema, registry=Registry(), format_checker=_FORMATS)
-    error = best_match(validator.iter_errors(value))
+    with localcontext(prec=1000):  # for the multiples of any float
+        error = best_match(validator.iter_errors(value))
     return f"{error.message[:200]}, at {error.json_path[:200]}" if error else None
 
 

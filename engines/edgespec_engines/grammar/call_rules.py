@@ -83,6 +83,7 @@ class CallRules:
         for schema in alternatives(root) or [root]:
             is_closed = not root or any("properties" in one for one in branches(schema, root))
             ways.append(write_members(rules, notation, schema, root, is_closed=is_closed))
+        values.finish()
         self.loose_tools += [tool.name] * values.is_loose
         return rules.rule(*ways)
 

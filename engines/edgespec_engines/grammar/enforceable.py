@@ -69,6 +69,8 @@ def relax(schema: Any, root: Schema) -> Any:
     if not isinstance(schema, dict):
         return [relax(one, root) for one in schema] if isinstance(schema, list) else schema
     kept = {key: one for key, one in reworded(schema, root).items() if key not in _ANNOTATIONS}
+    if kept.get("required", []) is None:  # as Go writes an empty list
+        del kept["required"]
     kept |= {key: relax(kept[key], root) for key in _SUBSCHEMAS if key in kept}
     for key in (key for key in _NAMED_SUBSCHEMAS if isinstance(kept.get(key), dict)):
         kept[key] = {name: relax(one, root) for name, one in kept[key].items()}

@@ -38,6 +38,7 @@ class ValueRules:
         """Whether a part of the schema was too odd to enforce."""
         self._rules, self._spelling, self._root = rules, spelling, root
         self._references: dict[tuple[str, Types], str] = {}
+        self._unwritten: list[tuple[str, object, Types]] = []
         space = '" "' if spelling.is_json else '" "?'
         self._comma, self._colon = f'"," {space}', f'":" {space}'
 
@@ -66,16 +67,22 @@ class ValueRules:
             parts += [regex] if regex else []
         return f"({' & '.join(parts)})" if parts else ANY_TEXT
 
-    def _reference(self, reference: object, types: Types) -> str:
-        """No reference stands for any value, which recurs too."""
-        if (key := (str(reference), types)) not in self._references:
-            self._references[key] = name = self._rules.new_name()
+    def finish(self) -> None:
+        """Write the rules that have been referred to. As a loop, it suits chains of any length."""
+        while self._unwritten:
+            name, reference, types = self._unwritten.pop()
             target = resolve(reference, self._root)
             # One that points nowhere, or only to itself, says nothing.
             is_empty = all("$ref" in one for one in branches(target, self._root))
             self.is_loose |= is_empty and reference is not None
             ways = [self._typed({}, kind) for kind in sorted(types)] if is_empty else []
             self._rules.lines.append(f"{name}: {' | '.join(ways) or self.value(target, types)}")
+
+    def _reference(self, reference: object, types: Types) -> str:
+        """No reference stands for any value, which recurs too."""
+        if (key := (str(reference), types)) not in self._references:
+            self._references[key] = self._rules.new_name()
+            self._unwritten.append((self._references[key], reference, types))
         return self._references[key]
 
     def _typed(self, schema: Schema, kind: JsonType) -> str:

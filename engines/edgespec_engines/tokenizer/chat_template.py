@@ -176,10 +176,10 @@ class _Renderer:
 
     def _listable(self, tool: Json) -> Json:
         """Return a tool, with as much of its schema as the template can list."""
-        schema = tool.get("parameters") or {}
+        schema = tool["parameters"] if isinstance(tool.get("parameters"), dict) else {}
         whole = {"type": "object", "properties": {}} | schema
         whole["required"] = whole.get("required") or []
-        filled = {"description": ""} | tool | {"parameters": whole}
+        filled = tool | {"description": tool.get("description") or "", "parameters": whole}
         for one in (tool, filled):
             with suppress(RequestError):
                 self._jinja.render([{"role": "user", "content": "Go."}], [one], {})

@@ -58,6 +58,7 @@ CASES = {
         {"é": "a"},
         True,
     ),
+    "none required": ({"type": "object", "required": None}, {}, 1, True),
     "older tuple": ({"type": "array", "items": [SMALL, WORD]}, [1, "a"], ["a"], True),
     "older bound": ({"type": "number", "minimum": 0, "exclusiveMinimum": True}, 0.5, 0, True),
     "javascript": ({"type": "string", "pattern": "^\\u{61}[^]$"}, "ab", "b", False),
@@ -224,6 +225,14 @@ def test_no_key_comes_twice():
         ),
         ({"properties": [], "required": True, "anyOf": 1}, {}),
         ({"type": "object"}, {"a": 1, "b": "x"}),
+        ([], {}),
+        (
+            record(a={"$ref": "#/$defs/0"})
+            | {
+                "$defs": {str(n): record(["a"], a={"$ref": f"#/$defs/{n + 1}"}) for n in range(200)}
+            },
+            {"a": {"a": {}}},
+        ),
         ({"oneOf": [record(a=SMALL), record(b=SMALL)]}, {"b": 1}),
         ({"$ref": "#/$defs/Tree", "$defs": of(Tree)["$defs"]}, {"name": "a"}),
         ({"properties": {f"k{n}": SMALL for n in range(70)}}, {"k69": 1, "k0": 2}),

@@ -1,6 +1,5 @@
 """From a Python type to a schema, and from the reply back to an instance."""
 
-import json
 from typing import Any, Generic, TypeVar
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -8,10 +7,9 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from edgespec._api.reply import ParseError, Reply
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.reply.schemas import close_objects
 
 T = TypeVar("T")
-
-_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 
 
 class _Terse(GenerateJsonSchema):
@@ -34,7 +32,7 @@ class TypedOutput(Generic[T]):
         """`kind` is a type, or a function for its arguments. Raises `RequestError`."""
         try:
             self.adapter: TypeAdapter[T] = TypeAdapter(kind)
-            self.schema = _close_objects(self.adapter.json_schema(schema_generator=_Terse))
+            self.schema = close_objects(self.adapter.json_schema(schema_generator=_Terse))
         except (PydanticUserError, NameError, TypeError) as error:
             raise RequestError(
                 f"Pydantic has no JSON Schema for {kind!r}: {str(error).splitlines()[0]} "
@@ -55,15 +53,3 @@ def describe(error: ValidationError) -> str:
         ": ".join(filter(None, [".".join(map(str, one["loc"])), one["msg"]]))
         for one in error.errors()
     )
-
-
-def _close_objects(schema: dict[str, Any]) -> dict[str, Any]:
-    """Forbid the keys that a schema and its definitions do not list, if they are silent on that."""
-
-    def close(one: Any) -> Any:
-        is_silent = isinstance(one, dict) and "properties" in one and not _OPEN_ENDED & one.keys()
-        return one | {"additionalProperties": False} if is_silent else one
-
-    if isinstance(definitions := schema.get("$defs"), dict) and "allOf" not in json.dumps(schema):
-        schema = schema | {"$defs": {name: close(one) for name, one in definitions.items()}}
-    return dict(close(schema))

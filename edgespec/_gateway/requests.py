@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from edgespec._gateway.thinking_fields import ThinkingFields
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.reply.schemas import close_objects
 
 _SAME_NAME = (
     *("temperature", "top_k", "top_p", "min_p", "max_tokens"),
@@ -49,11 +50,11 @@ class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
     schema: dict[str, Any] | None = None
-    """Where llama.cpp takes it."""
+    """Where llama.cpp takes it, which allows no keys but those that it names."""
 
     def to_schema(self) -> dict[str, Any] | None:
         if self.schema is not None and self.type != "text" and self.json_schema is None:
-            return self.schema
+            return close_objects(self.schema)
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema is None:

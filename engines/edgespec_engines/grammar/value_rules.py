@@ -4,6 +4,7 @@ Objects and arrays are written here, and llguidance's schemas do strings and num
 several values together, such as `uniqueItems`, is left to the check of the finished call.
 """
 
+from collections import deque
 from typing import Any
 
 from edgespec_engines.grammar import enforceable
@@ -26,6 +27,7 @@ Types = frozenset[JsonType]
 
 _ALL: Types = frozenset(JSON_TYPES)
 _MAX_COUNTED_ITEMS, _MAX_COUNTED_CHARS = 1000, 10**6
+_MAX_DEPTH = 24  # a chain of 200 references overflows llguidance's stack
 _PYTHON_STRING = r"""/'([^'\\]|\\(?s:.))*'|"([^"\\]|\\(?s:.))*"/"""
 _ANY_ESCAPES = {"json_allow_general_unicode_escapes": True}
 
@@ -38,7 +40,9 @@ class ValueRules:
         """Whether a part of the schema was too odd to enforce."""
         self._rules, self._spelling, self._root = rules, spelling, root
         self._references: dict[tuple[str, Types], str] = {}
-        self._unwritten: list[tuple[str, object, Types]] = []
+        self._unwritten: deque[tuple[str, object, Types, int]] = deque()
+        self._depth = 0
+        """How many references lead to the schema at hand."""
         space = '" "' if spelling.is_json else '" "?'
         self._comma, self._colon = f'"," {space}', f'":" {space}'
 
@@ -68,10 +72,10 @@ class ValueRules:
         return f"({' & '.join(parts)})" if parts else ANY_TEXT
 
     def finish(self) -> None:
-        """Write the rules that have been referred to. As a loop, it suits chains of any length."""
+        """Write the rules that have been referred to, the nearest first."""
         while self._unwritten:
-            name, reference, types = self._unwritten.pop()
-            target = resolve(reference, self._root)
+            name, reference, types, self._depth = self._unwritten.popleft()
+            target = resolve(reference, self._root) if self._depth <= _MAX_DEPTH else None
             # One that points nowhere, or only to itself, says nothing.
             is_empty = all("$ref" in one for one in branches(target, self._root))
             self.is_loose |= is_empty and reference is not None
@@ -82,7 +86,7 @@ class ValueRules:
         """No reference stands for any value, which recurs too."""
         if (key := (str(reference), types)) not in self._references:
             self._references[key] = self._rules.new_name()
-            self._unwritten.append((self._references[key], reference, types))
+            self._unwritten.append((self._references[key], reference, types, self._depth + 1))
         return self._references[key]
 
     def _typed(self, schema: Schema, kind: JsonType) -> str:

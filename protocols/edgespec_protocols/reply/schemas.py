@@ -1,5 +1,6 @@
-"""What a JSON Schema says of a value's type, however oddly it is written."""
+"""What a JSON Schema says of a value, however oddly it is written."""
 
+import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -8,6 +9,7 @@ from edgespec_protocols.reply.format import JSON_TYPES, JsonType
 
 Schema = dict[str, Any]
 
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref"}
 _TYPE_OF: dict[type, JsonType] = {
     str: "string",
     int: "number",
@@ -64,6 +66,21 @@ def properties_of(schema: Schema, root: Schema) -> dict[str, Any]:
         for key, value in one["properties"].items() if has_properties(one) else ():
             found.setdefault(key, []).append(value)
     return {key: {"anyOf": some} if some[1:] else some[0] for key, some in found.items()}
+
+
+def close_objects(schema: Schema) -> Schema:
+    """Forbid the keys that a schema and its definitions do not name, if they are silent on that."""
+
+    def close(one: Any) -> Any:
+        if not isinstance(one, dict) or not has_properties(one) or _OPEN_ENDED & one.keys():
+            return one
+        required = (key for key in as_list(one.get("required")) if isinstance(key, str))
+        unlisted: Schema = {key: {} for key in required if key not in one["properties"]}
+        return one | {"properties": one["properties"] | unlisted, "additionalProperties": False}
+
+    if isinstance(definitions := schema.get("$defs"), dict) and "allOf" not in json.dumps(schema):
+        schema = schema | {"$defs": {name: close(one) for name, one in definitions.items()}}
+    return dict(close(schema))
 
 
 def choices(schema: Schema) -> list[Any]:

@@ -149,6 +149,11 @@ def test_the_gateway_takes_a_response_format(serve, connect):
         any_object = {"type": "json_object"}
         reply = api.chat.completions.create(**ASK, response_format=any_object, max_tokens=3)
         assert reply.choices[0].message.content.startswith("{")
+        beside = any_object | {
+            "schema": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}
+        }
+        reply = api.chat.completions.create(**ASK, response_format=beside)
+        assert reply.choices[0].message.content == '{"a": 1}'
         with pytest.raises(openai.BadRequestError, match=r"json_schema\.schema"):
             api.chat.completions.create(**ASK, response_format={"type": "json_schema"})
 

@@ -226,13 +226,6 @@ def test_no_key_comes_twice():
         ({"properties": [], "required": True, "anyOf": 1}, {}),
         ({"type": "object"}, {"a": 1, "b": "x"}),
         ([], {}),
-        (
-            record(a={"$ref": "#/$defs/0"})
-            | {
-                "$defs": {str(n): record(["a"], a={"$ref": f"#/$defs/{n + 1}"}) for n in range(200)}
-            },
-            {"a": {"a": {}}},
-        ),
         ({"oneOf": [record(a=SMALL), record(b=SMALL)]}, {"b": 1}),
         ({"$ref": "#/$defs/Tree", "$defs": of(Tree)["$defs"]}, {"name": "a"}),
         ({"properties": {f"k{n}": SMALL for n in range(70)}}, {"k69": 1, "k0": 2}),
@@ -240,6 +233,14 @@ def test_no_key_comes_twice():
 )
 def test_an_odd_schema_leaves_its_tool_usable(parameters, arguments, style):
     assert calling(parameters, arguments, style)
+
+
+def test_a_long_chain_of_references_is_left_free_at_its_end():
+    chain = {str(n): record(a={"$ref": f"#/$defs/{n + 1}"}) for n in range(200)}
+    tool = {"name": "f", "parameters": {"$ref": "#/$defs/0", "$defs": chain | {"200": SMALL}}}
+    options = Options(seed=0, tools=(json.dumps(tool),))
+    spec = GrammarSpec(options, ReplyFormat(calls=NAMED_FORMATS["hermes"]))
+    assert COMPILER.write(spec).loose_tools == ("f",)
 
 
 def test_a_reference_is_never_fetched():

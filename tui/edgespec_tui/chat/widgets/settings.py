@@ -19,7 +19,7 @@ from edgespec_tui.output.terminal import printable
 _UNSET = {
     "seed": "random",
     "max_tokens": "no limit",
-    "think": "on, off, low, medium or high",
+    "think": "on, off, low, …",
     "max_thinking_tokens": "no limit",
     "stop": '"one", "two"',
 }

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -131,4 +132,7 @@ def _with_holes(text: str) -> str:
 def _reads_back(spelling: CallFormat, spell: Spell, *arguments: Mapping[str, Any]) -> bool:
     parser = CallParser(spelling, [ToolSpec(name) for name in NAMES], "")
     parser.read(spell(to_calls(*arguments)))
-    return parser.is_whole and [json.loads(one.arguments) for one in parser.calls] == [*arguments]
+    with suppress(ValueError):
+        read = [json.loads(one.arguments) for one in parser.calls]
+        return parser.is_whole and read == [*arguments]
+    return False

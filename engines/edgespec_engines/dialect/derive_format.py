@@ -100,6 +100,9 @@ class _Comparison:
             tag = _CLOSING_TAG.search(self._cue + off_cue + prober.jinja.source)
             return tag and Span(f"{tag[1]}{tag[2]}\n", f"\n{tag[0]}\n\n")
         before, _, after = self.thought.partition(THOUGHT)
+        first = "".join(prober.split(prober.until_end(after).lstrip())[:1])
+        if not first or TEXT in first or TEXT in before:  # nothing marks where the answer begins
+            return None
         units = prober.split(self._header.rstrip())
         # If thinking opens in every turn, then the header has taken that in.
         for header in (
@@ -109,7 +112,7 @@ class _Comparison:
         ):
             openings = (one.removeprefix(header) for one in (before, self._cue))
             if header and (opening := next((one for one in openings if one.strip()), "")):
-                self._header, first = header, prober.split(after.lstrip())[0]
+                self._header = header
                 return Span(opening, after[: after.index(first) + len(first)])
         return None
 

@@ -12,6 +12,7 @@ from edgespec_protocols.reply.format import NAMED_FORMATS, Span
 from edgespec_protocols.reply.parser import ReplyParser
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage, ToolCall
+from edgespec_server.request.lead import find_lead
 from tests import styles, tiny
 from tests.styles import OFFERS_ONLY, STYLES, THINK
 
@@ -213,3 +214,22 @@ def test_llama_s_token_may_announce_a_call():
     parser = ReplyParser(reply_format, TOOLS.offered_tools)
     assert parser.add(stand_in + '{"name": "find", "parameters": {}}').text == ""
     assert parser.has_whole_calls
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        "{{ m.reasoning_content }}{{ m.content }}",
+        "{{ m.reasoning_content }}\n\n{{ m.content }}",
+        "{{ m.content }} {{ m.reasoning_content }}",
+        "{{ m.reasoning_content }}",
+        "{{ m }}",
+        "{{ m.content }}CALLS{{ f.name }}PAIRS{{ key }}{{ value }}ENDEND",
+        "{{ m.content }}CALLS{{ f.name }} PAIRS{{ key }} {{ value }} ENDEND",
+    ],
+)
+def test_markup_that_cannot_be_followed_leaves_a_reply_as_text(turn):
+    reply_format = load(styles.template(turn)).dialect().reply_format
+    parser = ReplyParser(reply_format, TOOLS.offered_tools)
+    parser.skip(find_lead(reply_format, "<|im_start|>assistant\n").markers)
+    assert parser.add("It is wet.")[:2] == ("", "It is wet.")

@@ -116,6 +116,7 @@ def test_python_s_literals_become_json(value, cuts):
     [
         ("[f(a='C:\\dir\\u12 \\Uffffffff \\'')]", "C:\\dir\\u12 \\Uffffffff '"),
         (r"[f(a='\x01\U0001f642')]", "\x01🙂"),
+        (r'[f(a="\"\n\\\u00e9")]', '"\n\\é'),
         ("[f(a= celsius)]", "celsius"),
         ("[f(a={1: x y})]", {"1": "x y"}),
     ],

@@ -82,9 +82,8 @@ class Request:
         return fit_to(target, message, self.options)
 
     def to_context(self, target: messages.Welcome) -> DraftContext:
-        assert self._started is not None
         vocabulary = target.vocab_size, target.end_tokens, target.pieces
-        grammar = self._started.grammar, self._started.lead_ids
+        grammar = (self._started.grammar, self._started.lead_ids) if self._started else (None, ())
         return DraftContext(self.prompt_ids, self.options, *vocabulary, *grammar)
 
     def start(self, started: messages.Started) -> None:

@@ -51,11 +51,13 @@ class Constraint:
         A copy of the matcher would take time in proportion to the reply, so it goes there and back.
         """
         matcher, path = self._matcher, list(tokens)
+        if not path:
+            return self.allowed, matcher.compute_ff_bytes()
         # llguidance never recovers from an illegal token, and miscounts after an end token.
         has_ended = any(token in self._end_tokens for token in path)
         if has_ended or matcher.validate_tokens(path) < len(path):
             return np.zeros_like(self.allowed), b""
-        if self._can_roll_back is None and path:  # it cannot with `stop=` or `max_tokens=`
+        if self._can_roll_back is None:  # it cannot with `stop=` or `max_tokens=`
             trial = matcher.deep_copy()
             self._can_roll_back = trial.consume_tokens(path) and trial.rollback(len(path))
         matcher = matcher if self._can_roll_back else matcher.deep_copy()

@@ -271,7 +271,18 @@ def test_a_long_reply_and_its_branches_do_not_copy_the_matcher():
     assert matcher.num_copies == 1
 
 
+def test_a_drafter_that_only_follows_the_reply_never_copies_the_matcher():
+    matcher = CountingMatcher(COMPILER.start('start: "abc"*')._matcher)
+    constraint = Constraint(matcher, [END])
+    for token in b"abc" * 20:
+        allowed, _ = constraint.look_ahead(())
+        assert set(allowed.nonzero()[0].tolist()) - {END} == {token}
+        constraint.advance(token)
+    assert matcher.num_copies == 0
+
+
 def test_a_grammar_that_cannot_roll_back_is_still_followed():
     constraint = COMPILER.start('start: word "!"\nword[max_tokens=9]: /a+/')
+    assert constraint.look_ahead(())[0].nonzero()[0].tolist() == [ord("a")]
     assert all(constraint.look_ahead(b"aa")[0][ord("!")] for _ in range(2))
     constraint.check()

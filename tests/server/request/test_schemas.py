@@ -248,6 +248,11 @@ def test_a_reference_is_never_fetched():
     assert "could not be checked (Unresolvable" in find_fault(Reply(0, "1"), options, "")
 
 
+def following(grammar):
+    spec = GrammarSpec(Options(seed=0, grammar=grammar), ReplyFormat())
+    return COMPILER.start(write_grammar(spec).text)
+
+
 class CountingMatcher:
     """Passes everything on to a matcher, and counts its copies."""
 
@@ -260,7 +265,7 @@ class CountingMatcher:
 
 
 def test_a_long_reply_and_its_branches_do_not_copy_the_matcher():
-    matcher = CountingMatcher(COMPILER.start('start: ("a" | "bc")*')._matcher)
+    matcher = CountingMatcher(following('start: ("a" | "bc")*')._matcher)
     constraint = Constraint(matcher, [END])
     for _ in range(50):
         assert constraint.look_ahead(b"ab")[1] == b"c"
@@ -272,7 +277,7 @@ def test_a_long_reply_and_its_branches_do_not_copy_the_matcher():
 
 
 def test_a_drafter_that_only_follows_the_reply_never_copies_the_matcher():
-    matcher = CountingMatcher(COMPILER.start('start: "abc"*')._matcher)
+    matcher = CountingMatcher(following('start: "abc"*')._matcher)
     constraint = Constraint(matcher, [END])
     for token in b"abc" * 20:
         allowed, _ = constraint.look_ahead(())
@@ -282,7 +287,7 @@ def test_a_drafter_that_only_follows_the_reply_never_copies_the_matcher():
 
 
 def test_a_grammar_that_cannot_roll_back_is_still_followed():
-    constraint = COMPILER.start('start: word "!"\nword[max_tokens=9]: /a+/')
+    constraint = following('start: word "!"\nword[max_tokens=9]: /a+/')
     assert constraint.look_ahead(())[0].nonzero()[0].tolist() == [ord("a")]
     assert all(constraint.look_ahead(b"aa")[0][ord("!")] for _ in range(2))
     constraint.check()

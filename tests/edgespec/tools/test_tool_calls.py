@@ -62,7 +62,7 @@ def test_even_a_random_model_keeps_to_the_tool_choice(serve, name):
             (call,) = client.chat("Go.", tool_choice="find_all", **options).tool_calls
             assert -40 <= json.loads(call.arguments)["count"] <= 300
     with Client(serve(TEMPLATES[name], NAMED_FORMATS[name].spell(CALLS))[0], draft=None) as client:
-        reply = client.chat("Go.", tools=TOOLS, tool_choice="none")
+        reply = client.chat("Go.", tools=TOOLS, tool_choice="none", seed=0)
         assert (reply.tool_calls, reply.text[0] in "<{") == ([], False)
 
 

@@ -27,7 +27,7 @@ class _Thinking(Struct):
 
 
 class ThinkingFields(Struct, kw_only=True):
-    """Those of a chat request, under all their usual names."""
+    """Under all their usual names. A raw completion has no thinking, and ignores them."""
 
     reasoning_effort: Effort | None = None
     reasoning: _Reasoning | None = None

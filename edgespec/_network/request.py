@@ -6,8 +6,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from msgspec.structs import replace
-
 from edgespec._api.reply import Chunk, ParseError, Reply
 from edgespec._api.validation import find_fault
 from edgespec._draft.draft_request import DraftRequest
@@ -60,25 +58,25 @@ class Request:
 
     def to_message(self, request_id: int, target: messages.Welcome) -> messages.Generate:
         """Raises `RequestError` if the verifier is too old for it."""
-        if isinstance(self.prompt, str):
-            message = messages.Generate(
-                request_id, (), {}, text="" if self.prompt_ids else self.prompt
-            )
-        else:
-            message = messages.Generate(
-                request_id, tuple(self.prompt), {}, wants_prompt=self.wants_prompt
-            )
+        text, chat = (self.prompt, ()) if isinstance(self.prompt, str) else (None, (*self.prompt,))
         if self.prompt_ids:  # rendered again, a template that holds the date might differ
-            begun = message.messages[-1:] if self.options.continue_final_message else ()
-            ids = {"prompt_ids": self.prompt_ids, "reply_ids": tuple(self.reply.token_ids)}
-            message = replace(message, messages=begun, **ids)
+            text, chat = text and "", chat[-1:] if self.options.continue_final_message else ()
         listed = features_of(target)
         reads_format = "generate.reads_format" in listed
         if started := self._started:  # its markup must stay as it began, even on another release
             own = started.reply_format
             reads_format = own is not None and (reads_format or bool(own.tokens))
-        checks_schema = "generate.checks_schema" in listed
-        message = replace(message, reads_format=reads_format, checks_schema=checks_schema)
+        message = messages.Generate(
+            request_id,
+            chat,
+            {},
+            self.prompt_ids,
+            tuple(self.reply.token_ids),
+            text,
+            reads_format=reads_format,
+            checks_schema="generate.checks_schema" in listed,
+            wants_prompt=self.wants_prompt,
+        )
         return fit_to(target, message, self.options)
 
     def to_context(self, target: messages.Welcome) -> DraftContext:

@@ -56,6 +56,18 @@ def with_short_ids(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     return _with_ids(messages, lambda call, _: hashlib.sha256(call.id.encode()).hexdigest()[:9])
 
 
+def with_whole_arguments(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """A template that walks through a call's arguments cannot take half an object."""
+
+    def mend(call: ToolCall) -> ToolCall:
+        with suppress(ValueError, RecursionError):
+            msgspec.json.decode(call.arguments, type=dict)
+            return call
+        return replace(call, arguments=msgspec.json.encode({"": call.arguments}).decode())
+
+    return [replace(one, tool_calls=tuple(map(mend, one.tool_calls))) for one in messages]
+
+
 def with_single_calls(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
     """Give each call a turn of its own, with its result right after it."""
     waiting, done = list(reversed(messages)), list[ChatMessage]()
@@ -107,18 +119,6 @@ def _to_call(call: ToolCall, shape: Shape, shield: Callable[[Any], Any]) -> Json
             arguments = shield(msgspec.json.decode(arguments))
     function = {"name": call.name, "arguments": arguments}
     return {"id": call.id, "type": "function", "function": function}
-
-
-def with_whole_arguments(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
-    """A template that walks through a call's arguments cannot take half an object."""
-
-    def mend(call: ToolCall) -> ToolCall:
-        with suppress(ValueError, RecursionError):
-            msgspec.json.decode(call.arguments, type=dict)
-            return call
-        return replace(call, arguments=msgspec.json.encode({"": call.arguments}).decode())
-
-    return [replace(one, tool_calls=tuple(map(mend, one.tool_calls))) for one in messages]
 
 
 REPAIRS = (with_short_ids, with_whole_arguments, with_single_calls, with_text_as_reasoning)

@@ -13,6 +13,8 @@ from typing import TYPE_CHECKING, Annotated, Literal, get_args
 
 from msgspec import Meta, Struct
 
+from edgespec_protocols.reply.literals import to_json
+
 if TYPE_CHECKING:
     from edgespec_protocols.wire.messages import ToolCall
 
@@ -155,7 +157,4 @@ def _keywords(arguments: str) -> list[str]:
         items = json.loads(arguments).items()
     except (ValueError, AttributeError, RecursionError):  # the token limit may have cut them short
         return [arguments]
-    return [
-        f"{key}={json.dumps(one, ensure_ascii=False) if isinstance(one, str) else repr(one)}"
-        for key, one in items
-    ]
+    return [f"{key}={to_json(one) if isinstance(one, str) else repr(one)}" for key, one in items]

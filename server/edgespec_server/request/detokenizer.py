@@ -14,12 +14,12 @@ class Detokenizer:
     """Holds back half a character, and gives some special tokens a character to stand in."""
 
     def __init__(
-        self, tokenizer: Tokenizer, stand_ins: Mapping[str, int], *, drops_space: bool = False
+        self, tokenizer: Tokenizer, stand_ins: Mapping[int, str], *, drops_space: bool = False
     ) -> None:
         """`drops_space` is for the one that SentencePiece puts before a text's first word."""
         self._tokenizer, self._drops_space = tokenizer, drops_space
-        self._chars = {token: char for char, token in stand_ins.items()}
-        self._forged = dict.fromkeys(map(ord, stand_ins), "\N{REPLACEMENT CHARACTER}")
+        self._stand_ins = stand_ins
+        self._forged = dict.fromkeys(map(ord, stand_ins.values()), "\N{REPLACEMENT CHARACTER}")
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     @property
@@ -27,8 +27,8 @@ class Detokenizer:
         return bool(self._decoder.getstate()[0])
 
     def add(self, token: int) -> str:
-        if token in self._chars:
-            return self.flush() + self._chars[token]
+        if token in self._stand_ins:
+            return self.flush() + self._stand_ins[token]
         piece = self._tokenizer.reply_bytes(token)
         if self._drops_space:
             piece, self._drops_space = piece.removeprefix(b" "), False
@@ -62,20 +62,17 @@ class StopStrings:
 
 
 def spell_stops(
-    stops: Sequence[str], tokens: AddedTokens, stand_ins: Mapping[str, int]
-) -> tuple[list[str], dict[str, int]]:
+    stops: Sequence[str], tokens: AddedTokens, stand_ins: Mapping[int, str]
+) -> tuple[list[str], dict[int, str]]:
     """Let stop strings also match the special tokens that they spell, which have no text.
 
     Returns all strings to stop at, and the stand-ins that they need beyond the given ones.
     """
-    chars = {token: char for char, token in stand_ins.items()}
-    more: dict[str, int] = {}
+    more: dict[int, str] = {}
 
     def stand_in(special: re.Match[str]) -> str:
-        if (token := tokens.special[special[0]]) not in chars:
-            chars[token] = chr(_FIRST_SURROGATE + len(more))
-            more[chars[token]] = token
-        return chars[token]
+        token = tokens.special[special[0]]
+        return stand_ins.get(token) or more.setdefault(token, chr(_FIRST_SURROGATE + len(more)))
 
     variants = [re.sub(tokens.special_pattern, stand_in, stop) for stop in stops]
     return list(dict.fromkeys([*stops, *variants])), more

@@ -16,7 +16,7 @@ class ReplyText:
         self, prompt: Prompt, options: Options, tokenizer: Tokenizer, *, reads_format: bool
     ) -> None:
         self._tokenizer, self._format = tokenizer, prompt.reply_format
-        markers = self._format.tokens if self._format else {}
+        markers = self._format.stand_ins if self._format else {}
         stops, for_stops = spell_stops(options.stop, tokenizer.template.tokens, markers)
         self._detokenizer = Detokenizer(
             tokenizer, markers | for_stops, drops_space=prompt.drops_space
@@ -35,8 +35,8 @@ class ReplyText:
                 self._respeller = Respeller(
                     reply_format, tools, prompt.lead, allows_text=allows_text
                 )
-        is_read = reads_format or self._respeller
-        self._hidden = dict.fromkeys(map(ord, [*for_stops, *(() if is_read else markers)]))
+        hidden = for_stops if reads_format or self._respeller else for_stops | markers
+        self._hidden = dict.fromkeys(map(ord, hidden.values()))
         self._close_spent_thinking()
 
     @property

@@ -9,7 +9,7 @@ from edgespec_protocols.tools import ToolSpec
 from edgespec_protocols.wire.messages import ToolCall
 
 _THINKING = ReplyFormat().thinking
-_STAND_IN_FORMAT = "hermes"
+_TRANSLATED_FORMAT = "hermes"
 _SAMPLE = ToolCall("", "f", '{"a": 1}')
 
 
@@ -32,7 +32,7 @@ def known_name(reply_format: ReplyFormat) -> str | None:
 
 
 def name_for_client(reply_format: ReplyFormat) -> str | None:
-    return (known_name(reply_format) or _STAND_IN_FORMAT) if reply_format.calls else None
+    return (known_name(reply_format) or _TRANSLATED_FORMAT) if reply_format.calls else None
 
 
 class Respeller:
@@ -44,7 +44,7 @@ class Respeller:
         self._parser = ReplyParser(reply_format, tools, allows_text=allows_text)
         self._parser.skip(lead)
         self._is_thinking = self._parser.phase == "thinking"
-        self._spelling, self._call_id = NAMED_FORMATS[_STAND_IN_FORMAT], ""
+        self._spelling, self._call_id = NAMED_FORMATS[_TRANSLATED_FORMAT], ""
 
     def add(self, text: str) -> str:
         return self._write(self._parser.add(text))
@@ -67,14 +67,13 @@ class Respeller:
         text += "" if self._call_id else parsed.text  # nothing may follow calls
         for call in parsed.calls:
             if call.id != self._call_id:
-                head = (
-                    f"{self._tail}{self._spelling.next_head}"
-                    if self._call_id
-                    else self._spelling.heads[0]
-                )
-                text, self._call_id = (
-                    text + head.replace(NAME, call.name).removesuffix("{"),
-                    call.id,
-                )
+                text += self._begin(call)
             text += call.arguments
         return text
+
+    def _begin(self, call: ToolCall) -> str:
+        """Return the end of any call before it, and its head. Its arguments bring their brace."""
+        spelling = self._spelling
+        head = f"{self._tail}{spelling.next_head}" if self._call_id else spelling.heads[0]
+        self._call_id = call.id
+        return head.replace(NAME, call.name).removesuffix("{")

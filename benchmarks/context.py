@@ -7,10 +7,10 @@ import statistics
 import time
 from pathlib import Path
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
 from edgespec._draft.sources import make_sources
 from edgespec._draft.verifier_timing import DraftTiming
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import DEFAULT_DRAFT
 from edgespec_protocols.draft.source import DraftContext

@@ -11,6 +11,7 @@ from statistics import geometric_mean, mean
 from unittest.mock import patch
 
 from edgespec import _tuning as device_tuning
+from edgespec_engines.draft import tuning as model_tuning
 from edgespec_lab.link.shape import parse_shape
 from edgespec_lab.sim.speed import assumed_drafter, assumed_verifier, speedups
 from edgespec_lab.sim.traces import BUILT_IN, read_traces
@@ -23,7 +24,7 @@ CASES = [(40, "50"), (20, "lte"), (40, "50,up=16"), (40, "50,stall=5"), (20, "50
 
 def simulated_constants():
     """Yield the class and the name of each."""
-    for module in (device_tuning, shared_tuning):
+    for module in (device_tuning, model_tuning, shared_tuning):
         for group in ast.parse(inspect.getsource(module)).body[1:]:
             for line, note in pairwise(group.body):
                 if isinstance(line, ast.Assign) and ast.unparse(note)[1:].startswith("Simulated"):

@@ -6,10 +6,10 @@ from collections import deque
 from dataclasses import dataclass
 from unittest.mock import patch
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
 from edgespec._draft.sources import make_sources
 from edgespec._draft.verifier_timing import DraftTiming
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.grammar.lark_writer import write_grammar
 from edgespec_engines.interface import SequenceInput
 from edgespec_protocols.draft.pass_cost import PassCost

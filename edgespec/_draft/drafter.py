@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec._tuning import DeviceRestTuning, TreeTuning
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.source import CanExpand, Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node

@@ -1,7 +1,7 @@
 """The device's sources of drafts. To add one, list it here."""
 
-from edgespec._draft.draft_model import DraftModel
-from edgespec._draft.grammar_source import GrammarSource
+from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_engines.draft.grammar_source import GrammarSource
 from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.source import Source
 

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cache
 
 from edgespec._draft.controller import DraftController
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
 from edgespec._draft.sources import make_sources
 from edgespec._network.dial import Address
@@ -21,6 +20,7 @@ from edgespec._network.session import Session
 from edgespec._runtime.background_loop import BackgroundLoop
 from edgespec._runtime.embedded_verifier import EmbeddedSettings, EmbeddedVerifier
 from edgespec._runtime.pairing import Confirm, describe_pair, follow_advice, greet
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.loading import prepare
 from edgespec_engines.machine.cores import default_draft_threads
 from edgespec_engines.machine.gpu import explain_idle_card

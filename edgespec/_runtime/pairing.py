@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Callable
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._network.connection import Connection
 from edgespec._network.dial import Address
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.machine.installed import MissingEngineError, how_to_install, is_installed
 from edgespec_engines.models.catalog import PAIRS
 from edgespec_engines.models.engine_choice import can_run

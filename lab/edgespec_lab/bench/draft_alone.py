@@ -6,7 +6,7 @@ from itertools import islice
 
 from edgespec import Reply
 from edgespec._api.stats import count_commit
-from edgespec._draft.draft_model import DraftModel
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.interface import Engine, SequenceInput
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler

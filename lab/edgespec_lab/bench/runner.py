@@ -7,12 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from edgespec import Chunk, Reply
-from edgespec._draft.chance_estimator import ChanceEstimator
 from edgespec._draft.controller import DraftController
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
 from edgespec._draft.sources import make_sources
 from edgespec._network.request import Event
+from edgespec_engines.draft.chance_estimator import ChanceEstimator
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.draft_alone import draft_alone
 from edgespec_lab.bench.modes import DRAFTING_MODES, DSPARK_MODES, Mode

@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Sequence
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._network.request import Request
 from edgespec._network.session import Session
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.models.files import Progress
 from edgespec_lab.prompts import Prompt
 from edgespec_lab.sim.traces import FORMAT_VERSION, Trace, Traces, trace

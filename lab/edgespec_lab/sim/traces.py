@@ -7,8 +7,8 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from edgespec._draft.chance_estimator import NUM_CANDIDATES, Candidates
-from edgespec._draft.draft_model import DraftModel
+from edgespec_engines.draft.chance_estimator import NUM_CANDIDATES, Candidates
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_lab.bench.draft_alone import logits_after
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.errors import RequestError

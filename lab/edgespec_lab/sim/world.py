@@ -5,9 +5,9 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 
 from edgespec._draft.controller import DraftController
-from edgespec._draft.draft_model import CAPACITY, DraftModel
 from edgespec._draft.drafter import Drafter
 from edgespec._network.session import Session
+from edgespec_engines.draft.draft_model import CAPACITY, DraftModel
 from edgespec_engines.interface import Capacity
 from edgespec_lab.link.relay import connect_over
 from edgespec_lab.link.shape import LinkShape

@@ -10,7 +10,7 @@ import pytest
 from websockets.sync.server import serve
 
 from edgespec import Client, LinkError, ModelError, ProtocolError, RequestError, Usage
-from edgespec._draft.draft_model import DraftModel
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_protocols.wire.codec import encode
 from edgespec_protocols.wire.messages import Commit, Started, Welcome
 from tests import tiny

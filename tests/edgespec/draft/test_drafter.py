@@ -3,10 +3,10 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from edgespec._draft.chance_estimator import Candidates, ChanceEstimator
 from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
-from edgespec._draft.vocab_bridge import make_bridge
+from edgespec_engines.draft.chance_estimator import Candidates, ChanceEstimator
+from edgespec_engines.draft.vocab_bridge import make_bridge
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.draft.tree import DraftTree

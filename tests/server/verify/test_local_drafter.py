@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from edgespec._draft.draft_model import DraftModel
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import DraftTree

@@ -10,7 +10,6 @@ from platform import python_version
 
 from edgespec import Stats, __version__
 from edgespec._draft.controller import DraftController
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
 from edgespec._draft.sources import make_sources
 from edgespec._network.dial import Address
@@ -18,6 +17,7 @@ from edgespec._network.request import Request
 from edgespec._network.session import Session
 from edgespec._runtime.pairing import describe_pair, greet
 from edgespec_engines.backends.cpu.kernel import load_kernel
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.machine.disk_cache import cache_folder, describe_spare, writable_path
 from edgespec_engines.machine.gpu import explain_idle_card

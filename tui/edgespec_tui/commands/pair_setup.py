@@ -5,10 +5,10 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._network.dial import Address
 from edgespec._runtime.embedded_verifier import EmbeddedSettings, EmbeddedVerifier
 from edgespec._runtime.pairing import follow_advice, greet
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.loading import prepare
 from edgespec_engines.machine.cores import default_draft_threads
 from edgespec_engines.models.catalog import AUTO, RETRIEVAL

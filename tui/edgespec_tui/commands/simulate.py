@@ -9,11 +9,11 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from edgespec._draft.draft_model import DraftModel
 from edgespec._network.dial import Address
 from edgespec._network.request import Request
 from edgespec._network.session import Session
 from edgespec._runtime.pairing import greet
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.machine.installed import how_to_install, is_installed
 from edgespec_engines.models.files import Progress
 from edgespec_lab import prompts as prompt_files

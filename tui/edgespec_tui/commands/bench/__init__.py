@@ -4,8 +4,8 @@ from argparse import Namespace
 from collections.abc import Callable
 
 from edgespec import Reply
-from edgespec._draft.draft_model import DraftModel
 from edgespec._draft.drafter import Drafter
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import default_draft_threads, spare_cores
 from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, DEFAULT_TARGET, RETRIEVAL

@@ -9,7 +9,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from edgespec._draft.draft_model import DraftModel
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.plan import plan
 from edgespec_lab.bench.records import BenchSettings, Results, open_results, save

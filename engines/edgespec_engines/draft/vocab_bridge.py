@@ -16,7 +16,7 @@ from typing import Protocol
 
 import numpy as np
 
-from edgespec._tuning import ModelTuning as Tuning
+from edgespec_engines.draft.tuning import ModelTuning as Tuning
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.sampling.sampler import Logits, best_tokens, log_softmax

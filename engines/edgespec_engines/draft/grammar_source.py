@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec._draft.draft_model import DraftModel
-from edgespec._draft.vocab_bridge import VocabBridge
-from edgespec._tuning import GrammarTuning as Tuning
+from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_engines.draft.tuning import GrammarTuning as Tuning
+from edgespec_engines.draft.vocab_bridge import VocabBridge
 from edgespec_engines.grammar.constraint import GrammarCompiler, Mask
 from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec._tuning import ModelTuning as Tuning
+from edgespec_engines.draft.tuning import ModelTuning as Tuning
 from edgespec_protocols.draft.pooling import Chances
 from edgespec_protocols.sampling.sampler import Logits, Sampler, Scores, best_tokens, log_softmax
 

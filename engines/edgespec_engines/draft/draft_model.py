@@ -7,9 +7,9 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from edgespec._draft.chance_estimator import Candidates, ChanceEstimator
-from edgespec._draft.vocab_bridge import VocabBridge, make_bridge
-from edgespec._tuning import ModelTuning as Tuning
+from edgespec_engines.draft.chance_estimator import Candidates, ChanceEstimator
+from edgespec_engines.draft.tuning import ModelTuning as Tuning
+from edgespec_engines.draft.vocab_bridge import VocabBridge, make_bridge
 from edgespec_engines.grammar.constraint import mask
 from edgespec_engines.interface import Capacity, Engine, SequenceInput, reusable_length
 from edgespec_engines.loading import load

@@ -1,0 +1,42 @@
+"""The numbers behind the sources in this folder. They bear on speed, never on a token.
+
+Each says where it came from. *Simulated* ones were tried in the simulator, where
+`python -m benchmarks.tuning` shows what each is worth. *Judged* ones were chosen for the reason
+given, and no other value has been measured.
+"""
+
+
+class ModelTuning:
+    """How the draft model runs, and the chances it states (chance_estimator.py)."""
+
+    MAX_WIDTH = 8
+    """Judged. Leaves in one pass: on a CPU, more cost almost in full."""
+    START_SHARE = 1 / 16
+    """Judged. Of a full context, for the chat's first tokens, on which models lean."""
+    MIN_CHANCE = 0.02
+    """Simulated. Less likely children are left out of the tree."""
+    REACH, NOISE_REACH = 6, 8
+    """Judged. In logits, and more per unit of temperature: a token further behind seldom wins."""
+    NUM_LENGTHENING_GUESSES = 16
+    """Judged. With another tokenizer: those that are tried as the rest of a longer token."""
+    PRIOR_WEIGHT = 2.0
+    """Simulated. How firmly it starts from the model's own probabilities."""
+    MEMORY = 0.99
+    """Simulated. Per token, so that a change of subject shows within a reply or two."""
+
+
+class GrammarTuning:
+    """Drafting the text that a grammar forces (grammar_source.py). All judged."""
+
+    PRIOR = 0.95
+    """The text is certain, but the target may split it into other tokens."""
+    LAST_TOKEN_PRIOR = 0.7
+    """It may also join the end of that text with what follows."""
+    PRIOR_WEIGHT = 10
+    """In tries, after which the record counts as much."""
+    MIN_SURVIVAL = 0.02
+    """As low as the draft model's least likely guess, since forced text costs no pass."""
+    MAX_DEPTH = 96
+    """As for retrieval."""
+    MAX_TREE_NODES = 768
+    """More than retrieval's, which then cannot crowd it out."""

@@ -6,9 +6,9 @@ The two middle stages are the verifier's, so nothing that a source does can chan
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree, Node
@@ -32,6 +32,8 @@ class DraftContext:
     grammar: str | None = None
     lead_ids: Sequence[int] = ()
     """What the grammar reads before the reply's first token."""
+    owner: object = None
+    """On the verifier: whose reply it is. No text or cache of one owner may serve another."""
 
     def wants_guess_after(self, token: int, reply_length: int) -> bool:
         """The verifier has no use for a draft of the reply's last token."""
@@ -44,8 +46,10 @@ class Demand(NamedTuple):
 
     price: float = 0
     """The survival that a node needs to be worth its place in a pass."""
-    choose_leaves: Callable[[CanExpand, PassCost], Sequence[Node]] = lambda *_: ()
-    """For a source that pays for each node that it expands: returns those that are worth it."""
+    value_nodes: Callable[[CanExpand, PassCost], Mapping[Node, float]] = lambda *_: {}
+    """For a source that pays for each node that it expands: returns what each is worth."""
+    min_value: Callable[[float], float] = lambda _seconds: 0
+    """Returns what the nodes of a pass that takes so long must be worth together."""
     sequence: int = 0
     """On the verifier: where the target caches the reply. A head reads its hidden states there."""
 
@@ -79,8 +83,16 @@ class Source(ABC):
         Guesses go to `self.tree.propose`, below the root or below the nodes of any source.
         """
 
+    @classmethod
+    def propose_together(cls, demands: Mapping[Self, Demand]) -> bool:
+        """As `propose`, for one source of this kind in each of several replies."""
+        return any([source.propose(demand) for source, demand in demands.items()])  # noqa: C419
+
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:  # noqa: B027
         """Learn of committed tokens, along which the tree's root has just left `old_root`."""
+
+    def end(self) -> None:  # noqa: B027
+        """Give back what the reply has taken of anything that replies share."""
 
     def likely_nodes(self, min_survival: float, max_depth: int) -> Iterator[Node]:
         """Yield the root, and then the nodes that are worth guessing below, likeliest first.

@@ -15,6 +15,7 @@ from edgespec_engines.models import hub
 from edgespec_engines.models.catalog import Dtype, EngineName
 from edgespec_engines.models.config import quantisation
 from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.config.head_kind import head_kind
 from edgespec_engines.models.engine_choice import check_named, choose_engine, rank_engines
 from edgespec_engines.models.files import Model, Progress, no_progress, parts_of
 from edgespec_engines.models.fingerprint import fingerprint
@@ -78,19 +79,25 @@ def prepare(
 
 def prepare_target(
     model: str,
-    dspark: str | None,
+    local_draft: str,
     dtype: Dtype | None,
     progress: Progress,
     engine: EngineName | None,
 ) -> Model:
-    """As `prepare`, for a target that may have a DSpark head beside it."""
-    if dspark is None:
+    """As `prepare`, with what drafts on the verifier: "auto", "none", "mtp" or a MODEL."""
+    if local_draft in ("auto", "none"):
         return prepare(model, dtype, progress, engine=engine)
+    if local_draft == "mtp":
+        raise ModelError(f"{model} has no MTP layer that edgespec can run. Use another draft.")
+    folder = locate(local_draft, progress)
+    if not (folder.is_dir() and head_kind(read_config(folder))):
+        draft = prepare(local_draft, None, progress, is_draft=True)
+        return replace(prepare(model, dtype, progress, engine=engine), draft=draft)
     if engine not in (None, "torch"):
         raise ModelError("A DSpark head runs on the torch engine only. Leave --engine out.")
     require("torch", "A DSpark head")
-    check_folder(folder := locate(dspark, progress))
-    return replace(prepare(model, dtype, progress, engine="torch"), dspark=str(folder))
+    check_folder(folder)
+    return replace(prepare(model, dtype, progress, engine="torch"), head=str(folder))
 
 
 def load(model: Model, capacity: Capacity, threads: int) -> Engine:

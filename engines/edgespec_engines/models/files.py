@@ -23,8 +23,10 @@ class Model:
     dtype: Dtype | None = None
     """None for a GGUF file or a quantised checkpoint, which has its own."""
     fingerprint: str = ""
-    dspark: str | None = None
-    """The folder of a DSpark head to run beside it."""
+    head: str | None = None
+    """The folder of a draft head to run beside it. For its MTP layer, that is its own folder."""
+    draft: "Model | None" = None
+    """A draft model to run beside it on the verifier."""
 
 
 def no_progress(_label: str, _done: int, _total: int) -> None:

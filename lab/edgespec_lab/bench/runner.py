@@ -92,7 +92,7 @@ class Bench:
         """Put both ends into the trial's mode. Returns the chain length, if the mode has one."""
         draft, waits = self._draft, trial.mode == "stop-and-wait"
         cold = is_cold(trial, self._settings)
-        uses_head = bool(self._model.dspark) and trial.mode in DSPARK_MODES
+        uses_head = bool(self._model.head) and trial.mode in DSPARK_MODES
         cost, context = self._target.configure(
             chat, options, waits=waits, is_cold=cold, uses_head=uses_head
         )

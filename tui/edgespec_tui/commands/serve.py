@@ -77,7 +77,7 @@ def _load(args: Namespace) -> Verifier:
         if sys.stderr.isatty()
         else nullcontext(lambda label, _done, _total: log_once("%s", label))
     ) as progress:
-        model = prepare_target(args.model, args.dspark, args.dtype, progress, args.engine)
+        model = prepare_target(args.model, args.dspark or AUTO, args.dtype, progress, args.engine)
         return Verifier.load(model, args.threads or num_cores(), settings)
 
 

@@ -77,7 +77,7 @@ class TorchEngine(KVCache):
         torch.set_num_threads(threads)
         try:
             network = load_network(model)  # first, since it says best why a model is unfit
-            dspark = load_dspark(model, network) if model.dspark else None
+            dspark = load_dspark(model, network) if model.head else None
             tokenizer = FolderTokenizer(model.path)
             engine = cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
             if not is_tested("torch", read_config(model.path)):

@@ -68,9 +68,9 @@ def load_module(model: Model) -> Any:
 
 def load_dspark(model: Model, target: Network) -> DSpark:
     """It runs in the target's precision. Raises `ModelError`."""
-    assert model.dspark is not None
+    assert model.head is not None
     dtype = torch.float32 if model.dtype == "f32" else torch.bfloat16
-    module = read_checkpoint(Path(model.dspark), target, dtype)
+    module = read_checkpoint(Path(model.head), target, dtype)
     if target.stages[0].dtype != dtype:  # as only our CPU kernel has it
         _tune_for_cpu(module, model.dtype or "bf16")
     return module

@@ -32,7 +32,7 @@ def main(args: Namespace) -> None:
         raise RequestError("The transformers mode follows no schema. Leave it out.")
     with show_progress("Loading the models") as progress:
         target = prepare_target(
-            args.model or DEFAULT_TARGET, args.dspark, args.dtype, progress, args.engine
+            args.model or DEFAULT_TARGET, args.dspark or "none", args.dtype, progress, args.engine
         )
         name = DEFAULT_DRAFT if args.draft == AUTO else args.draft
         draft = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
@@ -104,4 +104,4 @@ def _check(args: Namespace) -> None:
 
 def _describe(model: Model) -> str:
     name = f"{model.name} {model.dtype} on {model.engine}" if model.dtype else model.path.name
-    return f"{name} with {model.dspark}" if model.dspark else name
+    return f"{name} with {model.head}" if model.head else name

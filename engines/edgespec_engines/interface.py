@@ -11,11 +11,14 @@ from functools import cached_property
 from itertools import accumulate, chain
 from typing import Protocol, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Logits, Sampler
+from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens
 from edgespec_protocols.wire.messages import ChatMessage, Placement
 
 
@@ -88,6 +91,9 @@ class Output(Protocol):
     def pick(self, row: int) -> int:
         """Return the token that the input's sampler picks from a row."""
 
+    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+        """Return the best tokens of each row, best first, and their logits: `[rows, count]`."""
+
 
 @dataclass(frozen=True, slots=True)
 class HostOutput:
@@ -99,6 +105,14 @@ class HostOutput:
     def pick(self, row: int) -> int:
         assert self.seq_input.sampler is not None
         return self.seq_input.sampler.pick(self.logits[row], self.seq_input.reply_at(row))
+
+    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+        tokens = np.zeros((len(self.logits), count), np.intp)
+        logits = np.full(tokens.shape, -np.inf, np.float32)
+        for index, row in enumerate(self.logits):
+            found = best_tokens(row, count)  # fewer, if fewer are finite
+            tokens[index, : len(found)], logits[index, : len(found)] = found, row[found]
+        return tokens, logits
 
 
 def split_logits(inputs: Sequence[SequenceInput], logits: Logits) -> list[Output]:

@@ -1,15 +1,11 @@
 """How long a pass takes by its number of tokens, and so how many are worth putting in."""
 
-import heapq
 import math
 from collections.abc import Mapping
-from typing import TypeVar
 
 import numpy as np
 
 from edgespec_protocols.draft.tuning import CostTuning as Tuning
-
-T = TypeVar("T")
 
 
 class PassCost:
@@ -49,9 +45,3 @@ class PassCost:
         error = math.log(min(max(seconds / self.seconds(size), 0.5), 2))
         is_near = np.abs(self._sizes - size) <= Tuning.NEIGHBOURHOOD * size
         self._seconds *= np.exp(error * (Tuning.DRIFT_RATE + Tuning.SHAPE_RATE * is_near))
-
-    def best_of(self, values: Mapping[T, float]) -> list[T]:
-        """Return the most valuable candidates, as many as gives one pass most value per second."""
-        best = heapq.nlargest(self.max_size, values, key=values.__getitem__)
-        rates = np.cumsum([values[one] for one in best]) / self._seconds[: len(best)]
-        return best[: rates.argmax() + 1] if best else []

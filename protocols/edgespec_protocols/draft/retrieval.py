@@ -55,7 +55,7 @@ class Retrieval(Source):
     def propose(self, demand: Demand) -> bool:
         tree, known, has_guessed = self.tree, self._matches, False
         matches = self._matches = {tree.root: self._matcher.match}
-        for node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
+        for _, node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
             if above := node.parent:
                 matches[node] = known.get(node) or self._matcher.advance(matches[above], node.token)
             if self not in node.guesses and tree.num_nodes < Tuning.MAX_TREE_NODES:

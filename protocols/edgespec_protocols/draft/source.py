@@ -8,14 +8,22 @@ The two middle stages are the verifier's, so nothing that a source does can chan
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Logits
+
+T = TypeVar("T")
 
 CanExpand = Callable[[Node], bool]
 """Says whether a source is able to guess below a node, and has not yet done so."""
+BestTokens = Callable[[int], tuple[NDArray[np.intp], Logits]]
+"""From a count to so many tokens of each row of a pass, best first, and their logits."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,16 +99,21 @@ class Source(ABC):
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:  # noqa: B027
         """Learn of committed tokens, along which the tree's root has just left `old_root`."""
 
+    def observe(  # noqa: B027
+        self, old_root: Node, tokens: Sequence[int], nodes: Sequence[Node], best: BestTokens
+    ) -> None:
+        """On the verifier, after `update`: learn from the rows of `old_root` and `nodes`."""
+
     def end(self) -> None:  # noqa: B027
         """Give back what the reply has taken of anything that replies share."""
 
-    def likely_nodes(self, min_survival: float, max_depth: int) -> Iterator[Node]:
-        """Yield the root, and then the nodes that are worth guessing below, likeliest first.
+    def likely_nodes(self, min_survival: float, max_depth: int) -> Iterator[tuple[float, Node]]:
+        """Yield the root, and then the nodes worth guessing below, by falling survival.
 
         What the caller proposes below one of them is walked too, down to guesses at `max_depth`.
         """
         lengths = {self.tree.root: len(self.tree.committed)}
-        yield self.tree.root
+        yield 1, self.tree.root
         for survival, node in self.tree.by_survival(max_depth=max_depth - 1):
             if survival < min_survival:
                 return
@@ -108,4 +121,12 @@ class Source(ABC):
                 length = lengths[node.parent] + 1
                 if self.context.wants_guess_after(node.token, length):
                     lengths[node] = length
-                    yield node
+                    yield survival, node
+
+
+def by_kind(values: Mapping[Source, T]) -> dict[type[Source], dict[Source, T]]:
+    """Group sources into those that propose together, in the order of their first."""
+    groups: dict[type[Source], dict[Source, T]] = {}
+    for source, value in values.items():
+        groups.setdefault(type(source), {})[source] = value
+    return groups

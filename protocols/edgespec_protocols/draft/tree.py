@@ -18,6 +18,7 @@ from edgespec_protocols.wire.block import Block, BlockNode
 T = TypeVar("T")
 
 MAX_TREE_NODES = 2048
+_LIKELY = 0.5
 
 
 class _Device:
@@ -26,7 +27,7 @@ class _Device:
     trust = 1.0
 
 
-_DEVICE = _Device()
+DEVICE = _Device()
 
 
 @dataclass(eq=False, slots=True)
@@ -40,6 +41,13 @@ class Node:
     children: "dict[int, Node]" = field(default_factory=dict, repr=False)
     guesses: dict[Guesser, dict[int, float]] = field(default_factory=dict, repr=False)
     """The chances that each source has given to its children."""
+    run: int = 0
+    """How many tokens in a row were likely guesses, if the reply comes to this one."""
+
+    @property
+    def coverage(self) -> float:
+        """The chance that the target picks any of its children."""
+        return sum(child.chance for child in self.children.values())
 
     def path(self) -> "list[Node]":
         """Return the nodes from the root's child down to this one. The root's path is empty."""
@@ -79,18 +87,12 @@ def below(end: Node, cached: Mapping[Node, T]) -> dict[Node, T]:
     return kept
 
 
-Correction = Callable[[Node, int], Iterable[float]]
-"""From a node and the depth of its children to the chance of each child."""
+Correction = Callable[[Node], Iterable[float]]
+"""From a node to the chance of each child."""
 
 
-def _uncorrected(parent: Node, _depth: int) -> Iterable[float]:
+def _uncorrected(parent: Node) -> Iterable[float]:
     return (child.chance for child in parent.children.values())
-
-
-def _settle(parent: Node) -> None:
-    chances = pool(parent.guesses)
-    for token, child in parent.children.items():
-        child.chance = chances.get(token, 0)
 
 
 class DraftTree:
@@ -105,6 +107,8 @@ class DraftTree:
         self.num_nodes = 0
         self.allowed: Callable[[Node], NDArray[np.bool_]] | None = None
         """If a source follows the reply's grammar: which tokens may come after a node."""
+        self.correct_device: Callable[[Chances], Chances] = lambda stated: stated
+        """On the verifier: from the chances that the device states to what they have been worth."""
 
     def propose(self, source: Guesser, parent: Node, chances: Chances) -> bool:
         """Hang a source's legal guesses below `parent`, in place of its earlier ones there.
@@ -117,13 +121,13 @@ class DraftTree:
         parent.guesses[source] = legal
         for token in legal:
             self._child(parent, token)
-        _settle(parent)
+        self._settle(parent)
         return bool(legal)
 
     def add(self, parent: Node, token: int, chance: float) -> Node:
         """Hang one guess below `parent`, as if the device had sent it."""
         node = self._receive(parent, token, chance)
-        _settle(parent)
+        self._settle(parent)
         return node
 
     def commit(self, *tokens: int) -> None:
@@ -148,7 +152,7 @@ class DraftTree:
             if node is not self.root:
                 yield -negated, node
             if node.children and depth < max_depth:
-                children = zip(node.children.values(), chances(node, depth + 1), strict=True)
+                children = zip(node.children.values(), chances(node), strict=True)
                 for child, chance in children:
                     heapq.heappush(heap, (negated * chance, depth + 1, next(order), child))
 
@@ -178,12 +182,20 @@ class DraftTree:
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
                 place = self._receive(above, token, chance) if has_room else None
             places.append(place)
-        for above in {place.parent for place in places if isinstance(place, Node)}:
+        for above in dict.fromkeys(place.parent for place in places if isinstance(place, Node)):
             if above:  # once each, or a wide tree would cost the square of its width
-                _settle(above)
+                self._settle(above)
+
+    def _settle(self, parent: Node) -> None:
+        guesses = parent.guesses
+        stated = guesses.get(DEVICE)
+        chances = pool({**guesses, DEVICE: self.correct_device(stated)} if stated else guesses)
+        for token, child in parent.children.items():
+            child.chance = chances.get(token, 0)
+            child.run = parent.run + 1 if child.chance >= _LIKELY else 0
 
     def _receive(self, parent: Node, token: int, chance: float) -> Node:
-        parent.guesses.setdefault(_DEVICE, {})[token] = chance
+        parent.guesses.setdefault(DEVICE, {})[token] = chance
         return self._child(parent, token)
 
     def _child(self, parent: Node, token: int) -> Node:

@@ -53,6 +53,36 @@ class RetrievalTuning:
     """Bounds the time and the memory that a long prompt takes."""
 
 
+class RecyclingTuning:
+    """What recycling guesses, and with what chance (recycling.py, recycled_rows.py).
+
+    *Fitted* ones best explain the tokens of twelve replies to prompts that no figure is taken on.
+    """
+
+    GRAM_WEIGHTS = (1.4, 1.8, 3.5)
+    """Fitted. For the row after the last token, the last two and the last three."""
+    REJECTED_WEIGHT, RUNNER_UP_WEIGHT = 0.75, 0.3
+    """Fitted."""
+    SPREAD = 1.5
+    """Fitted. A row is from another context, so its probabilities are taken at this temperature."""
+    ROW_LENGTH = 12
+    """Judged. Twice as many tokens hold the pick hardly more often."""
+    LOGIT_ERROR = 1.5
+    """Simulated. How far a row's logits are from the true ones, in units of the sampling noise."""
+    COVERAGE = 0.9
+    """Simulated. Below a node whose children have this chance already, it would add nothing."""
+    MIN_SURVIVAL = 0.005
+    """Simulated. Where nodes are next to free, a guess must be worth its own Python."""
+    MIN_SHARE_OF_PRICE = 0.7
+    """Simulated. Under the price too, since calibration may raise a guess."""
+    MIN_PARENT_FACTOR = 3.0
+    """Simulated. A node's best child seldom has more than a third of its survival."""
+    MAX_DEPTH = 96
+    """Judged. As for retrieval, below whose guesses it may go on."""
+    MAX_GRAMS = 2**17
+    """Judged. About 40 MB."""
+
+
 class MatchTuning:
     """How retrieval finds the text that a reply is copying (matching.py). All judged."""
 

@@ -86,6 +86,8 @@ class PassReport(Struct, frozen=True, array_like=True):
     price: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """The survival that further nodes would have needed to be worth their place."""
     num_requests: Count = 1
+    local_accepted: Annotated[float, Meta(ge=0, le=2**32)] = 0.0
+    """The part of `expected_accepted` that the verifier's own guesses would have brought anyway."""
 
 
 class Placement(Struct, frozen=True, array_like=True):

@@ -3,33 +3,45 @@
 Every committed token is a verdict on all the guesses for it, scored or not. So a request whose
 drafts have lost their place in the batch can win it back, and learning costs no passes.
 
-Two curves are applied in turn. The client's own has a short memory, and absorbs its drafter, the
-subject of its request and any dishonesty. One per depth, shared by all clients, then corrects what
-is left, as in DSpark's Sequential Temperature Scaling.
+Two curves are applied in turn. The client's own corrects what its device states, before that is
+pooled with other sources. It has a short memory, and absorbs the drafter, the subject of the
+request and any dishonesty. The second corrects the pooled chance. Hits come in runs, so there is
+one for each length of the run before the guess, and all clients share them.
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from bisect import bisect
+from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 
-from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.draft.pooling import Chances
+from edgespec_protocols.draft.tree import DEVICE, Node
 from edgespec_server.tuning import CalibrationTuning as Tuning
 
 _LEVELS = 256  # as on the wire
 _MIN_CHANCE = 1e-3
 
 
+@cache
+def _grid(scales: Sequence[float], priors: Sequence[float]) -> tuple[NDArray[np.float64], ...]:
+    """Return the candidate curves `[curves, levels]`, their logs by level, and their log-priors."""
+    stated = (np.arange(_LEVELS) + 0.5) / _LEVELS
+    logits = np.log(stated / (1 - stated)) / np.array(Tuning.TEMPERATURES)[:, None, None]
+    shifted = 1 / (1 + np.exp(-logits - np.array(Tuning.SHIFTS)[:, None]))
+    chances = np.multiply.outer(scales, shifted).reshape(-1, _LEVELS)
+    prior = np.einsum("i,j,k->ijk", priors, Tuning.TEMPERATURE_PRIORS, Tuning.SHIFT_PRIORS)
+    return chances, np.log(np.maximum(chances.T, _MIN_CHANCE), order="C"), np.log(prior.ravel())
+
+
 class _Curve:
-    """The posterior mean of `scale * sigmoid(logit(stated) / temperature)`, over a grid of both."""
+    """The posterior mean of `scale * sigmoid(logit(stated) / temperature + shift)`, over a grid."""
 
     def __init__(self, scales: Sequence[float], priors: Sequence[float], memory: float) -> None:
-        stated = (np.arange(_LEVELS) + 0.5) / _LEVELS
-        tempered = [1 / (1 + (1 / stated - 1) ** (1 / value)) for value in Tuning.TEMPERATURES]
-        self._chances = np.array([scale * row for scale in scales for row in tempered])
-        self._log_chances = np.log(np.maximum(self._chances.T, _MIN_CHANCE), order="C")
-        self._log_prior = np.log(np.outer(priors, Tuning.TEMPERATURE_PRIORS).ravel())
+        self._chances, self._log_chances, self._log_prior = _grid(scales, priors)
         self._evidence = np.zeros_like(self._log_prior)
         self._memory = memory
         self._mean: list[float] | None = None
@@ -60,47 +72,47 @@ class Calibration:
 
     def __init__(self) -> None:
         self._own = _Curve(Tuning.SCALES, Tuning.SCALE_PRIORS, Tuning.CLIENT_MEMORY)
-        self._by_depth = [_Curve([1], [1], Tuning.DEPTH_MEMORY) for _ in range(Tuning.NUM_DEPTHS)]
+        self._by_run = [_Curve((1,), (1,), Tuning.RUN_MEMORY) for _ in (0, *Tuning.RUN_BOUNDS)]
 
     def fork(self) -> Self:
-        """Return one for a new client, which shares the curves by depth with this one."""
+        """Return one for a new client, which shares the curves by run with this one."""
         forked = copy.copy(self)
         forked._own = _Curve(Tuning.SCALES, Tuning.SCALE_PRIORS, Tuning.CLIENT_MEMORY)
         return forked
 
-    def chances(self, parent: Node, depth: int) -> list[float]:
-        """Return the chance of each child of `parent`. Those of the root have depth 1."""
-        return self._at(depth).apply(self._own.apply(_stated_chances(parent)))
+    def correct_device(self, stated: Chances) -> Chances:
+        corrected = self._own.apply(_at_most_certain(stated.values()))
+        return dict(zip(stated, corrected, strict=True))
 
-    def observe(self, parent: Node, depth: int, *tokens: int) -> None:
-        """Learn that the target picked `tokens` after `parent`, whose children have that depth."""
-        verdicts = [
-            (_stated_chances(node), _index([*node.children], token))
-            for node, token in parent.verdicts(tokens)
-            if node.children
-        ]
-        for offset, (stated, winner) in enumerate(verdicts):
-            chances = self._own.apply(stated)
-            kept = [index for index, one in enumerate(chances) if one >= Tuning.MIN_SHARED_CHANCE]
-            if kept:
-                shared = self._at(depth + offset)
-                shared.observe([chances[index] for index in kept], _index(kept, winner))
-        for stated, winner in verdicts:
-            self._own.observe(stated, winner)
+    def chances(self, parent: Node) -> list[float]:
+        """Return the chance of each child of `parent`."""
+        return _at_most_certain(self._after(parent).apply(_pooled_chances(parent)))
 
-    def _at(self, depth: int) -> _Curve:
-        return self._by_depth[min(depth, Tuning.NUM_DEPTHS) - 1]
+    def observe(self, parent: Node, *tokens: int) -> None:
+        """Learn that the target picked `tokens` after `parent`."""
+        for node, token in parent.verdicts(tokens):
+            pooled = zip(node.children, _pooled_chances(node), strict=True)
+            if kept := {guess: one for guess, one in pooled if one >= Tuning.MIN_SHARED_CHANCE}:
+                self._after(node).observe([*kept.values()], _index([*kept], token))
+            if stated := node.guesses.get(DEVICE):
+                self._own.observe(_at_most_certain(stated.values()), _index([*stated], token))
+
+    def _after(self, parent: Node) -> _Curve:
+        return self._by_run[bisect(Tuning.RUN_BOUNDS, parent.run)]
 
 
-def _index(items: Sequence[int], item: int | None) -> int | None:
+def _index(items: Sequence[int], item: int) -> int | None:
     return items.index(item) if item in items else None
 
 
-def _stated_chances(parent: Node) -> list[float]:
+def _pooled_chances(parent: Node) -> list[float]:
+    return _at_most_certain([child.chance for child in parent.children.values()])
+
+
+def _at_most_certain(chances: Collection[float]) -> list[float]:
     """At most one child comes true, so siblings cannot have more than certainty between them."""
-    stated = [child.chance for child in parent.children.values()]
-    total = max(sum(stated), 1)
-    return [one / total for one in stated]
+    total = sum(chances)
+    return [one / total for one in chances] if total > 1 else list(chances)
 
 
 def _level(chance: float) -> int:

@@ -3,13 +3,6 @@ import pytest
 from edgespec_protocols.draft.pass_cost import PassCost
 
 
-def test_the_best_size_is_found_beyond_a_dip():
-    cost = PassCost({1: 1.0, 2: 2.0, 3: 2.0, 4: 2.0, 5: 4.0})
-    assert cost.best_of({"a": 0.9, "b": 1, **dict.fromkeys("cdef", 0.9)}) == [*"bacd"]
-    assert cost.best_of({"a": 1, **dict.fromkeys("bcd", 0.3)}) == ["a"]
-    assert cost.best_of({}) == []
-
-
 def test_a_general_slowdown_moves_sizes_that_never_ran():
     cost = PassCost({1: 1.0, 4: 2.0})
     for _ in range(30):

@@ -18,12 +18,12 @@ def begin(**options):
 
 def test_by_default_a_source_is_free_and_ready():
     source, _ = begin()
-    assert (source.is_free, source.lag, Demand().choose_leaves(bool, None)) == (True, 0, ())
+    assert (source.is_free, source.lag, Demand().value_nodes(bool, None)) == (True, 0, {})
 
 
 def test_likely_nodes_come_best_first_and_include_those_just_proposed():
     (source, tree), walked = begin(), []
-    for node in source.likely_nodes(min_survival=0.2, max_depth=3):
+    for _, node in source.likely_nodes(min_survival=0.2, max_depth=3):
         walked.append([above.token for above in node.path()])
         tree.propose(source, node, {1: 0.6, 2: 0.3})
     assert walked == [[], [1], [1, 1], [2]]
@@ -33,4 +33,4 @@ def test_nothing_is_guessed_below_an_end_token_or_past_the_limit():
     source, tree = begin(max_tokens=3)
     for first in (END, 5):
         tree.add(tree.add(tree.root, first, 0.5), 6, 1)
-    assert [node.token for node in source.likely_nodes(0, 9)][1:] == [5]
+    assert [node.token for _, node in source.likely_nodes(0, 9)][1:] == [5]

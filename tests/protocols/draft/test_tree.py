@@ -62,7 +62,9 @@ def test_nodes_are_ranked_by_survival_with_parents_first():
 
 
 def test_ranking_takes_other_chances_and_a_depth_limit():
-    ranked = grown(BLOCK).by_survival(lambda node, depth: [0.5 / depth] * len(node.children), 2)
+    ranked = grown(BLOCK).by_survival(
+        lambda node: [0.5 / (len(node.path()) + 1)] * len(node.children), 2
+    )
     assert [(node.token, value) for value, node in ranked] == [(10, 0.5), (20, 0.5), (11, 0.125)]
 
 

@@ -5,20 +5,29 @@ from edgespec_protocols.draft.tree import DraftTree
 from edgespec_server.verify.calibration import Calibration
 
 
-def guess(*chances):
+def guess(calibration, *chances, run=0):
     tree = DraftTree()
+    tree.correct_device, tree.root.run = calibration.correct_device, run
     for token, chance in enumerate(chances):
         tree.add(tree.root, token, chance)
     return tree.root
 
 
-def calibration_error(calibration, truth, rng, count=3000, depth=1):
+def forecast(calibration, *chances, run=0):
+    return calibration.chances(guess(calibration, *chances, run=run))
+
+
+def learn(calibration, chances, token, run=0):
+    calibration.observe(guess(calibration, *chances, run=run), token)
+
+
+def calibration_error(calibration, truth, rng, count=3000):
     """Predicts each outcome before learning it. Returns the expected calibration error."""
     predicted, hits = [], []
     for chance in rng.beta(1.2, 0.6, count):
-        predicted += calibration.chances(guess(chance), depth)
+        predicted += forecast(calibration, chance)
         hits.append(rng.random() < truth(chance))
-        calibration.observe(guess(chance), depth, 0 if hits[-1] else 9)
+        learn(calibration, [chance], 0 if hits[-1] else 9)
     bins = (np.array(predicted) * 5).astype(int)
     return np.abs(np.bincount(bins, np.subtract(predicted, hits))).sum() / count
 
@@ -32,39 +41,39 @@ def test_the_error_stays_small_as_a_drafter_s_honesty_changes():
 def test_false_certainty_is_doubted_at_once_and_can_be_lived_down():
     calibration = Calibration()
     for _ in range(6):
-        calibration.observe(guess(1.0), 1, 9)
-    assert calibration.chances(guess(1.0), 1)[0] < 0.1
+        learn(calibration, [1.0], 9)
+    assert forecast(calibration, 1.0)[0] < 0.1
     for _ in range(40):
-        calibration.observe(guess(1.0), 1, 0)
-    assert calibration.chances(guess(1.0), 1)[0] > 0.8
+        learn(calibration, [1.0], 0)
+    assert forecast(calibration, 1.0)[0] > 0.8
 
 
 def test_siblings_cannot_all_be_certain():
-    assert sum(Calibration().chances(guess(1.0, 1.0, 1.0, 1.0), 1)) < 1.1
+    assert sum(forecast(Calibration(), 1.0, 1.0, 1.0, 1.0)) < 1.1
 
 
 def test_a_liar_s_record_spares_other_clients():
     shared = Calibration()
-    before, liar = shared.fork().chances(guess(0.9), 1), shared.fork()
+    before, liar = forecast(shared.fork(), 0.9), shared.fork()
     for _ in range(200):
-        liar.observe(guess(1.0), 1, 9)
-    assert liar.chances(guess(1.0), 1)[0] < 0.05
-    assert shared.fork().chances(guess(0.9), 1) == pytest.approx(before, abs=0.08)
+        learn(liar, [1.0], 9)
+    assert forecast(liar, 1.0)[0] < 0.05
+    assert forecast(shared.fork(), 0.9) == pytest.approx(before, abs=0.08)
 
 
-def test_each_depth_learns_its_own_bias_for_all_requests():
+def test_each_length_of_run_learns_its_own_bias_for_all_requests():
     shared, rng = Calibration(), np.random.default_rng(0)
     for _ in range(400):
         request = shared.fork()
-        request.observe(guess(0.8), 1, 0 if rng.random() < 0.68 else 9)
-        request.observe(guess(0.8), 2, 0 if rng.random() < 0.88 else 9)
-    shallow, deep = (shared.fork().chances(guess(0.8), depth)[0] for depth in (1, 2))
-    assert shallow < 0.72 < 0.76 < deep
+        learn(request, [0.8], 0 if rng.random() < 0.68 else 9, run=0)
+        learn(request, [0.8], 0 if rng.random() < 0.88 else 9, run=5)
+    after_miss, in_run = (forecast(shared.fork(), 0.8, run=run)[0] for run in (0, 5))
+    assert after_miss < 0.72 < 0.76 < in_run
 
 
 def test_a_crowd_of_wrong_guesses_does_not_bend_the_shared_curve():
     shared = Calibration()
-    liar, before = shared.fork(), shared.fork().chances(guess(0.3), 1)
+    liar, before = shared.fork(), forecast(shared.fork(), 0.3)
     for _ in range(50):
-        liar.observe(guess(*[1.0] * 255), 1, 999)
-    assert shared.fork().chances(guess(0.3), 1) == before
+        learn(liar, [1.0] * 255, 999)
+    assert forecast(shared.fork(), 0.3) == before

@@ -5,10 +5,11 @@
 
 from collections.abc import Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from edgespec_engines.interface import Output, SequenceInput
@@ -17,19 +18,36 @@ from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler
 
 
+class _DevicePass:
+    """All rows of a pass, whose best tokens are fetched once for all its requests."""
+
+    def __init__(self, logits: Tensor, tokens: list[int]) -> None:
+        self.logits, self.tokens = logits, tokens
+        self._best: dict[int, tuple[NDArray[np.intp], Logits]] = {}
+
+    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+        if count not in self._best:
+            values, tokens = self.logits.topk(count)
+            self._best[count] = tokens.cpu().numpy(), values.float().cpu().numpy()
+        return self._best[count]
+
+
 class _DeviceOutput:
     """An `Output` whose tokens are picked already. Logits reach the host only if asked for."""
 
-    def __init__(self, logits: Tensor, tokens: list[int]) -> None:
-        self._logits = logits
-        self._tokens = tokens
+    def __init__(self, whole: "_DevicePass", rows: "slice[int, int, None]") -> None:
+        self._whole, self._rows = whole, rows
 
     @cached_property
     def logits(self) -> Logits:
-        return self._logits.float().cpu().numpy()
+        return self._whole.logits[self._rows].float().cpu().numpy()
 
     def pick(self, row: int) -> int:
-        return self._tokens[row]
+        return self._whole.tokens[self._rows.start + row]
+
+    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+        tokens, logits = self._whole.best(count)
+        return tokens[self._rows], logits[self._rows]
 
 
 def pick_on_device(inputs: Sequence[SequenceInput], logits: Tensor) -> list[Output]:
@@ -48,11 +66,9 @@ def pick_on_device(inputs: Sequence[SequenceInput], logits: Tensor) -> list[Outp
         ]
         indices = torch.tensor(list(samplers), device=logits.device)
         tokens[indices] = _sample(logits[indices].double(), list(samplers.values()), replies)
-    picked = iter(tokens.tolist())  # the one time that a pass waits for the device
-    return [
-        _DeviceOutput(part, [next(picked) for _ in range(len(part))])
-        for part in torch.split(logits, [seq_input.num_outputs for seq_input in inputs])
-    ]
+    whole = _DevicePass(logits, tokens.tolist())  # the one time that a pass waits for the device
+    starts = accumulate((seq_input.num_outputs for seq_input in inputs), initial=0)
+    return [_DeviceOutput(whole, slice(*bounds)) for bounds in pairwise(starts)]
 
 
 def _sample(scores: Tensor, samplers: list[Sampler], replies: list[list[int]]) -> Tensor:

@@ -45,8 +45,9 @@ def expected_error(forecasts: Sequence[Forecast]) -> float:
 
 
 def _forecast(recording: Recording, calibration: Calibration) -> Iterator[Forecast]:
-    """Forecast at every token, and learn from it at the depth that it would have in a pass."""
-    tree, depth = DraftTree(), 0
+    """Forecast at every token, and only then learn from it."""
+    tree = DraftTree()
+    tree.correct_device = calibration.correct_device
     for position, token in enumerate(recording.token_ids):
         for _, block in honest(recording, position):
             tree.merge(block)
@@ -54,8 +55,5 @@ def _forecast(recording: Recording, calibration: Calibration) -> Iterator[Foreca
         offer = list(islice(tree.by_survival(calibration.chances, len(rest)), _NUM_NODES))
         true_path = tree.root.follow(rest)
         yield from ((survival, node in true_path) for survival, node in offer)
-        if depth == 0:
-            scored = {node for _, node in offer}
-        calibration.observe(tree.root, depth + 1, token)
+        calibration.observe(tree.root, token)
         tree.commit(token)
-        depth = depth + 1 if tree.root in scored else 0

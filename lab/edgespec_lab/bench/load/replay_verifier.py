@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
+import numpy as np
+from numpy.typing import NDArray
+
 from edgespec_engines.interface import Output, SequenceInput
 from edgespec_lab.bench.records import BenchSettings
 from edgespec_protocols.errors import VerifierError
@@ -27,6 +30,9 @@ class _HeldOutput:
     @property
     def logits(self) -> Logits:
         return self.output.logits
+
+    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+        return self.output.best(count)
 
     def pick(self, row: int) -> int:
         self.output.pick(row)  # for the time that it takes

@@ -31,7 +31,7 @@ class DSparkSource(Source):
     def propose(self, demand: Demand) -> bool:
         output = self._run_head(demand.sequence, self.tree.root.token)
         parents = self.likely_nodes(max(demand.price, HeadTuning.MIN_CHANCE), output.depth)
-        for node in islice(parents, HeadTuning.MAX_PARENTS):
+        for _, node in islice(parents, HeadTuning.MAX_PARENTS):
             self.tree.propose(self, node, self._estimate(output, node))
         return True
 

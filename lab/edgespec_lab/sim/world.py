@@ -1,34 +1,48 @@
 """A device, a link and a daemon on one virtual loop."""
 
 import asyncio
+from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, replace
 
 from edgespec._draft.controller import DraftController
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._network.session import Session
-from edgespec_engines.draft.draft_model import CAPACITY, DraftModel
-from edgespec_engines.interface import Capacity
+from edgespec_engines.draft.draft_model import DEVICE_CAPACITY, VERIFIER_CAPACITY, DraftModel
+from edgespec_engines.draft.model_source import ModelSource
+from edgespec_engines.interface import Capacity, Engine
 from edgespec_lab.link.relay import connect_over
 from edgespec_lab.link.shape import LinkShape
+from edgespec_lab.sim import memo
 from edgespec_lab.sim.engine import TraceEngine
 from edgespec_lab.sim.loop import VirtualLoop
+from edgespec_lab.sim.memo_engine import MemoEngine, Memos
+from edgespec_lab.sim.overheads import ChargedVerifier
 from edgespec_lab.sim.traces import Table, Traces
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_server.daemon.listener import listen
 from edgespec_server.request.request import Request
-from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.verify.settings import ALL_SOURCES, SourceName, VerifierSettings
 from edgespec_server.verify.verifier import MAX_BATCH, MAX_SEQUENCES, Verifier
+
+Models = Traces | Memos
+"""What stands in for the pair. Traces hold no text, so only a draft model can guess them."""
 
 
 @dataclass(frozen=True, slots=True)
 class Setup:
-    """The hardware. A pass takes no more draft nodes, or leaves, than its table covers."""
+    """The hardware. A pass takes no more draft nodes, or rows of a draft model, than its table."""
 
     verify_seconds: Table
     draft_seconds: Table
     link: LinkShape
     draft_duty: float = 1.0
+    local_sources: Collection[SourceName] = ALL_SOURCES
+    local_draft_seconds: Table = ()
+    """Those of the draft model on the verifier, if it has one."""
+    max_requests: int = MAX_SEQUENCES
+    """In one pass."""
 
 
 def to_cost(table: Table, max_size: int | None = None) -> PassCost:
@@ -38,25 +52,37 @@ def to_cost(table: Table, max_size: int | None = None) -> PassCost:
 class World:
     """Builds the real daemon and session around simulated engines and a simulated link."""
 
-    def __init__(self, loop: VirtualLoop, traces: Traces, setup: Setup) -> None:
+    def __init__(self, loop: VirtualLoop, models: Models, setup: Setup) -> None:
         self._loop = loop
-        self._traces = traces
+        self._models = models
         self._setup = setup
-        self._context_length = traces.max_tokens + 16
+        self._has_text = isinstance(models, Memos)
+        self._context_length = (
+            memo.CAPACITY.context_length if self._has_text else models.max_tokens + 16
+        )
         self._daemon = AsyncExitStack()
         self._port = 0
 
     async def start_daemon(self, fingerprint: str = "") -> None:
         """Start one that knows nothing of any before it, at the same address."""
-        table, length = self._setup.verify_seconds, self._context_length
-        capacity = Capacity(
-            length, MAX_SEQUENCES * length, MAX_SEQUENCES, len(table) - 1, MAX_BATCH
+        setup, length = self._setup, self._context_length
+        table, count = setup.verify_seconds, setup.max_requests
+        capacity = Capacity(length, count * length, count, len(table) - 1, MAX_BATCH)
+        names = [name for name in setup.local_sources if self._has_text or name == "model"]
+        own_table, own_capacity = (
+            setup.local_draft_seconds,
+            replace(VERIFIER_CAPACITY, max_sequences=count),
         )
-        engine = self._engine(capacity, table, is_draft=False)
-        self.verifier = Verifier(
-            engine, to_cost(table, MAX_BATCH), VerifierSettings(), fingerprint, self._loop.time
+        self.verifier = verifier = ChargedVerifier(
+            self._engine(capacity, table, is_draft=False),
+            to_cost(table, MAX_BATCH),
+            VerifierSettings(sources=names),
+            fingerprint,
+            self._loop.time,
+            self._draft_model(own_table, own_capacity) if own_table else None,
         )
-        daemon = listen(self.verifier, "127.0.0.1", self._port, start_worker=_LoopWorker)
+        verifier.spend = self._loop.spend
+        daemon = listen(verifier, "127.0.0.1", self._port, start_worker=_LoopWorker)
         self._port = (await self._daemon.enter_async_context(daemon)).port
 
     async def stop_daemon(self) -> None:
@@ -70,20 +96,25 @@ class World:
         self, seed: int = 0, *, drafts: bool = True
     ) -> AbstractAsyncContextManager[Session]:
         """Open the session of a new device, which has a link of its own."""
-        table = self._setup.draft_seconds
-        capacity = replace(CAPACITY, context_length=2 * self._context_length)
-        model = DraftModel(
-            self._engine(capacity, table, is_draft=True), to_cost(table), self._loop.time
-        )
-        drafter = Drafter([model], clock=self._loop.time)  # traces hold no text to retrieve
-        controller = DraftController(drafter, duty=self._setup.draft_duty) if drafts else None
+        model = self._draft_model(self._setup.draft_seconds, DEVICE_CAPACITY)
+
+        def make_drafter() -> Drafter:
+            sources = make_sources(model) if self._has_text else [ModelSource(model)]
+            return Drafter(sources, clock=self._loop.time)
+
+        controller = DraftController(make_drafter, duty=self._setup.draft_duty) if drafts else None
         return connect_over(self._port, self._setup.link, seed, controller)
 
-    def _engine(self, capacity: Capacity, table: Table, *, is_draft: bool) -> TraceEngine:
-        cost = to_cost(table, capacity.max_batch)
-        return TraceEngine(
-            self._traces.replies, capacity, cost, self._loop.spend, is_draft=is_draft
-        )
+    def _draft_model(self, table: Table, capacity: Capacity) -> DraftModel:
+        capacity = replace(capacity, context_length=2 * self._context_length)
+        engine = self._engine(capacity, table, is_draft=True)
+        return DraftModel(engine, to_cost(table), self._loop.time)
+
+    def _engine(self, capacity: Capacity, table: Table, *, is_draft: bool) -> Engine:
+        models, cost, spend = self._models, to_cost(table, capacity.max_batch), self._loop.spend
+        if isinstance(models, Memos):
+            return MemoEngine(models.draft if is_draft else models.target, capacity, cost, spend)
+        return TraceEngine(models.replies, capacity, cost, spend, is_draft=is_draft)
 
 
 class _LoopWorker:

@@ -24,7 +24,7 @@ def own_seconds(model, prompt_ids, reply):
     drafter.begin(
         DraftContext(prompt_ids, Options(seed=0, temperature=0), len(engine.tokenizer.pieces), ())
     )
-    while model.lag:
+    while any(source.lag for source in drafter.sources):
         drafter.propose(DraftTiming())
     passes = []
 
@@ -39,6 +39,7 @@ def own_seconds(model, prompt_ids, reply):
         for _ in range(PASSES_PER_TOKEN + 1):  # the first is retrieval's
             drafter.propose(DraftTiming())
     engine.forward = forward
+    drafter.end()
     return (time.perf_counter() - started - sum(passes)) / len(reply)
 
 

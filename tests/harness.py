@@ -12,6 +12,7 @@ from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.grammar.lark_writer import write_grammar
 from edgespec_engines.interface import SequenceInput
+from edgespec_protocols.draft.batched import BatchedSource
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.source import DraftContext
@@ -26,8 +27,8 @@ from edgespec_protocols.wire.messages import (
     Refused,
     Started,
 )
-from edgespec_server.verify import verifier as verifier_module
-from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.verify.settings import ALL_SOURCES, VerifierSettings
+from edgespec_server.verify.sources import LocalSources
 from edgespec_server.verify.verifier import Verifier
 
 CHAT = (ChatMessage("user", "Tell me the time."),)
@@ -37,19 +38,46 @@ SPARE_SEQUENCE = 99
 class FlatCost(PassCost):
     """Makes every node worth scoring, whatever the machine."""
 
-    def __init__(self, max_size):
-        super().__init__({1: 1.0, max_size: 1.0})
+    def __init__(self, max_size, seconds=1.0):
+        super().__init__({1: seconds, max_size: seconds})
 
     def observe(self, size, seconds):
         pass
 
 
-def make_verifier(engine, **settings):
-    return Verifier(engine, FlatCost(24), VerifierSettings(**settings))
+class Expanding(BatchedSource):
+    """Guesses nothing, and notes which nodes its last pass took."""
+
+    def __init__(self, cost, can_expand=lambda _: True):
+        self.cost, self._can_expand, self.nodes = cost, can_expand, []
+
+    def can_expand(self, node):
+        return self._can_expand(node)
+
+    @classmethod
+    def expand(cls, nodes):
+        for source, own in nodes.items():
+            source.nodes = own
+
+
+def make_verifier(engine, sources=("model",), **settings):
+    """Unless told otherwise it makes no free guesses, so that a test can count what it drafts."""
+    return Verifier(engine, FlatCost(24), VerifierSettings(sources=sources, **settings))
+
+
+def make_timeless_verifier(engine, sources=ALL_SOURCES, draft_engine=None):
+    """Drafting takes no time on its clock, so every source runs whatever the machine."""
+    model = draft_engine and DraftModel(draft_engine, FlatCost(8, seconds=1e-12))
+    settings = VerifierSettings(sources=sources)
+    return Verifier(engine, FlatCost(24), settings, clock=lambda: 0.0, draft_model=model)
 
 
 def make_drafter(engine, width=3, retrieves=False):
-    sources = make_sources(DraftModel(engine, FlatCost(width)))
+    return drafter_on(DraftModel(engine, FlatCost(width)), retrieves)
+
+
+def drafter_on(model, retrieves=False):
+    sources = make_sources(model)
     return Drafter([one for one in sources if retrieves or not isinstance(one, Retrieval)])
 
 
@@ -150,8 +178,8 @@ class Transcript:
 def submit(verifier, chat=CHAT, sources=(), **values):
     """`sources` draft on the verifier, after those that it has of its own."""
     transcript, message = Transcript([]), Generate(0, tuple(chat), {"seed": 0, **values})
-    own = verifier_module.make_sources(verifier.engine, verifier.settings)
-    with patch.object(verifier_module, "make_sources", lambda *_: [*own, *sources]):
+    own = verifier.sources.make()
+    with patch.object(LocalSources, "make", lambda _: [*own, *sources]):
         send = transcript.messages.append
         request = verifier.make_request(message, verifier.calibration.fork(), send)
     if request.prompt.grammar_spec:

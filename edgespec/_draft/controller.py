@@ -1,20 +1,22 @@
-"""Running the drafter beside a session: for which reply, with which sources, and how hard.
+"""Running the drafters beside a session: with which sources, and how hard.
 
-Decisions are made on the event loop. The drafter itself works only in `_draft`, off the loop.
+Decisions are made on the event loop. The drafters themselves work off the loop: draft_thread.py.
 """
 
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import replace
 
 from edgespec._api.stats import Reason, Stats
-from edgespec._draft.draft_request import DraftRequest, Guess
+from edgespec._draft.draft_request import DraftRequest
+from edgespec._draft.draft_thread import DraftThread, Turn
 from edgespec._draft.drafter import Drafter
 from edgespec._draft.rest_reasons import explain_rest, is_hopeless
-from edgespec._draft.verifier_timing import DraftTiming
 from edgespec._tuning import DeviceRestTuning as Tuning
+from edgespec_engines.draft.model_source import ModelSource
 from edgespec_protocols.draft.resting import Credit
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.errors import EdgespecError
@@ -23,151 +25,162 @@ from edgespec_protocols.wire.messages import Commit, PassReport
 
 logger = logging.getLogger("edgespec")
 
+Kind = type[Source]
+
 
 class DraftController:
-    """Drafts for the oldest request while the others go plainly, and rests what does not pay."""
+    """Drafts for all open replies together, and rests the kinds of source that do not pay."""
 
-    def __init__(self, drafter: Drafter, executor: Executor | None = None, duty: float = 1) -> None:
+    def __init__(
+        self, make_drafter: Callable[[], Drafter], executor: Executor | None = None, duty: float = 1
+    ) -> None:
         """`duty` is the largest share of the time that sources which are not free may work."""
-        self.drafter = drafter
-        self.credits = {
-            source: Credit(Tuning.PROBE_SHARE) for source in drafter.sources if not source.is_free
-        }
-        self._reasons: dict[Source, Reason] = {}
+        sample = make_drafter()
+        self.model = sample.model
+        self._costs_s = {type(one): one.cost_s for one in sample.sources if not one.is_free}
+        self.credits = {kind: Credit(Tuning.PROBE_SHARE) for kind in self._costs_s}
+        self._thread = DraftThread(self.credits)
+        self._has_free_sources = len(self.credits) < len(sample.sources)
+        self._reasons: dict[Kind, Reason] = {}
         """Why each last went to rest."""
+        self._make_drafter = make_drafter
         self._executor = executor
         self._duty = duty
-        self._requests: list[DraftRequest] = []
-        self._begun: DraftRequest | None = None
+        self._drafters: dict[DraftRequest, Drafter] = {}
         self._news = asyncio.Event()
 
     def begin(self, request: DraftRequest) -> None:
-        self._requests.append(request)
+        self._drafters[request] = self._make_drafter()
         self._review()
 
     def commit(self, request: DraftRequest, commit: Commit) -> None:
         is_prefill = request.committed_at == math.inf
         request.token_ids += commit.tokens
         request.committed_at, request.num_bytes_since_commit = _now(), 0
-        if request in self._requests[:1] and not is_prefill:
+        if request in self._drafters and not is_prefill:
             request.timing.observe(commit.report)
             self._count_pass(request, commit.report)
         self._review()
 
     def end(self, request: DraftRequest) -> None:
-        if request in self._requests:
-            self._requests.remove(request)
+        if drafter := self._drafters.pop(request, None):
+            drafter.end()
             self._review()
 
     def report(self, stats: Stats) -> None:
         """Say in a reply's stats what the draft model is doing."""
-        if model := self.drafter.model:
-            stats.state = self.credits[model].state
-            stats.reason = None if stats.state == "drafting" else self._reasons.get(model)
+        if self.model:
+            stats.state = self.credits[ModelSource].state
+            stats.reason = None if stats.state == "drafting" else self._reasons.get(ModelSource)
 
     async def run(self) -> None:
-        while True:
-            await self._news.wait()
-            self._news.clear()
-            if self._requests and len(self._resting(self._requests[0])) < len(self.drafter.sources):
-                await self._work(self._requests[0])
+        try:
+            while True:
+                await self._news.wait()
+                self._news.clear()
+                if self._drafters and (self._has_free_sources or self._working()):
+                    await self._work()
+        finally:
+            for drafter in self._drafters.values():
+                drafter.end()
 
-    def _resting(self, request: DraftRequest) -> set[Source]:
-        resting = (source for source, credit in self.credits.items() if credit.state == "resting")
-        return {*resting, *request.sitting_out}
+    def _working(self) -> set[Kind]:
+        return {kind for kind, credit in self.credits.items() if credit.state != "resting"}
 
     def _count_pass(self, request: DraftRequest, report: PassReport) -> None:
         """Credit the pass's speed-up to the sources whose drafts could have reached it."""
-        drafter, sent_by = self.drafter, _now() - report.seconds - request.timing.link.rtt_s
-        for source, caught_up_at in request.caught_up_at.items():
+        sent_by = _now() - report.seconds - request.timing.link.rtt_s
+        for kind, caught_up_at in request.caught_up_at.items():
             if sent_by >= caught_up_at and report.seconds:
-                gain = (1 + report.expected_accepted) * report.plain_seconds / report.seconds - 1
-                is_useless = drafter.hit_rates[source] < Tuning.USELESS_HIT_RATE
-                is_others = is_useless and len(drafter.sources) > 1
-                self.credits[source].count_pass(0 if is_others else gain, Tuning.COST)
+                is_others = (
+                    self._has_free_sources
+                    and self._thread.hit_rates[kind] < Tuning.USELESS_HIT_RATE
+                )
+                self.credits[kind].count_pass(0 if is_others else _gain(report), Tuning.COST)
 
     def _review(self) -> None:
         """Let rests begin and end, and tell each reply where it stands."""
-        if not self._requests:
-            return
-        first, *others = self._requests
-        for source, credit in () if first.sitting_out else self.credits.items():
-            was_resting, hit_rate = credit.state == "resting", self.drafter.hit_rates[source]
-            credit.update(_now(), is_hopeless=is_hopeless(source, self._duty, first.timing))
-            if credit.state == "resting" and not was_resting:
-                self._reasons[source] = explain_rest(source, hit_rate, self._duty, first.timing)
-        for source in self._resting(first):
-            first.caught_up_at.pop(source, None)
-        if self.drafter.model and not first.sitting_out:
-            self.report(first.stats)
-        else:
-            first.stats.state, first.stats.reason = "resting", "no draft model"
-        for request in others:
-            request.stats.state, request.stats.reason = "resting", "another reply"
+        timing = next((one.timing for one in self._drafters if not one.has_failed), None)
+        for kind, credit in self.credits.items():
+            was_resting, cost_s = credit.state == "resting", self._costs_s[kind]
+            if timing:
+                credit.update(_now(), is_hopeless=is_hopeless(cost_s, self._duty, timing))
+            if timing and credit.state == "resting" and not was_resting:
+                self._reasons[kind] = explain_rest(
+                    cost_s, self._thread.hit_rates[kind], self._duty, timing
+                )
+        num_left = self.model.engine.capacity.max_sequences if self.model else 0
+        for request, drafter in self._drafters.items():
+            for kind in self.credits.keys() - self._working():
+                request.caught_up_at.pop(kind, None)
+            if drafter.model and (num_left := num_left - 1) >= 0:
+                self.report(request.stats)
+            else:
+                request.stats.state = "resting"
+                request.stats.reason = "another reply" if drafter.model else "no draft model"
         self._news.set()
 
-    async def _work(self, request: DraftRequest) -> None:
-        started, loop, resting = _now(), asyncio.get_running_loop(), self._resting(request)
-        timing = request.timing.at(started, request.committed_at, request.num_bytes_since_commit)
-        arguments = request, len(request.token_ids), timing, resting
-        try:
-            block = await loop.run_in_executor(self._executor, self._draft, *arguments)
-            if block is not None:
-                request.on_guess()
-        except Exception as error:
-            self._give_up(request, error)
-            return
-        working = self.credits.keys() - resting
+    async def _work(self) -> None:
+        started, loop, working = _now(), asyncio.get_running_loop(), self._working()
+        turns = {
+            request: Turn(
+                drafter, len(request.token_ids), request.timing_at(started, len(self._drafters))
+            )
+            for request, drafter in self._drafters.items()
+        }
+        resting = self.credits.keys() - working
+        outcomes = await loop.run_in_executor(
+            self._executor, self._thread.run_round, turns, resting
+        )
         seconds = _now() - started if working else 0
-        request.stats.draft_s += seconds
-        for source in working - self._resting(request):
-            self.credits[source].count_work(seconds)
-            if not source.lag:
-                request.caught_up_at.setdefault(source, _now())
-            elif source.lag > Tuning.MAX_LAG:
-                request.caught_up_at.pop(source, None)
-        if block is not None:
-            if block.nodes and request in self._requests:
-                request.num_bytes_since_commit += request.send(block)
-            self._news.set()
-        elif backlog_s := request.timing.link.backlog_s(_now()):
-            loop.call_later(backlog_s, self._news.set)  # nodes may be waiting for room
+        for kind in working & self._working():
+            self.credits[kind].count_work(seconds)
+        for request, outcome in outcomes.items():
+            request.stats.draft_s += seconds
+            try:
+                if isinstance(outcome, Exception):
+                    raise outcome
+                self._deliver(request, outcome, working & self._working())
+            except Exception as error:
+                self._give_up(request, error)
         if self._duty < 1:
             await asyncio.sleep(seconds * (1 / self._duty - 1))
 
-    def _draft(
-        self, request: DraftRequest, num_tokens: int, timing: DraftTiming, resting: set[Source]
-    ) -> Block | None:
-        """The request's tokens only grow, so the first `num_tokens` are safe to read from here."""
-        drafter, model = self.drafter, None if request.sitting_out else self.drafter.model
-        try:
-            if request is not self._begun:
-                self._begun, reply = request, request.token_ids[:num_tokens]
-                drafter.begin(request.context, reply, without=request.sitting_out)
-            elif news := request.token_ids[len(drafter.tree.committed) : num_tokens]:
-                drafter.update(news)
-            is_deep = request.follows_main_line
-            block = drafter.propose(timing, resting=resting, follows_main_line=is_deep)
-        except Exception:
-            self._begun = None
-            if model:
-                model.forget()
-            raise
-        if model:
-            text_of, line = model.bridge.text_of, drafter.main_line()
-            request.guessed = num_tokens, [Guess(n.token, text_of(n.token), n.chance) for n in line]
-        return block
+    def _deliver(self, request: DraftRequest, block: Block | None, working: set[Kind]) -> None:
+        if (drafter := self._drafters.get(request)) is None:
+            return
+        for source in (one for one in drafter.sources if type(one) in working):
+            if not source.lag:
+                request.caught_up_at.setdefault(type(source), _now())
+            elif source.lag > Tuning.MAX_LAG:
+                request.caught_up_at.pop(type(source), None)
+        if block is not None:
+            request.on_guess()
+            if block.nodes and request in self._drafters:
+                request.num_bytes_since_commit += request.send(block)
+            self._news.set()
+        elif backlog_s := request.timing.link.backlog_s(_now()):  # nodes may be waiting for room
+            asyncio.get_running_loop().call_later(backlog_s, self._news.set)
 
     def _give_up(self, request: DraftRequest, error: Exception) -> None:
         """Go on with just the free sources and no grammar, or if that was so, without drafts."""
         logger.debug("The drafter failed", exc_info=not isinstance(error, EdgespecError))
         request.stats.draft_problem = request.stats.draft_problem or describe_draft_failure(error)
-        if self.credits and not request.sitting_out:
-            request.sitting_out = list(self.credits)
+        if request in self._drafters and self.credits and not request.has_failed:
+            self._drafters[request].end()
+            self._drafters[request] = self._make_drafter().with_free_sources_only()
+            request.has_failed, request.caught_up_at = True, {}
             request.context = replace(request.context, grammar=None)
             self._review()
         else:
             self.end(request)
+
+
+def _gain(report: PassReport) -> float:
+    """The device's share of the speed-up that the verifier expected of a pass."""
+    expected = report.expected_accepted
+    share = 1 - report.local_accepted / expected if expected else 1
+    return share * ((1 + expected) * report.plain_seconds / report.seconds - 1)
 
 
 def describe_draft_failure(error: BaseException) -> str:

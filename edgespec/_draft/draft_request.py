@@ -8,7 +8,7 @@ from itertools import accumulate, compress
 from typing import NamedTuple
 
 from edgespec._api.stats import Stats
-from edgespec._draft.verifier_timing import VerifierTiming
+from edgespec._draft.verifier_timing import DraftTiming, VerifierTiming
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_protocols.wire.block import Block
 
@@ -36,12 +36,15 @@ class DraftRequest:
     """Whether the end of the likeliest line matters more than the next pass."""
     committed_at: float = math.inf
     num_bytes_since_commit: int = 0
-    caught_up_at: dict[Source, float] = field(default_factory=dict)
-    """When each source had read all committed tokens, after its start or its last rest."""
-    sitting_out: Sequence[Source] = ()
-    """The sources that have been left out of it after a failure."""
+    caught_up_at: dict[type[Source], float] = field(default_factory=dict)
+    """When each kind of source had read all committed tokens, after its start or its last rest."""
+    has_failed: bool = False
+    """Whether only free sources draft for it, after a failure."""
     guessed: tuple[int, Sequence[Guess]] = (0, ())
     """A position, and the likeliest tokens from there on."""
+
+    def timing_at(self, now: float, num_replies: int) -> DraftTiming:
+        return self.timing.at(now, self.committed_at, self.num_bytes_since_commit, num_replies)
 
     def guess(self, min_survival: float = 0, stand_ins: Mapping[int, str] | None = None) -> str:
         """Return what is left of their text and is that likely, if the reply has kept to it."""

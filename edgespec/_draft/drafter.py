@@ -1,21 +1,21 @@
 """The drafter that never waits: its sources grow one tree below the last committed token."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
-from edgespec._tuning import DeviceRestTuning, TreeTuning
-from edgespec_engines.draft.draft_model import DraftModel
+from edgespec._tuning import TreeTuning
+from edgespec_engines.draft.model_source import ModelSource
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.draft.source import CanExpand, Demand, DraftContext, Source
+from edgespec_protocols.draft.source import CanExpand, Demand, DraftContext, Source, by_kind
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.wire.block import Block
 
 
 class Drafter:
-    """Runs the device's sources for one reply at a time, and turns their guesses into blocks.
+    """Holds the device's sources for one reply, and turns their guesses into blocks.
 
     Call `begin`, then `propose` for as long as it has work, and `update` whenever tokens arrive.
     """
@@ -27,51 +27,59 @@ class Drafter:
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
         self.sources = sources
-        self.model = next((one for one in sources if isinstance(one, DraftModel)), None)
+        self.model = next((one.model for one in sources if isinstance(one, ModelSource)), None)
         """Only with its vocabulary does the device know the text of a token."""
-        self.hit_rates = dict.fromkeys(sources, 0.5)
-        """How often each source's best guess has been right lately."""
+        self.has_begun = False
+        self.follows_main_line = False
+        """Whether the end of the likeliest line matters more than the next pass."""
         self._policy = policy or TreePolicy()
         self._clock = clock
 
-    def begin(
-        self, context: DraftContext, reply: Sequence[int] = (), *, without: Collection[Source] = ()
-    ) -> None:
-        self.tree = DraftTree(context.vocab_size)
+    def with_free_sources_only(self) -> "Drafter":
+        return Drafter([one for one in self.sources if one.is_free], self._policy, self._clock)
+
+    def begin(self, context: DraftContext, reply: Sequence[int] = ()) -> None:
+        self.tree, self.has_begun = DraftTree(context.vocab_size), True
         self.tree.committed += reply
-        self._begun = [source for source in self.sources if source not in without]
-        for source in self._begun:
+        for source in self.sources:
             source.begin(context, self.tree)
         self._policy.begin(self.tree)
 
-    def propose(
-        self,
-        timing: DraftTiming,
-        *,
-        resting: Collection[Source] = (),
-        follows_main_line: bool = False,
-    ) -> Block | None:
-        """Let one source work, and return what to send, if anything. None means no work for now."""
+    def end(self) -> None:
+        """Any thread may call this."""
+        for source in self.sources:
+            source.end()
 
-        def choose_leaves(can_expand: CanExpand, cost: PassCost) -> list[Node]:
-            line = self.main_line()[: TreeTuning.MAX_MAIN_LINE_DEPTH] if follows_main_line else []
-            return [*filter(can_expand, line)] or self._policy.to_expand(timing, can_expand, cost)
+    def propose(self, timing: DraftTiming) -> Block | None:
+        """As `propose_together`, for this reply alone."""
+        return self.propose_together({self: timing})[0]
 
-        started, demand = self._clock(), Demand(timing.price, choose_leaves)
-        has_worked = any(source.propose(demand) for source in self._begun if source not in resting)
-        nodes = self._policy.to_send(replace(timing, now=timing.now + self._clock() - started))
-        return self.tree.to_block(nodes) if has_worked or nodes else None
+    @staticmethod
+    def propose_together(
+        timings: "Mapping[Drafter, DraftTiming]", resting: Collection[type[Source]] = ()
+    ) -> list[Block | None]:
+        """Let one kind of source work for all these replies, and return what to send for each.
+
+        A block may be empty. None means that there is no work for now.
+        """
+        clock = next(iter(timings))._clock
+        started, demands = clock(), dict[Source, Demand]()
+        for drafter, timing in timings.items():
+            demands |= dict.fromkeys(drafter.sources, drafter._demand(timing))
+        kinds = (one for one in by_kind(demands).items() if one[0] not in resting)
+        has_worked = any(kind.propose_together(some) for kind, some in kinds)
+        seconds, blocks = clock() - started, list[Block | None]()
+        for drafter, timing in timings.items():
+            nodes = drafter._policy.to_send(replace(timing, now=timing.now + seconds))
+            blocks.append(drafter.tree.to_block(nodes) if has_worked or nodes else None)
+        return blocks
 
     def update(self, tokens: Sequence[int]) -> None:
         """Move the root down along committed tokens, keeping the subtree that survives."""
-        old_root, rates = self.tree.root, self.hit_rates
+        old_root = self.tree.root
         self.tree.commit(*tokens)
-        for source in self._begun:
+        for source in self.sources:
             source.update(old_root, tokens)
-            for node, token in old_root.verdicts(tokens):
-                if said := node.guesses.get(source):
-                    is_hit = token == max(said, key=said.__getitem__)
-                    rates[source] += (1 - DeviceRestTuning.HIT_MEMORY) * (is_hit - rates[source])
 
     def main_line(self) -> list[Node]:
         """Return the nodes down the likeliest branches."""
@@ -80,3 +88,11 @@ class Drafter:
             node = max(node.children.values(), key=lambda child: child.chance)
             line.append(node)
         return line
+
+    def _demand(self, timing: DraftTiming) -> Demand:
+        def value_nodes(can_expand: CanExpand, cost: PassCost) -> dict[Node, float]:
+            line = self.main_line() if self.follows_main_line else []
+            urgent = filter(can_expand, [self.tree.root, *line[: TreeTuning.MAX_MAIN_LINE_DEPTH]])
+            return self._policy.value_nodes(timing, can_expand, cost) | dict.fromkeys(urgent, 1.0)
+
+        return Demand(timing.price, value_nodes, lambda _: self._policy.min_value(timing))

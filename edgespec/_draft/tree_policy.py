@@ -25,9 +25,9 @@ class _Forecast(NamedTuple):
     node: Node
     survival: float
     due_pass: int
-    """The pass that picks the token at the node's own position."""
-    next_pass: int
-    """The pass that picks the token after it. That is the same one, if it scores the node."""
+    """The pass that picks the token at the node's own position, if the verifier guesses nothing."""
+    next_pass: float
+    """The pass that picks the token after it, on average. If it scores the node, the same one."""
 
 
 class TreePolicy:
@@ -44,8 +44,10 @@ class TreePolicy:
         self._told: dict[Node, float] = {}
         """The chance with which each was last sent."""
 
-    def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
-        """Return the leaves for a source's next pass, if they are worth one."""
+    def value_nodes(
+        self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost
+    ) -> dict[Node, float]:
+        """Return what each node would be worth in a source's next pass."""
         first_pass, values = timing.first_pass(timing.now + cost.seconds(1)), {}
         for node, survival, _, next_pass in self._forecast(timing):
             num_late = first_pass - next_pass
@@ -53,10 +55,12 @@ class TreePolicy:
             value = survival * decay ** abs(num_late)
             if value >= Tuning.MIN_VALUE and can_expand(node):
                 values[node] = value
-        leaves = cost.best_of(values)
-        discount = Tuning.MIN_PASS_VALUE_PER_DELAY ** (timing.delay_s / timing.pass_s)
-        least = Tuning.MIN_PASS_VALUE * discount
-        return leaves if sum(map(values.__getitem__, leaves)) >= least else []
+        return values
+
+    def min_value(self, timing: DraftTiming) -> float:
+        """Return what the nodes of a pass must be worth together."""
+        discount: float = Tuning.MIN_PASS_VALUE_PER_DELAY ** (timing.delay_s / timing.pass_s)
+        return Tuning.MIN_PASS_VALUE * discount
 
     def to_send(self, timing: DraftTiming) -> list[Node]:
         """Return the next block's nodes: the likeliest that are still in time, as far as they fit.
@@ -96,9 +100,9 @@ class TreePolicy:
         # No pass scores drafts of the first token, and the next has those sent during the prefill.
         price = timing.price if self._tree.committed else 2
         soonest = timing.first_pass(timing.now)
-        stack = [(self._tree.root, 1.0, 1, 1.0, price)]
+        stack = [(self._tree.root, 1.0, 1, 1.0, 1.0, price)]
         while stack:
-            parent, above, due_pass, within_pass, price = stack.pop()
+            parent, above, due_pass, mean_pass, within_pass, price = stack.pop()
             for node in parent.children.values():
                 if (survival := above * node.chance) < Tuning.MIN_VALUE:
                     continue
@@ -107,7 +111,27 @@ class TreePolicy:
                 chance = within_pass * node.chance
                 is_scored = arrival <= due_pass and chance >= price
                 next_pass = due_pass if is_scored else due_pass + 1
-                yield _Forecast(node, survival, due_pass, next_pass)
+                late = min(max(arrival - mean_pass, 0), 1) if is_scored else 1
+                own = timing.local_hit_rate * Tuning.Q * (Tuning.Q0 + (1 - Tuning.Q0) * node.chance)
+                own = max(
+                    [
+                        min(own, 0.9),
+                        *(
+                            Tuning.QR * said.get(node.token, 0)
+                            for source, said in parent.guesses.items()
+                            if source.trust == 0 and timing.local_hit_rate
+                        ),
+                    ]
+                )
+                next_mean = mean_pass + late * (1 - own)
+                yield _Forecast(node, survival, due_pass, next_mean)
                 stack.append(
-                    (node, survival, next_pass, chance if is_scored else 1.0, timing.price)
+                    (
+                        node,
+                        survival,
+                        next_pass,
+                        next_mean,
+                        chance if is_scored else 1.0,
+                        timing.price,
+                    )
                 )

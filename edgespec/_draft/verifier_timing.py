@@ -6,7 +6,7 @@ No clocks or sockets here.
 import math
 from collections import deque
 from dataclasses import dataclass
-from statistics import median
+from statistics import fmean, median
 
 from edgespec._network.link_estimator import LinkEstimator
 from edgespec._tuning import SendTuning as Tuning
@@ -28,6 +28,8 @@ class DraftTiming:
     price: float = 0.0
     room_bytes: float = math.inf
     """The most that the next block may take."""
+    local_hit_rate: float = 0.0
+    """How often the verifier guesses a token by itself, where no draft of ours is in time."""
 
     def first_pass(self, sent_at: float) -> int:
         """Return the first pass that can score what leaves at this time.
@@ -49,12 +51,25 @@ class VerifierTiming:
         self._reports.append(report)
         self.pass_s = max(median(one.seconds for one in self._reports), _MIN_PASS_S)
         self.price = median(one.price for one in self._reports)
+        # Each pass ends with one token that nobody has guessed.
+        local = fmean(one.local_accepted for one in self._reports)
+        self.local_hit_rate = local / (1 + local)
         self.is_shared = report.num_requests > 1
 
-    def at(self, now: float, committed_at: float, num_sent_bytes: int) -> DraftTiming:
-        """Return the timing for a reply that has sent so many bytes since its last commit."""
+    def at(
+        self, now: float, committed_at: float, num_sent_bytes: int, num_replies: int
+    ) -> DraftTiming:
+        """Return the timing for a reply that has sent so many bytes since its last commit.
+
+        The open replies have like shares of the bytes that a pass allows.
+        """
         link = self.link
         max_backlog_s = max(Tuning.MAX_BACKLOG_PASSES * self.pass_s, Tuning.MIN_BACKLOG_S)
-        room = min(link.room_bytes(now, max_backlog_s), Tuning.MAX_BYTES_PER_PASS - num_sent_bytes)
+        room = min(
+            link.room_bytes(now, max_backlog_s),
+            Tuning.MAX_BYTES_PER_PASS / num_replies - num_sent_bytes,
+        )
         delay_s = link.rtt_s + Tuning.JITTER_MARGIN * link.jitter_s + link.backlog_s(now)
-        return DraftTiming(now, committed_at, self.pass_s, delay_s, self.price, room)
+        return DraftTiming(
+            now, committed_at, self.pass_s, delay_s, self.price, room, self.local_hit_rate
+        )

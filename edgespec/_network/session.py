@@ -73,7 +73,7 @@ class Session:
     async def open(cls, address: Address, controller: DraftController | None) -> Self:
         """Connect, at the first attempt. Raises `LinkError` or `ProtocolError`."""
         session_id = secrets.token_bytes(16)
-        model = controller.drafter.model if controller else None
+        model = controller.model if controller else None
         digest = model.engine.tokenizer.digest if model else None
         connection = await Connection.open(address, digest, session_id)
         return cls(address, session_id, connection, controller)

@@ -79,13 +79,11 @@ class Device:
                     resources.callback(model.engine.close)
                     resources.callback(thread.shutdown)  # a running pass must end first
                 controller = DraftController(
-                    Drafter(make_sources(model)), thread, settings.draft_duty
+                    lambda: Drafter(make_sources(model)), thread, settings.draft_duty
                 )
             self.session = self._loop.run(Session.open(find_address(), controller))
             self.session.draft_problem = self._draft_problem
-            if controller and (
-                note := describe_pair(controller.drafter.model, self.session.target)
-            ):
+            if controller and (note := describe_pair(controller.model, self.session.target)):
                 logger.warning("%s", note)
             placement = self.session.target.placement if settings.server is None else None
             if placement and (note := explain_idle_card(placement)):

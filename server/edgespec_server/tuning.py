@@ -18,8 +18,6 @@ class BatchTuning:
     """A request that could prefill fewer in a pass had better wait."""
     HEADROOM_TOKENS = 16
     """Per running request, so that one that joins is not preempted at once."""
-    MAX_CUT_TOKENS = 32
-    """A cached trunk that would lose more is another chat's, which only shares a system prompt."""
 
 
 class CalibrationTuning:
@@ -31,14 +29,16 @@ class CalibrationTuning:
 
     TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0)
     TEMPERATURE_PRIORS = (0.03, 0.12, 0.2, 0.3, 0.2, 0.12, 0.03)
+    SHIFTS = (-0.8, -0.4, 0.0, 0.4, 0.8, 1.4)
+    SHIFT_PRIORS = (0.08, 0.2, 0.36, 0.22, 0.1, 0.04)
     SCALES = (1.0, 0.9, 0.75, 0.5, 0.25, 0.01)
     SCALE_PRIORS = (0.72, 0.1, 0.05, 0.04, 0.04, 0.05)
     """Most drafters are about right. The tail is heavy, so that two sure misses raise doubt."""
     CLIENT_MEMORY = 0.98
     """The share of the evidence that is kept per token, so a client's curve covers about 50."""
-    DEPTH_MEMORY = 0.999
-    NUM_DEPTHS = 8
-    """Deeper nodes share the last curve."""
+    RUN_MEMORY = 0.999
+    RUN_BOUNDS = (1, 2, 4, 8)
+    """Runs of these lengths begin a new class, with a curve of its own."""
     MIN_SHARED_CHANCE = 0.05
     """Judged. Or one client's crowd of hopeless guesses could bend the curves that all share."""
 
@@ -48,9 +48,14 @@ class LocalDraftTuning:
 
     PROBE_SHARE = 0.02
     """Judged. It is less than the device's, since here a probe delays every reply."""
-    WORTH_BOUNDS = (0.1, 0.5, 1, 2)
-    """Judged. In tokens. A source adds less to a tree that is good already, so it has an account
-    for each of these classes of tree."""
+    COVERAGE = 0.9
+    """Simulated. The chance that the target's pick is among the children that a network guesses."""
+    MAX_ROUNDS = 8
+    """Judged. Of passes of a network before one of the target. Only a sure run gets that far."""
+    MAX_LAG = 32
+    """Judged. A source that is more tokens behind is reading a prompt, and is not judged."""
+    MAX_STALL = 3
+    """Judged. Work counts for at most so many times its median."""
     NUM_VALUED_NODES = 32
     """Judged. The likeliest nodes hold nearly all of a tree's worth."""
     NUM_TIMES = 5

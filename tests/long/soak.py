@@ -47,7 +47,7 @@ def make_cases(model):
 
 async def converse(url, rng, cases, deadline, tally):
     while time.monotonic() < deadline:
-        controller = DraftController(Drafter([Retrieval()]))
+        controller = DraftController(lambda: Drafter([Retrieval()]))
         session = await Session.open(Address(url, rng.choice(KEYS)), controller)
         for _ in range(rng.randint(1, 8)):
             await reply(session, rng, *rng.choice(cases), tally)

@@ -1,19 +1,15 @@
 """A reply's grammar as a source of drafts."""
 
+from abc import abstractmethod
 from collections.abc import Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.draft.tuning import GrammarTuning as Tuning
-from edgespec_engines.draft.vocab_bridge import VocabBridge
 from edgespec_engines.grammar.constraint import GrammarCompiler, Mask
 from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
-
-_vet = lru_cache(maxsize=8)(GrammarCompiler.vet)  # it comes from the verifier, and may crash us
 
 
 class _State(NamedTuple):
@@ -29,19 +25,16 @@ class _State(NamedTuple):
 class GrammarSource(Source):
     """Proposes the text that the grammar forces, and keeps all other sources within the grammar."""
 
-    def __init__(self, model: DraftModel) -> None:
-        """It runs no model, but only a model's vocabulary tells the device each token's text."""
-        self._model = model
-        self._bridge: VocabBridge | None = None
+    @abstractmethod
+    def compiler_for(self, context: DraftContext, grammar: str) -> GrammarCompiler:
+        """Return one for the target's vocabulary, with which `grammar` is safe to start."""
 
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
         super().begin(context, tree)
         self._states: dict[Node, _State] = {}
         if context.grammar:
-            if (bridge := self._model.bridge_to(context)) is not self._bridge:
-                texts = [bridge.text_of(token) for token in range(context.vocab_size)]
-                self._bridge, self._compiler = bridge, GrammarCompiler(texts, context.end_tokens)
-            self._constraint = self._compiler.start(_vet(self._compiler, context.grammar))
+            compiler = self.compiler_for(context, context.grammar)
+            self._texts, self._constraint = compiler.texts, compiler.start(context.grammar)
             self._constraint.advance(*context.lead_ids, *tree.committed)
             self._outcomes: dict[bool, tuple[int, int]] = {False: (0, 0), True: (0, 0)}
             """Hits and tries, by whether the token ended the forced text."""
@@ -49,7 +42,7 @@ class GrammarSource(Source):
 
     def propose(self, demand: Demand) -> bool:
         tree, has_guessed = self.tree, False
-        for node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
+        for _, node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
             if not self.context.grammar or tree.num_nodes >= Tuning.MAX_TREE_NODES:
                 break
             _, forced, is_last = self._state_at(node)
@@ -83,7 +76,7 @@ class GrammarSource(Source):
 
     def _read(self, path: Sequence[int]) -> _State:
         allowed, text = self._constraint.look_ahead(path)
-        tokens, texts = np.flatnonzero(allowed).tolist() if text else [], self._compiler.texts
+        tokens, texts = np.flatnonzero(allowed).tolist() if text else [], self._texts
         # A special token has no text, and is forced if it alone is allowed.
         fitting = (
             one

@@ -9,8 +9,12 @@ given, and no other value has been measured.
 class ModelTuning:
     """How the draft model runs, and the chances it states (chance_estimator.py)."""
 
-    MAX_WIDTH = 8
-    """Judged. Leaves in one pass: on a CPU, more cost almost in full."""
+    PROFILED_SIZE = 8
+    """Judged. Rows in one pass: on a CPU, more cost almost in full."""
+    MAX_NODES = 96
+    """Judged. Those that it caches for one reply, which are as deep as retrieval reaches."""
+    IDLE_CONTEXTS = 2
+    """Judged. What stays cached of replies that have ended: a chat, and one beside it."""
     START_SHARE = 1 / 16
     """Judged. Of a full context, for the chat's first tokens, on which models lean."""
     MIN_CHANCE = 0.02

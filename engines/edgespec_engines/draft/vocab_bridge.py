@@ -10,7 +10,7 @@ It then guesses "2" first. The pass that looks for what follows finds "5", and t
 guess goes to "25" instead, as a sibling. So finding a longer token costs no pass of its own.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from typing import Protocol
 
@@ -23,7 +23,7 @@ from edgespec_protocols.sampling.sampler import Logits, best_tokens, log_softmax
 from edgespec_protocols.vocabulary import first_difference
 
 
-class VocabBridge(Protocol):
+class VocabBridge(Hashable, Protocol):
     """Lets a draft model read the target's tokens, and guess in them."""
 
     start: Sequence[int]

@@ -11,6 +11,7 @@ Mode = Literal[
     "retrieval-only",
     "dspark-only",
     "device-only",
+    "server-only",
     "transformers",
     "peer",
 ]
@@ -20,4 +21,5 @@ LOAD_MODES = ("ar", "edgespec", "fixed-length", "liar")
 _ALONE: tuple[Mode, ...] = ("model-only", "retrieval-only", "device-only")
 DRAFTING_MODES: tuple[Mode, ...] = ("edgespec", *_ALONE, "stop-and-wait")
 """Those in which the device drafts."""
-DSPARK_MODES: tuple[Mode, ...] = ("edgespec", "dspark-only")
+LOCAL_MODES: tuple[Mode, ...] = ("edgespec", "server-only", "dspark-only")
+"""Those in which the verifier does. In the last, only its head or draft model does."""

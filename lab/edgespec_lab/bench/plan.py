@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from edgespec_lab.bench.modes import DRAFTING_MODES, DSPARK_MODES, Mode
+from edgespec_lab.bench.modes import DRAFTING_MODES, LOCAL_MODES, Mode
 from edgespec_lab.bench.records import BenchSettings, Trial
 from edgespec_lab.link.shape import parse_shape
 
@@ -19,7 +19,7 @@ def plan(
     link, temperature = settings.links[0], settings.temperatures[0]
     trials = []
     for prompt in range(len(settings.prompts)):
-        rivals: list[Mode] = ["ar", "device-only", *DSPARK_MODES, "model-only", "retrieval-only"]
+        rivals: list[Mode] = ["ar", "device-only", *LOCAL_MODES, "model-only", "retrieval-only"]
         others = [Trial(prompt, "peer", link, temperature, name) for name in peers]
         others.append(Trial(prompt, "transformers", link, temperature))
         for value in settings.temperatures:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 
 from edgespec import Chunk, Reply
 from edgespec._draft.controller import DraftController
@@ -13,9 +14,10 @@ from edgespec._draft.sources import make_sources
 from edgespec._network.request import Event
 from edgespec_engines.draft.chance_estimator import ChanceEstimator
 from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_engines.draft.model_source import ModelSource
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.draft_alone import draft_alone
-from edgespec_lab.bench.modes import DRAFTING_MODES, DSPARK_MODES, Mode
+from edgespec_lab.bench.modes import DRAFTING_MODES, LOCAL_MODES, Mode
 from edgespec_lab.bench.peers import Peer
 from edgespec_lab.bench.plan import baseline_of, is_cold
 from edgespec_lab.bench.records import Results, Run, Trial
@@ -25,11 +27,12 @@ from edgespec_lab.link.relay import connect_over
 from edgespec_lab.link.shape import parse_shape
 from edgespec_lab.sim.traces import trace
 from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.draft.source import Demand, DraftContext, Source
+from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
+from edgespec_server.verify.settings import ALL_SOURCES, SourceName
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,11 +46,19 @@ class Rivals:
 class Bench:
     """Holds the models and the verifier's process from one trial to the next."""
 
-    def __init__(self, results: Results, model: Model, draft: DraftModel, rivals: Rivals) -> None:
+    def __init__(
+        self,
+        results: Results,
+        model: Model,
+        draft: DraftModel,
+        rivals: Rivals,
+        sources: Collection[SourceName] = ALL_SOURCES,
+    ) -> None:
+        """`sources` draft on the verifier, in the modes where any do."""
+        self._sources = sources
         self._rivals = rivals
         self._results = results
         self._settings = results.settings
-        self._model = model
         self._draft = draft
         self._target = VerifierProcess(model, self._settings.threads)
         self._hits: dict[tuple[int, float], list[bool]] = {}
@@ -71,11 +82,12 @@ class Bench:
             reply = self._rivals.transformers(chat, options)
         else:
             length = self._set_up(trial, chat, options)
-            policy = ChainPolicy(length, self._draft.can_expand) if length else None
             with ThreadPoolExecutor(1) as thread:
-                controller = DraftController(Drafter(self._sources(trial.mode), policy), thread)
+                controller = DraftController(
+                    partial(self._make_drafter, trial.mode, length), thread
+                )
                 if length:
-                    controller.credits[self._draft] = NeverResting(1)
+                    controller.credits[ModelSource] = NeverResting(1)
                 drafting = controller if trial.mode in DRAFTING_MODES else None
                 return asyncio.run(self._over_link(trial, chat, options, drafting, length))
         return Run(trial, reply.token_ids, reply.stats, text=reply.text)
@@ -83,26 +95,33 @@ class Bench:
     def close(self) -> None:
         self._target.close()
 
-    def _sources(self, mode: Mode) -> list[Source]:
+    def _make_drafter(self, mode: Mode, chain_length: int | None) -> Drafter:
         sources = make_sources(None if mode == "retrieval-only" else self._draft)
         has_retrieval = mode in ("edgespec", "device-only", "retrieval-only")
-        return [one for one in sources if has_retrieval or not isinstance(one, Retrieval)]
+        sources = [one for one in sources if has_retrieval or not isinstance(one, Retrieval)]
+        model = next((one for one in sources if isinstance(one, ModelSource)), None)
+        policy = ChainPolicy(chain_length, model.can_expand) if chain_length and model else None
+        return Drafter(sources, policy)
+
+    def _local_sources(self, mode: Mode) -> Collection[SourceName]:
+        if mode == "dspark-only":
+            return ["model"]
+        return self._sources if mode in LOCAL_MODES else ()
 
     def _set_up(self, trial: Trial, chat: list[ChatMessage], options: Options) -> int | None:
         """Put both ends into the trial's mode. Returns the chain length, if the mode has one."""
         draft, waits = self._draft, trial.mode == "stop-and-wait"
         cold = is_cold(trial, self._settings)
-        uses_head = bool(self._model.head) and trial.mode in DSPARK_MODES
-        cost, context = self._target.configure(
-            chat, options, waits=waits, is_cold=cold, uses_head=uses_head
-        )
+        sources = self._local_sources(trial.mode)
+        cost, context = self._target.configure(chat, options, sources, waits=waits, is_cold=cold)
         hits = self._guessed(trial, context) if waits else []
         if cold:
             draft.forget()
         elif trial.mode in DRAFTING_MODES:  # it gets the prompt, as the verifier has it
-            draft.begin(context, DraftTree())
-            while draft.propose(Demand()):
+            (source := ModelSource(draft)).begin(context, DraftTree())
+            while source.propose(Demand()):
                 pass
+            source.end()
         if waits:
             rtt_s = parse_shape(trial.link).rtt / 1000
             return best_chain(hits, cost, draft.cost.seconds(1), rtt_s).length

@@ -6,11 +6,14 @@ from typing import NamedTuple
 
 from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming
+from edgespec_engines.draft.chance_estimator import ChanceEstimator
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.recycled_rows import RecycledRows
 from edgespec_protocols.draft.resting import Credit
 from edgespec_protocols.draft.source import CanExpand
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_server.request.request import Request
+from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.scheduler import Admitted
 from edgespec_server.verify.verifier import Verifier
 
@@ -28,9 +31,11 @@ class ChainPolicy(TreePolicy):
         self._tree = tree
         self._sent_below = None if tree.committed else tree.root  # the first token gets no drafts
 
-    def to_expand(self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost) -> list[Node]:
+    def value_nodes(
+        self, timing: DraftTiming, can_expand: CanExpand, cost: PassCost
+    ) -> dict[Node, float]:
         chain = self._chain()
-        return chain[-1:] if chain and not self._is_whole(chain) else []
+        return {chain[-1]: 1} if chain and not self._is_whole(chain) else {}
 
     def to_send(self, timing: DraftTiming) -> list[Node]:
         chain = self._chain()
@@ -62,6 +67,12 @@ class SwitchableVerifier(Verifier):
     """The real verifier, which can be told to wait for each chain and to score all of it."""
 
     waits = False
+
+    def unlearn(self) -> None:
+        """Forget all that past replies have shown of their text, and of how well it was guessed."""
+        self.calibration, self.sources.rows = Calibration(), RecycledRows()
+        if self.sources.model:
+            self.sources.model.estimator = ChanceEstimator()
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         if not self.waits:

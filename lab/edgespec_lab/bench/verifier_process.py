@@ -4,7 +4,8 @@ import asyncio
 import multiprocessing
 import os
 import signal
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -16,8 +17,7 @@ from edgespec_protocols.errors import EdgespecError, VerifierError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_server.daemon.listener import listen
-from edgespec_server.verify.calibration import Calibration
-from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.verify.settings import SourceName, VerifierSettings
 
 
 class VerifierProcess:
@@ -36,14 +36,14 @@ class VerifierProcess:
         self,
         chat: list[ChatMessage],
         options: Options,
+        sources: Collection[SourceName] = (),
         *,
         waits: bool,
         is_cold: bool,
-        uses_head: bool = False,
     ) -> tuple[PassCost, DraftContext]:
         """Set the verifier up for a request, while it is idle. Returns its cost curve too."""
         with suppress(OSError):  # receiving reports it
-            self._pipe.send((chat, waits, is_cold, uses_head))
+            self._pipe.send((chat, waits, is_cold, sources))
         cost, prompt_ids = self._receive()
         return cost, DraftContext(prompt_ids, options, *self._vocabulary)
 
@@ -71,24 +71,18 @@ def _main(pipe: Connection, model: Model, threads: int) -> None:
 
 
 async def _serve(pipe: Connection, verifier: SwitchableVerifier) -> None:
-    tokenizer, serving = verifier.engine.tokenizer, AsyncExitStack()
-    port = (await serving.enter_async_context(listen(verifier, "127.0.0.1", 0))).port
-    verifiers = {True: verifier, False: verifier}  # each lasts, so the head's credit does too
-    if verifier.engine.head_source:
-        settings = VerifierSettings(uses_head=False)
-        verifiers[False] = SwitchableVerifier(verifier.engine, verifier.cost, settings)
-    with suppress(EOFError, OSError):
-        pipe.send((port, (len(tokenizer.pieces), tokenizer.end_tokens, tuple(tokenizer.pieces))))
-        while True:
-            chat, waits, is_cold, uses_head = await asyncio.to_thread(pipe.recv)
-            if verifiers[uses_head] is not verifier:
-                await serving.aclose()
-                verifier.forget()
-                verifier = verifiers[uses_head]
-                await serving.enter_async_context(listen(verifier, "127.0.0.1", port))
-            verifier.waits = waits
-            verifier.calibration = Calibration()  # earlier trials showed it this very reply
-            if is_cold:
-                verifier.forget()
-            pipe.send((verifier.cost, tokenizer.encode_chat(chat)))
-    os._exit(0)  # the parent has gone
+    tokenizer = verifier.engine.tokenizer
+    async with listen(verifier, "127.0.0.1", 0) as daemon:
+        with suppress(EOFError, OSError):
+            vocabulary = len(tokenizer.pieces), tokenizer.end_tokens, tuple(tokenizer.pieces)
+            pipe.send((daemon.port, vocabulary))
+            while True:
+                chat, verifier.waits, is_cold, names = await asyncio.to_thread(pipe.recv)
+                is_head_back = "model" in names and "model" not in verifier.sources.names
+                # A head has not read what was cached while it was off.
+                if is_cold or (is_head_back and verifier.engine.head_source):
+                    verifier.forget()
+                verifier.sources.names = names
+                verifier.unlearn()  # earlier trials showed it this very reply
+                pipe.send((verifier.cost, tokenizer.encode_chat(chat)))
+        os._exit(0)  # the parent has gone

@@ -187,7 +187,7 @@ class Connection:
             if message.wants_prompt:
                 await self._send_prompt(message, request, request_log)
                 return
-            request.owner, request.label = self._account, label
+            request.label = label
             self._requests[message.request_id] = request
             self._metrics.resumes.inc(bool(message.prompt_ids))
             if self._is_dismissed:
@@ -238,7 +238,8 @@ class Connection:
         verifier = self._worker.verifier
         # Its requests share one record, so that a new request wipes no slate clean.
         self._calibration = self._calibration or verifier.calibration.fork()
-        return verifier.make_request(message, self._calibration, partial(self._post, request_log))
+        send = partial(self._post, request_log)
+        return verifier.make_request(message, self._calibration, send, self._account)
 
     def _count_requests(self, change: int) -> None:
         self.num_requests += change

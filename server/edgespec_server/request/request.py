@@ -31,8 +31,6 @@ class Request:
     Any thread may call `receive` and `cancel`. The rest belongs to the verifier's thread.
     """
 
-    owner: object = None
-    """Cached tokens are shared only among requests with the same one."""
     label = ""
     """Its id in the log."""
 
@@ -44,9 +42,12 @@ class Request:
         calibration: Calibration,
         send: Callable[[messages.ReplyMessage], None],
         sources: Iterable[Source] = (),
+        owner: object = None,
     ) -> None:
         """Check and tokenize a request, or raise `RequestError`. `sources` draft on this side."""
         self.request_id = message.request_id
+        self.owner = owner
+        """Cached tokens and recycled rows are shared only among requests with the same one."""
         self._send = send
         self.calibration = calibration
         self._has_started = False
@@ -66,16 +67,14 @@ class Request:
         )
         self._blocks: deque[Block] = deque(maxlen=_MAX_WAITING_BLOCKS)
         self.tree = DraftTree(len(tokenizer.pieces))
+        self.tree.correct_device = calibration.correct_device
         self.finish_reason: messages.FinishReason | None = None
         self.num_suspect_passes = 0
         """After it was in a pass that failed: how many more must succeed to clear it."""
         self._resume(message.reply_ids)
         self.sources = list(sources)
-        context = DraftContext(
-            self.prompt_ids, self._options, len(tokenizer.pieces), tokenizer.end_tokens
-        )
-        for source in self.sources:
-            source.begin(context, self.tree)
+        if not self.prompt.grammar_spec:
+            self._begin_sources()
 
     @property
     def token_ids(self) -> list[int]:
@@ -104,6 +103,7 @@ class Request:
         start.advance(*self.tree.committed)
         if not self.finish_reason:
             self._constraint.check()
+        self._begin_sources()
 
     def receive(self, block: Block) -> None:
         self._blocks.append(block)
@@ -164,12 +164,21 @@ class Request:
         return tokens
 
     def finish(self, error: EdgespecError | None = None) -> None:
+        for source in self.sources:
+            source.end()
         if problem := error or self._problem:
             self._send(messages.Refused(self.request_id, problem.code, str(problem)))
         else:
             assert self.finish_reason is not None
             text = self._text.flush(is_cut=self.finish_reason != "stop")
             self._send(messages.Finished(self.request_id, self.finish_reason, text))
+
+    def _begin_sources(self) -> None:
+        pieces, end_tokens = self._tokenizer.pieces, self._tokenizer.end_tokens
+        facts = len(pieces), end_tokens, pieces, self._grammar, self.prompt.lead_ids, self.owner
+        context = DraftContext(self.prompt_ids, self._options, *facts)
+        for source in self.sources:
+            source.begin(context, self.tree)
 
     def _to_started(self, num_cached: int) -> messages.Started:
         prompt = self.prompt

@@ -8,10 +8,10 @@ which is all that the sampling rule depends on.
 from collections import deque
 
 from edgespec_engines.interface import Engine
+from edgespec_engines.prefix_cache import PrefixCache, Trunk
 from edgespec_protocols.errors import BusyError
 from edgespec_server.request.request import Request
 from edgespec_server.tuning import BatchTuning
-from edgespec_server.verify.prefix_cache import PrefixCache, Trunk
 from edgespec_server.verify.scheduler import Scheduler
 
 MAX_QUEUED_REQUESTS = 256

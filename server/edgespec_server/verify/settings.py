@@ -1,8 +1,14 @@
 """What an operator chooses of a verifier."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 from edgespec_engines.models.catalog import AUTO, DEFAULT_CONTEXT_LENGTH
+
+SourceName = Literal["retrieval", "recycling", "model"]
+"""The last is the head or the draft model that the target was loaded with, if any."""
+ALL_SOURCES: tuple[SourceName, ...] = get_args(SourceName)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -18,6 +24,5 @@ class VerifierSettings:
     """The draft model that clients are told of. By default, one with the target's vocabulary."""
     chat_template: str | None = None
     """Jinja, in place of the model's own."""
-    uses_retrieval: bool = False
-    uses_head: bool = True
-    """Whether the model's DSpark head drafts, if it was loaded with one."""
+    sources: Collection[SourceName] = ALL_SOURCES
+    """Those that draft on this side. With none, and no device that drafts, it decodes plainly."""

@@ -1,15 +1,49 @@
 """The verifier's own sources of drafts. To add one, list it here."""
 
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_engines.draft.grammar_source import GrammarSource
+from edgespec_engines.draft.model_source import ModelSource
+from edgespec_engines.grammar.constraint import GrammarCompiler
 from edgespec_engines.interface import Engine
+from edgespec_protocols.draft.recycled_rows import RecycledRows
+from edgespec_protocols.draft.recycling import Recycling
 from edgespec_protocols.draft.retrieval import Retrieval
-from edgespec_protocols.draft.source import Source
-from edgespec_server.verify.settings import VerifierSettings
+from edgespec_protocols.draft.source import DraftContext, Source
+from edgespec_server.verify.settings import SourceName
 
 
-def make_sources(engine: Engine, settings: VerifierSettings) -> list[Source]:
-    """Return new ones for a request. Before each pass they propose in this order."""
-    sources = [
-        Retrieval() if settings.uses_retrieval else None,
-        engine.head_source() if settings.uses_head and engine.head_source else None,
-    ]
-    return [source for source in sources if source]
+@dataclass(slots=True)
+class LocalSources:
+    """What the sources of all requests share."""
+
+    names: Collection[SourceName]
+    """Those that new requests get."""
+    target: Engine
+    compiler: GrammarCompiler
+    model: DraftModel | None = None
+    rows: RecycledRows = field(default_factory=RecycledRows)
+
+    def make(self) -> list[Source]:
+        """Return new ones for a request. Before each pass they take turns in this order."""
+        names, make_head = self.names, self.target.head_source
+        listed = [
+            Retrieval() if "retrieval" in names else None,
+            Recycling(self.rows) if "recycling" in names else None,
+            make_head() if "model" in names and make_head else None,
+            ModelSource(self.model) if "model" in names and self.model else None,
+        ]
+        sources = [source for source in listed if source]
+        return [_VerifierGrammar(self.compiler), *sources] if sources else []
+
+
+class _VerifierGrammar(GrammarSource):
+    """It has a state of its own, so no draft can reach the one that holds the reply."""
+
+    def __init__(self, compiler: GrammarCompiler) -> None:
+        self._compiler = compiler
+
+    def compiler_for(self, context: DraftContext, grammar: str) -> GrammarCompiler:
+        return self._compiler

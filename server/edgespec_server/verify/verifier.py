@@ -12,8 +12,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from edgespec_engines.draft.draft_model import VERIFIER_CAPACITY, DraftModel
 from edgespec_engines.grammar.constraint import GrammarCompiler
-from edgespec_engines.interface import Capacity, Engine, SequenceInput
+from edgespec_engines.interface import Capacity, Engine, Output, SequenceInput
 from edgespec_engines.loading import load
 from edgespec_engines.models.catalog import AUTO, recommend_draft
 from edgespec_engines.models.files import Model
@@ -25,10 +26,10 @@ from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.verify.batch import Batch
 from edgespec_server.verify.calibration import Calibration
-from edgespec_server.verify.local_drafter import LocalDrafter
+from edgespec_server.verify.local_drafter import LocalDrafter, local_share
 from edgespec_server.verify.scheduler import Admitted, Offer, Scheduler, likeliest_chain
 from edgespec_server.verify.settings import VerifierSettings
-from edgespec_server.verify.sources import make_sources
+from edgespec_server.verify.sources import LocalSources
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +52,7 @@ class Verifier:
         settings: VerifierSettings,
         fingerprint: str = "",
         clock: Callable[[], float] = time.perf_counter,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self.engine, self.cost, self.settings = engine, cost, settings
         self.fingerprint = fingerprint
@@ -62,6 +64,7 @@ class Verifier:
             tokenizer.template.dialect()
         texts = [tokenizer.reply_bytes(token) for token in range(len(tokenizer.pieces))]
         self.compiler = GrammarCompiler(texts, tokenizer.end_tokens)
+        self.sources = LocalSources(settings.sources, engine, self.compiler, draft_model)
         self.recommended_draft = recommend_draft(tokenizer.pieces) if draft == AUTO else draft
         self.is_broken = False
         """Whether not even one token can be run. Each step then only tries that again."""
@@ -69,8 +72,6 @@ class Verifier:
         """What each connection forks its own from."""
         self._clock = clock
         self._drafter = LocalDrafter(clock)
-        self._drafting_s = 0.0
-        """What our own sources have taken of this step."""
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)
         self.batch = Batch(engine, self._scheduler)
 
@@ -80,22 +81,36 @@ class Verifier:
         lengths = settings.context_length, settings.cache_tokens
         engine = load(model, Capacity(*lengths, MAX_SEQUENCES, MAX_NODES, MAX_BATCH), threads)
         seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
-        return cls(engine, PassCost(seconds, MAX_BATCH), settings, model.fingerprint)
+        draft = DraftModel.load(model.draft, threads, VERIFIER_CAPACITY) if model.draft else None
+        cost = PassCost(seconds, MAX_BATCH)
+        return cls(engine, cost, settings, model.fingerprint, draft_model=draft)
+
+    def close(self) -> None:
+        """Free the models."""
+        self.engine.close()
+        if self.sources.model:
+            self.sources.model.engine.close()
 
     def make_request(
-        self, message: Generate, calibration: Calibration, send: Callable[[ReplyMessage], None]
+        self,
+        message: Generate,
+        calibration: Calibration,
+        send: Callable[[ReplyMessage], None],
+        owner: object = None,
     ) -> Request:
         """Check and tokenize a request, or raise `RequestError`. Any thread may call this."""
-        engine, sources = self.engine, make_sources(self.engine, self.settings)
-        length = engine.capacity.context_length
-        return Request(message, engine.tokenizer, length, calibration, send, sources)
+        tokenizer, length = self.engine.tokenizer, self.engine.capacity.context_length
+        return Request(message, tokenizer, length, calibration, send, self.sources.make(), owner)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""
         self.batch.enqueue(request)
 
     def step(self) -> bool:
-        """Run at most one pass, and send what came of it. Returns False if there was no work."""
+        """Run at most one pass, and send what came of it. Returns False if there was no work.
+
+        The pass may be a drafting network's, so that drafts which arrive meanwhile are in time.
+        """
         self.batch.refresh()
         for request in list(self.batch.running):
             with self._failing_alone(request):
@@ -106,6 +121,8 @@ class Verifier:
         if self.is_broken or not requests:
             return False
         try:
+            if self._draft(requests):
+                return True
             inputs, admitted = self._propose(requests)
         except Exception:
             self._fail(self._find_culprit(requests))
@@ -117,36 +134,48 @@ class Verifier:
             self._recover(requests)
             return True
         reports = self._report(inputs, admitted, self._clock() - started)
+        learning_s = 0.0
         for request, one, output, report in zip(requests, inputs, outputs, reports, strict=True):
             with self._failing_alone(request):
                 old_root = request.tree.root
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
+                learning_s += self._teach_sources(request, one, output, old_root, tokens)
         if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
-            self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
+            self.cost.observe(sum(one.size for one in inputs), self._clock() - started - learning_s)
         return True
 
     def forget(self) -> None:
         """Drop the tokens of past requests, so that the next prompt is computed from its start."""
         self.batch.cache.shrink_idle(0)
+        if self.sources.model:
+            self.sources.model.forget()
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
-        return self._scheduler.admit(list(map(self.offer, decoding)), num_tokens, self._drafting_s)
+        return self._scheduler.admit(
+            list(map(self.offer, decoding)), num_tokens, self._drafter.spent_s
+        )
 
     def offer(self, request: Request) -> Offer:
         """Return the nodes of a request that the engine can score together."""
         offer = request.offer()
         return offer if self.engine.capacity.has_branches else likeliest_chain(offer)
 
-    def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
+    def _draft(self, requests: Sequence[Request]) -> bool:
+        sequences = {one: self.batch.running[one].sequence for one in self._decoding(requests)}
+        return self._drafter.propose(sequences, self._scheduler.draft_limit_s(len(requests)))
+
+    def _decoding(self, requests: Sequence[Request]) -> list[Request]:
+        """The first token goes without drafts, which would only delay it."""
         trunks = self.batch.running
+        return [
+            one for one in requests if one.tree.committed and one.length == len(trunks[one].ids) + 1
+        ]
+
+    def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
+        trunks, decoding = self.batch.running, self._decoding(requests)
         pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
-        # The first token goes without drafts, which would only delay it.
-        decoding = [one for one in requests if one.tree.committed and len(pending[one]) == 1]
-        sequences = {request: trunks[request].sequence for request in decoding}
-        limit_s = self._scheduler.draft_limit_s(len(requests))
-        self._drafting_s = self._drafter.propose(sequences, limit_s)
         shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
         inputs = [
@@ -157,7 +186,7 @@ class Verifier:
                 needs_logits=share == len(ids),
                 sampler=request.sampler,
                 reply=request.tree.committed,
-                has_head=self.settings.uses_head,
+                has_head="model" in self.sources.names,
             )
             for (request, ids), share in zip(pending.items(), shares, strict=True)
         ]
@@ -169,16 +198,18 @@ class Verifier:
         size = sum(one.size for one in inputs)
         price = self._scheduler.price(admitted, sum(len(one.tokens) for one in inputs))
         scale = seconds / self.cost.seconds(size)
+        drafting_s = self._drafter.spent_s
         if all(len(one.tokens) == 1 for one in inputs):
-            expected = len(inputs) + sum(sum(nodes.values()) for nodes in admitted)
-            self._drafter.observe(price, expected, seconds + self._drafting_s)
+            self._drafter.judge(admitted, price, seconds + drafting_s)
+        self._drafter.start_over()
         return [
             PassReport(
-                seconds + self._drafting_s,
+                seconds + drafting_s,
                 plain_seconds=scale * self.cost.seconds(size - len(nodes)),
                 expected_accepted=sum(nodes.values()),
                 price=price,
                 num_requests=len(inputs),
+                local_accepted=local_share(nodes),
             )
             for nodes in admitted
         ]
@@ -193,8 +224,20 @@ class Verifier:
             self.engine.keep(trunk.sequence, old_root.follow(accepted))
             trunk.ids += accepted
             self.batch.cache.cut(trunk, len(trunk.ids))
-            request.calibration.observe(old_root, 1, *tokens)
-            self._drafter.update(request, old_root, tokens)
+            request.calibration.observe(old_root, *tokens)
+
+    def _teach_sources(
+        self,
+        request: Request,
+        seq_input: SequenceInput,
+        output: Output,
+        old_root: Node,
+        tokens: Sequence[int],
+    ) -> float:
+        started = self._clock()
+        if tokens:
+            self._drafter.update(request, old_root, tokens, seq_input.nodes, output.best)
+        return self._clock() - started
 
     @contextmanager
     def _failing_alone(self, request: Request) -> Iterator[None]:

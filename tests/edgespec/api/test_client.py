@@ -10,7 +10,7 @@ import pytest
 from websockets.sync.server import serve
 
 from edgespec import Client, LinkError, ModelError, ProtocolError, RequestError, Usage
-from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_engines.draft.model_source import ModelSource
 from edgespec_protocols.wire.codec import encode
 from edgespec_protocols.wire.messages import Commit, Started, Welcome
 from tests import tiny
@@ -111,7 +111,7 @@ def test_a_drafter_that_does_not_load_is_reported_and_the_reply_completes(url, t
 
 def test_a_drafter_that_dies_mid_reply_is_reported_and_comes_back(client, truth, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(DraftModel, "_expand", lambda *_: 1 / 0)
+        patch.setattr(ModelSource, "_take_in", lambda *_: 1 / 0)
         reply = client.chat(PROMPT, **OPTIONS)
     assert reply.token_ids == truth
     assert "ZeroDivisionError" in reply.stats.draft_problem

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -8,13 +9,13 @@ from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.draft.chance_estimator import Candidates, ChanceEstimator
 from edgespec_engines.draft.vocab_bridge import make_bridge
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.draft.source import DraftContext
+from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
 from edgespec_protocols.wire.messages import ChatMessage, Commit
 from tests import tiny
-from tests.harness import CHAT, converse, make_drafter, plain_reply, spy_on
+from tests.harness import CHAT, Expanding, converse, make_drafter, plain_reply, spy_on
 
 
 def begin(drafter, chat=CHAT, **values):
@@ -113,24 +114,31 @@ def test_a_bridge_keeps_the_bytes_and_scores_the_target_s_tokens(open_engine, dr
     assert bridge.project(logits).tolist() == [1, -np.inf, 2, 4, -np.inf, 5]
 
 
+def expanded(tree, cost, timing):
+    """Return the tokens of the leaves that a source's next pass takes."""
+    source, policy = Expanding(cost, can_expand=lambda node: node.parent is not None), TreePolicy()
+    source.begin(None, tree)
+    policy.begin(tree)
+    values = partial(policy.value_nodes, timing)
+    source.propose(Demand(0, values, lambda _: policy.min_value(timing)))
+    return [node.token for node in source.nodes]
+
+
 @pytest.mark.parametrize(("seconds_for_four", "expected"), [(4.0, [1]), (1.1, [1, 2, 3])])
 def test_the_width_of_a_pass_follows_its_cost(seconds_for_four, expected):
-    tree, policy = DraftTree(), TreePolicy()
+    tree = DraftTree()
     for token, chance in [(2, 0.3), (1, 0.5), (3, 0.1), (4, 0.001)]:
         tree.add(tree.root, token, chance)
-    policy.begin(tree)
-    cost = PassCost({1: 1.0, 4: seconds_for_four})
-    assert [node.token for node in policy.to_expand(DraftTiming(), bool, cost)] == expected
+    assert expanded(tree, PassCost({1: 1.0, 4: seconds_for_four}), DraftTiming()) == expected
 
 
 def test_leaves_must_be_worth_a_pass_together_and_less_on_a_long_link():
-    tree, policy, cost = DraftTree(), TreePolicy(), PassCost({1: 1.0, 4: 1.0})
-    policy.begin(tree)
-    first = tree.add(tree.root, 1, 0.2)
-    assert policy.to_expand(DraftTiming(), bool, cost) == []
-    assert policy.to_expand(DraftTiming(delay_s=2), bool, cost) == [first]
-    second = tree.add(tree.root, 2, 0.19)
-    assert policy.to_expand(DraftTiming(), bool, cost) == [first, second]
+    tree, cost = DraftTree(), PassCost({1: 1.0, 4: 1.0})
+    tree.add(tree.root, 1, 0.2)
+    assert expanded(tree, cost, DraftTiming()) == []
+    assert expanded(tree, cost, DraftTiming(delay_s=2)) == [1]
+    tree.add(tree.root, 2, 0.19)
+    assert expanded(tree, cost, DraftTiming()) == [1, 2]
 
 
 @pytest.mark.parametrize("scatter", [0.2, 1.0, 2.5])

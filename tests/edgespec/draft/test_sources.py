@@ -29,7 +29,7 @@ def test_retrieval_changes_no_token(verifier, open_engine, draft_path, has_model
     ("draft", "on_verifier"), [("retrieval", False), ("./missing", False), (None, True)]
 )
 def test_an_edit_takes_few_passes_without_any_model(start_daemon, verifier, draft, on_verifier):
-    verifier = make_verifier(verifier.engine, uses_retrieval=on_verifier)
+    verifier = make_verifier(verifier.engine, ["retrieval"] * on_verifier)
     script(verifier, edited := TEXT.replace("lazy", "idle"))
     spy_on(verifier.engine, delay_s=0.02)
     with Client(start_daemon(verifier), draft=draft) as client:

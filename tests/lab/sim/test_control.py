@@ -7,6 +7,7 @@ import pytest
 
 from edgespec._network.connection import Connection
 from edgespec_lab.link import relay
+from edgespec_lab.sim.engine import TraceEngine
 from edgespec_lab.sim.speed import replay, speedups
 from edgespec_protocols.wire.block import Block
 from edgespec_protocols.wire.messages import Draft
@@ -151,13 +152,34 @@ def test_a_fast_drafter_sends_at_most_2_kb_a_pass():
     assert 1500 < play(make_traces((good, 60)), setup, scene) <= 2000
 
 
-def test_a_second_reply_is_told_that_the_drafter_is_taken():
+def test_all_open_replies_are_drafted_for_in_shared_passes(monkeypatch):
+    widths, forward = [], TraceEngine.forward
+
+    def spying(engine, inputs):
+        widths.extend([len(inputs)] * (engine.capacity.max_batch < 100))  # the draft model's
+        return forward(engine, inputs)
+
     async def scene(world):
         async with world.connect() as session:
-            first, second = Listener(session, max_tokens=20), Listener(session, max_tokens=60)
-            await asyncio.sleep(1)
-            assert (first.reply.stats.reason, second.reply.stats.reason) == (None, "another reply")
-            await second.end
-            assert second.reply.stats.state == "drafting"
+            listeners = [Listener(session, number) for number in range(3)]
+            await asyncio.gather(*(one.end for one in listeners))
+            return [one.reply.stats for one in listeners]
 
-    play(GOOD, cpu(), scene)
+    monkeypatch.setattr(TraceEngine, "forward", spying)
+    for stats in play(make_traces((good, 60), num_replies=3), gpu(), scene):
+        assert stats.reply_tokens > 1.5 * stats.verify_passes
+    assert widths.count(3) > len(widths) / 4
+
+
+def test_a_reply_beyond_the_draft_model_s_room_is_told_so_and_gets_the_next_place():
+    async def scene(world):
+        async with world.connect() as session:
+            *first, last = [Listener(session, max_tokens=n) for n in (*[20] * 8, 80)]
+            await asyncio.sleep(0.2)
+            assert {one.reply.stats.reason for one in first} == {None}
+            assert last.reply.stats.reason == "another reply"
+            await last.end
+            assert last.reply.stats.state == "drafting"
+            assert last.reply.stats.accepted_tokens > 10
+
+    play(GOOD, gpu(), scene)

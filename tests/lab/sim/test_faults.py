@@ -86,7 +86,7 @@ def disturbed_run(seed):
                 if not world.verifier.batch.running:
                     break
             assert not session._requests
-            assert not session._controller._requests
+            assert not session._controller._drafters
             assert_clean(world.verifier)
         return [listener.reply for listener in listeners]
 

@@ -4,13 +4,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_protocols.draft.batched import BatchedSource
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.draft.source import Source
+from edgespec_protocols.draft.source import Demand, Source
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.scheduler import Scheduler
-from tests.harness import FlatCost, converse, plain_reply
+from tests.harness import converse, make_timeless_verifier, plain_reply
 
 
 class Counting(Source):
@@ -22,10 +22,27 @@ class Counting(Source):
         self.seconds, self.now, self.num_runs = seconds, 0.0, 0
 
     def propose(self, demand):
+        if self in self.tree.root.guesses:
+            return False
         self.now, self.num_runs = self.now + self.seconds, self.num_runs + 1
-        for node in self.likely_nodes(demand.price, max_depth=3):
+        for _, node in self.likely_nodes(demand.price, max_depth=3):
             self.tree.propose(self, node, {node.token + 1: 0.7, node.token + 10: 0.3})
         return True
+
+
+class CountingNetwork(Counting, BatchedSource):
+    """The same, but it asks first what a pass would be worth."""
+
+    cost = PassCost({1: 0.5})
+    propose = BatchedSource.propose
+
+    def can_expand(self, node):
+        return node is self.tree.root and self not in node.guesses
+
+    @classmethod
+    def expand(cls, nodes):
+        for source in nodes:
+            Counting.propose(source, Demand(0.1))
 
 
 class FakeRequest:
@@ -44,13 +61,15 @@ class FakeRequest:
 
 
 def runs(source, chances, limit_s=float("inf")):
-    """Return whether the source ran before each pass. A pass takes a second for one token."""
+    """Return whether the source ran before each pass. Passes give about a token a second."""
     drafter, seen = LocalDrafter(lambda: source.now), []
-    for _ in range(100):
-        drafter.observe(price=0.1, expected_tokens=1, seconds=1)
+    drafter.judge([{}], price=0.1, seconds=1)
     for chance in chances:
-        before = source.num_runs
-        drafter.propose({FakeRequest(source, chance): 0}, limit_s)
+        before, request = source.num_runs, FakeRequest(source, chance)
+        drafter.propose({request: 0}, limit_s)
+        admitted = {node: survival for survival, node in request.offer() if survival > 0.1}
+        drafter.judge([admitted], price=0.1, seconds=1 + sum(admitted.values()))
+        drafter.start_over()
         seen.append(source.num_runs > before)
     return seen
 
@@ -63,11 +82,12 @@ def test_a_source_runs_while_it_gains_more_than_its_time_would(seconds, chance):
 @pytest.mark.parametrize(("seconds", "chance"), [(3, 0), (0.5, 0.99)])
 def test_otherwise_it_only_probes_for_a_fiftieth_of_the_time(seconds, chance):
     seen = runs(Counting(seconds), [chance] * 1500)
-    assert 0 < seconds * sum(seen[500:]) / 1000 < 0.025
+    pass_s = 1 + chance + chance**2 + chance**3
+    assert 0 < seconds * sum(seen[500:]) / (1000 * pass_s) < 0.025
 
 
 def test_it_runs_where_the_device_has_nothing_and_rests_where_it_has_much():
-    seen = runs(Counting(0.5), [0, 0.99] * 300)
+    seen = runs(CountingNetwork(0.5), [0, 0.99] * 300)
     assert all(seen[::2])
     assert sum(seen[1::2]) < 20
 
@@ -75,7 +95,7 @@ def test_it_runs_where_the_device_has_nothing_and_rests_where_it_has_much():
 def test_past_the_limit_on_latency_only_free_sources_run():
     source = Counting(0.1)
     assert not any(runs(source, [0] * 5, limit_s=0))
-    source.is_free, source.seconds = True, 3
+    source.is_free = True
     assert all(runs(source, [0] * 50, limit_s=0))
 
 
@@ -90,9 +110,8 @@ def test_the_time_spent_on_drafting_makes_more_nodes_worth_their_place():
 
 
 def test_the_device_s_draft_model_is_a_source_here_too(verifier, open_engine, draft_path):
-    model = DraftModel(open_engine(draft_path), FlatCost(3))
-    model.is_free = True  # so that no clock decides
-    transcript = converse(verifier, sources=[model], max_tokens=80)
+    drafting = make_timeless_verifier(verifier.engine, ["model"], open_engine(draft_path))
+    transcript = converse(drafting, max_tokens=80)
     assert transcript.tokens == plain_reply(verifier.engine, max_tokens=80)
     assert 10 < transcript.num_accepted < transcript.num_drafted
 

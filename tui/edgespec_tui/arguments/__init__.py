@@ -14,6 +14,7 @@ from edgespec_tui.arguments.shared import (
     add_command,
     add_connection,
     add_engine,
+    add_local_draft,
     between,
     nonempty_key,
     user_path,
@@ -137,8 +138,8 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     summary = "a time per token that no reply is slowed beyond for the sake of others"
     add("--token-latency MS", summary, between(1, 10**6))
     add("--chat-template FILE", "Jinja, in place of the model's own", user_path)
-    add("--retrieval", "also draft here, from each prompt and reply", action="store_true")
-    add("--dspark MODEL", "also draft here, with this DSpark head")
+    add_local_draft(add)
+    add("--retrieval", "copy from the context even with --local-draft none", action="store_true")
     summary = "the hub id of a draft model for clients, or none (default: by the vocabulary)"
     add("--recommend MODEL", summary)
     add("--host", "0.0.0.0 admits other machines", default="127.0.0.1")

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from edgespec_lab.bench.modes import BENCH_MODES, LOAD_MODES
-from edgespec_tui.arguments.shared import Flags, add_connection, add_pair, between
+from edgespec_tui.arguments.shared import Flags, add_connection, add_local_draft, add_pair, between
 
 
 def add_bench(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def add_bench(parser: argparse.ArgumentParser) -> None:
     summary = "the results, from which an interrupted run resumes; a plot goes beside them"
     add("--output FILE", summary, Path, default=Path("edgespec-bench.json"))
     add("--json", "print the summary as JSON instead of a table", action="store_true")
-    add("--dspark MODEL", "a head beside the verifier, for edgespec and dspark-only")
+    add_local_draft(add)
     add_pair(parser)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
+from edgespec_protocols.errors import RequestError
 
 
 def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
@@ -65,6 +66,24 @@ def add_engine(add: Flags) -> None:
     summary = "(default: bf16, or a GGUF's own; q8 on a CPU for an embedded verifier's default)"
     add("--dtype", summary, get_args(Dtype))
     add("--threads N", kind=between(1, 512))
+
+
+def add_local_draft(add: Flags) -> None:
+    summary = (
+        "what drafts on the verifier: auto for free guesses and any MTP layer of the model's; "
+        "mtp, a head or a small MODEL for free guesses and that; or none"
+    )
+    add("--local-draft MODEL", summary, default=AUTO)
+    add("--dspark MODEL", "the same as --local-draft MODEL")
+
+
+def choose_local_draft(args: argparse.Namespace) -> str:
+    if args.dspark and args.local_draft not in (AUTO, args.dspark):
+        raise RequestError(
+            f"--dspark {args.dspark} and --local-draft {args.local_draft} both say what drafts on "
+            "the verifier. Leave one out."
+        )
+    return str(args.dspark or args.local_draft)
 
 
 def user_path(text: str) -> Path:

@@ -100,7 +100,7 @@ async def _try_out(
     address: Address, model: DraftModel, progress: Progress
 ) -> tuple[Welcome, list[Request], LinkShape]:
     with ThreadPoolExecutor(1) as thread:
-        controller = DraftController(Drafter(make_sources(model)), thread)
+        controller = DraftController(lambda: Drafter(make_sources(model)), thread)
         async with await Session.open(address, controller) as session:
             target, requests = session.target, list[Request]()
             _report("Pair", describe_pair(model, target) or "the vocabularies match")

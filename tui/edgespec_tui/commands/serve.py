@@ -24,8 +24,9 @@ from edgespec_server.daemon.access import Access, Keys
 from edgespec_server.daemon.listener import Daemon, cannot_listen, check_port, listen
 from edgespec_server.daemon.tls import Tls
 from edgespec_server.telemetry.logs import start_logging
-from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.verify.settings import ALL_SOURCES, VerifierSettings
 from edgespec_server.verify.verifier import Verifier
+from edgespec_tui.arguments.shared import choose_local_draft
 from edgespec_tui.config import read_text
 from edgespec_tui.output.progress import show_progress
 
@@ -55,7 +56,7 @@ def main(args: Namespace) -> None:
     start_logging()
     _raise_file_limit()
     verifier = _load(args)
-    with closing(verifier.engine):
+    with closing(verifier):
         warnings = [explain_idle_card(verifier.engine.placement)]
         if is_public and not tls:
             warnings.append("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
@@ -63,13 +64,14 @@ def main(args: Namespace) -> None:
 
 
 def _load(args: Namespace) -> Verifier:
+    local_draft = choose_local_draft(args)
     settings = VerifierSettings(
         context_length=args.context,
         cache_tokens=args.cache_tokens or 0,
         token_latency_s=args.token_latency and args.token_latency / 1000,
         recommended_draft=None if args.recommend == "none" else args.recommend or AUTO,
         chat_template=args.chat_template and _read_template(args.chat_template),
-        uses_retrieval=args.retrieval,
+        sources=ALL_SOURCES if local_draft != "none" else ["retrieval"] if args.retrieval else [],
     )
     log_once = cache(logger.info)
     with (
@@ -77,7 +79,7 @@ def _load(args: Namespace) -> Verifier:
         if sys.stderr.isatty()
         else nullcontext(lambda label, _done, _total: log_once("%s", label))
     ) as progress:
-        model = prepare_target(args.model, args.dspark or AUTO, args.dtype, progress, args.engine)
+        model = prepare_target(args.model, local_draft, args.dtype, progress, args.engine)
         return Verifier.load(model, args.threads or num_cores(), settings)
 
 

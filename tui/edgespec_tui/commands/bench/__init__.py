@@ -6,6 +6,7 @@ from collections.abc import Callable
 from edgespec import Reply
 from edgespec._draft.drafter import Drafter
 from edgespec_engines.draft.draft_model import DraftModel
+from edgespec_engines.draft.model_source import ModelSource
 from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import default_draft_threads, spare_cores
 from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, DEFAULT_TARGET, RETRIEVAL
@@ -19,12 +20,14 @@ from edgespec_lab.prompts import BUILT_IN, counter, draw, read_prompts
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
+from edgespec_tui.arguments.shared import choose_local_draft
 from edgespec_tui.commands.bench import load, single
 from edgespec_tui.output.progress import show_progress
 
 
 def main(args: Namespace) -> None:
     _check(args)
+    local_draft = "none" if args.clients else choose_local_draft(args)
     prompts = read_prompts(args.prompts or BUILT_IN)
     draft_threads = args.draft_threads or default_draft_threads()
     peers = _parse_peers(args.peer)
@@ -32,7 +35,7 @@ def main(args: Namespace) -> None:
         raise RequestError("The transformers mode follows no schema. Leave it out.")
     with show_progress("Loading the models") as progress:
         target = prepare_target(
-            args.model or DEFAULT_TARGET, args.dspark or "none", args.dtype, progress, args.engine
+            args.model or DEFAULT_TARGET, local_draft, args.dtype, progress, args.engine
         )
         name = DEFAULT_DRAFT if args.draft == AUTO else args.draft
         draft = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
@@ -51,7 +54,7 @@ def main(args: Namespace) -> None:
     )
     if args.clients:
         longest = max(num_tokens(prompt.text) for prompt in settings.prompts)
-        load.main(args, settings, target, Drafter([model]), longest)
+        load.main(args, settings, target, Drafter([ModelSource(model)]), longest)
     else:
         assisted = None
         if "transformers" in args.modes:
@@ -87,8 +90,11 @@ def _check(args: Namespace) -> None:
         raise RequestError(
             f"There is no mode {unknown[0]!r} {case} --clients. Use {', '.join(known)}."
         )
-    if (args.clients and args.dspark) or ("dspark-only" in args.modes and not args.dspark):
-        raise RequestError("The dspark-only mode needs --dspark, and that a single client.")
+    has_model = choose_local_draft(args) not in (AUTO, "none")
+    if (args.clients and has_model) or ("dspark-only" in args.modes and not has_model):
+        raise RequestError(
+            "The dspark-only mode needs --dspark or --local-draft MODEL, and that a single client."
+        )
     if args.draft in ("none", RETRIEVAL):
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
     if args.clients and args.peer:
@@ -104,4 +110,5 @@ def _check(args: Namespace) -> None:
 
 def _describe(model: Model) -> str:
     name = f"{model.name} {model.dtype} on {model.engine}" if model.dtype else model.path.name
-    return f"{name} with {model.head}" if model.head else name
+    beside = model.head or (model.draft and model.draft.name)
+    return f"{name} with {beside}" if beside else name

@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from edgespec_engines.interface import Engine, reusable_length
-from edgespec_server.tuning import BatchTuning
+
+_MAX_CUT_TOKENS = 32
+"""A cached trunk that would lose more is another chat's, which only shares a system prompt."""
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +48,7 @@ class PrefixCache:
         }
         source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
         length = lengths[source]
-        loses_little = len(source.ids) - length <= min(length, BatchTuning.MAX_CUT_TOKENS)
+        loses_little = len(source.ids) - length <= min(length, _MAX_CUT_TOKENS)
         is_ours = source in self._idle and (loses_little or length == len(token_ids) - 1)
         trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
         self._idle.remove(trunk)

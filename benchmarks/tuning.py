@@ -13,7 +13,8 @@ from unittest.mock import patch
 from edgespec import _tuning as device_tuning
 from edgespec_engines.draft import tuning as model_tuning
 from edgespec_lab.link.shape import parse_shape
-from edgespec_lab.sim.speed import assumed_drafter, assumed_verifier, speedups
+from edgespec_lab.sim.hardware import assumed_drafter, assumed_verifier
+from edgespec_lab.sim.speed import speedups
 from edgespec_lab.sim.traces import BUILT_IN, read_traces
 from edgespec_lab.sim.world import Setup
 from edgespec_protocols.draft import tuning as shared_tuning

@@ -8,7 +8,8 @@ from statistics import fmean
 
 from edgespec._network.session import Session
 from edgespec_lab.link.shape import LinkShape
-from edgespec_lab.sim.speed import assumed_verifier, speedups
+from edgespec_lab.sim.hardware import assumed_verifier
+from edgespec_lab.sim.speed import speedups
 from edgespec_lab.sim.traces import Traces
 from edgespec_lab.sim.world import Setup
 from edgespec_protocols.errors import LinkError

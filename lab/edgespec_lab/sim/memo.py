@@ -4,6 +4,7 @@ A simulation asks for far more rows than a CPU could compute in its time, but th
 asks for much the same ones. A row depends on its text alone, so the memo tells no source anything.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -14,11 +15,11 @@ from numpy.typing import NDArray
 
 from edgespec_engines.interface import Capacity, Engine, SequenceInput, reusable_length
 from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.wire.messages import ChatMessage
 
 NUM_KEPT = 40
 """Of each row's logits. So a sampled reply is one with that `top_k`."""
-MAX_PROMPTS = 64
-CAPACITY = Capacity(2048, MAX_PROMPTS * 2048, MAX_PROMPTS, max_nodes=1024, max_batch=1024)
+CONTEXT_LENGTH = 4096
 
 Row = NDArray[np.void]
 ROW = np.dtype([("tokens", np.int32, NUM_KEPT), ("logits", np.float32, NUM_KEPT)])
@@ -26,6 +27,14 @@ Branch = tuple[int, ...]
 """Tokens that follow a trunk."""
 
 _PREFILL_SIZE = 128
+_MAX_KEPT_NODES = 256
+"""Of one sequence. Each slows the real model's passes, and may spare it a row."""
+
+
+def capacity(num_prompts: int) -> Capacity:
+    """Return what the real engine needs. A pass may have to run deep branches from their start."""
+    max_nodes = _MAX_KEPT_NODES * (num_prompts + 3)
+    return Capacity(CONTEXT_LENGTH, num_prompts * CONTEXT_LENGTH, num_prompts, max_nodes, 1024)
 
 
 def key_after(key: int, tokens: Sequence[int]) -> int:
@@ -44,11 +53,17 @@ class _Cached:
 class Memo:
     """Runs an engine for the rows that it lacks, with a sequence for each prompt."""
 
-    def __init__(self, engine: Engine, prompts: Sequence[Sequence[int]]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.rows: dict[int, Row] = {}
-        self._prompts = prompts
-        self._cached = [_Cached() for _ in prompts]
+        self._prompts: list[list[int]] = []
+        self._cached: defaultdict[int, _Cached] = defaultdict(_Cached)
+
+    def expect(self, prompts: Sequence[str]) -> None:
+        """Say which chats the texts will begin with. That only bears on how long rows take."""
+        self._prompts = [
+            self.engine.tokenizer.encode_chat([ChatMessage("user", one)]) for one in prompts
+        ]
 
     def load(self, path: Path) -> None:
         with np.load(path) as stored:
@@ -90,7 +105,7 @@ class Memo:
             engine.keep(sequence, path)
             cached.ids += [node.token for node in path]
             cached.root, path[-1].parent = path[-1], None
-        is_crowded = len(cached.root.descendants()) > CAPACITY.max_nodes // 4
+        is_crowded = len(cached.root.descendants()) > _MAX_KEPT_NODES
         if cached.ids != trunk or is_crowded:
             del cached.ids[engine.rewind(sequence, reusable_length(cached.ids, trunk)) :]
             cached.root = Node(-1)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,16 +14,6 @@ from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.wire.messages import Placement
-
-
-class Memos(NamedTuple):
-    """A real pair of models, and what to ask it."""
-
-    target: Memo
-    draft: Memo
-    prompts: Sequence[str]
-    max_tokens: int
-    temperature: float
 
 
 @dataclass(slots=True)

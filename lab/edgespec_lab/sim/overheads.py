@@ -1,11 +1,12 @@
 """The time that the verifier's own Python takes for drafts. On a fast verifier it is not small."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.wire.messages import Generate, ReplyMessage
 from edgespec_server.request.request import Request
+from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.scheduler import Admitted
 from edgespec_server.verify.verifier import Verifier
 
@@ -27,8 +28,15 @@ class ChargedVerifier(Verifier):
 
     spend: Callable[[float], None]
 
-    def make_request(self, *args: Any, **kwargs: Any) -> Request:
-        request = super().make_request(*args, **kwargs)
+    def make_request(
+        self,
+        message: Generate,
+        calibration: Calibration,
+        send: Callable[[ReplyMessage], None],
+        owner: object = None,
+    ) -> Request:
+        """Each connection has a calibration of its own, which so stands for a key of its own."""
+        request = super().make_request(message, calibration, send, owner=calibration)
         for source in request.sources:
             self._charge_for_walks(source)
         return request

@@ -14,10 +14,10 @@ from edgespec_engines.draft.model_source import ModelSource
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_lab.link.relay import connect_over
 from edgespec_lab.link.shape import LinkShape
-from edgespec_lab.sim import memo
 from edgespec_lab.sim.engine import TraceEngine
 from edgespec_lab.sim.loop import VirtualLoop
-from edgespec_lab.sim.memo_engine import MemoEngine, Memos
+from edgespec_lab.sim.memo_engine import MemoEngine
+from edgespec_lab.sim.memos import Memos
 from edgespec_lab.sim.overheads import ChargedVerifier
 from edgespec_lab.sim.traces import Table, Traces
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -57,9 +57,9 @@ class World:
         self._models = models
         self._setup = setup
         self._has_text = isinstance(models, Memos)
-        self._context_length = (
-            memo.CAPACITY.context_length if self._has_text else models.max_tokens + 16
-        )
+        self._context_length = models.max_tokens + 16
+        if isinstance(models, Memos):
+            self._context_length = models.target.engine.capacity.context_length
         self._daemon = AsyncExitStack()
         self._port = 0
 
@@ -106,7 +106,8 @@ class World:
         return connect_over(self._port, self._setup.link, seed, controller)
 
     def _draft_model(self, table: Table, capacity: Capacity) -> DraftModel:
-        capacity = replace(capacity, context_length=2 * self._context_length)
+        if not self._has_text:  # a trace cannot be followed with its start cut out
+            capacity = replace(capacity, context_length=2 * self._context_length)
         engine = self._engine(capacity, table, is_draft=True)
         return DraftModel(engine, to_cost(table), self._loop.time)
 

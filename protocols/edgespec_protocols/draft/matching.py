@@ -1,4 +1,4 @@
-"""Finding the earlier text that a reply is repeating, at a fixed cost per token.
+"""Finding the earlier text that a reply is repeating, at a small cost per token.
 
 A few cursors follow the places where the latest tokens have occurred before. One that has matched
 for long carries some strength over a mismatch, so a copy is picked up again right after an edit.
@@ -7,6 +7,8 @@ for long carries some strength over a mismatch, so a copy is picked up again rig
 import heapq
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from edgespec_protocols.draft.tuning import MatchTuning as Tuning
 
@@ -42,10 +44,11 @@ class Matcher:
     """An index of the text so far, which moves cursors along it as tokens are added."""
 
     def __init__(self, tokens: Iterable[int]) -> None:
-        self.tokens: list[int] = []
+        self.tokens = list(tokens)
+        self._start = np.array(self.tokens, np.uint32)
+        """Searched as it is. To index a long prompt would delay the first token."""
         self._places: dict[tuple[int, ...], tuple[int, ...]] = {}
-        for token in tokens:
-            self._index(token)
+        """Those of the grams that later tokens have followed."""
         tail = tuple(self.tokens[-Tuning.GRAM_LENGTHS[-1] :])
         self.match = self._settle(tail, ())
         """That at the end of the text."""
@@ -76,13 +79,25 @@ class Matcher:
 
     def _settle(self, tail: tuple[int, ...], moved: Iterable[Cursor]) -> Match:
         found = (
-            Cursor(place, min(length, len(tail)), 0)
-            for length in Tuning.GRAM_LENGTHS
-            for place in self._places.get(tail[-length:], ())
+            Cursor(place, length, 0)
+            for length, places in self._search_start(tail)
+            for place in (*places, *self._places.get(tail[-length:], ()))[-Tuning.PLACES_PER_GRAM :]
         )
         ranked = sorted((*found, *moved), key=_rank)
         best = {cursor.place: cursor for cursor in ranked if cursor.place < len(self.tokens)}
         return Match(tail, tuple(heapq.nlargest(Tuning.NUM_CURSORS, best.values(), key=_rank)))
+
+    def _search_start(self, tail: tuple[int, ...]) -> Iterator[tuple[int, list[int]]]:
+        """Yield the length of each gram that ends `tail`, and its latest places in `_start`."""
+        places = np.empty(0, np.intp)
+        for length, token in enumerate(reversed(tail), 1):
+            if length == 1:
+                places = (self._start[:-1] == token).nonzero()[0] + 1
+            elif len(places):
+                places = places[int(places[0] < length) :]
+                places = places[self._start[places - length] == token]
+            if length in Tuning.GRAM_LENGTHS:
+                yield length, places[-Tuning.PLACES_PER_GRAM :].tolist()
 
     def _index(self, token: int) -> None:
         """A gram is listed once a token follows it."""

@@ -1,10 +1,10 @@
 """The pooling rule: one chance for each guess below a node, from all that its sources say.
 
-A source with a trust of 1 *leads*: the draft model, or on the verifier, the device. It has weighed
-every token, so that leaving one out counts against it. Another source raises a token to the mean
-of its own log-odds and the lead's, or to its trusted share of its own chance if that is more. It
-never lowers one, since the lead has seen all that a weak guess goes by. The lead's other tokens
-make room. Where no source leads, the highest chance stands.
+A source with a trust of 1 *leads*: the draft model, or on the verifier, the device. Another source
+raises a token to the mean of its own log-odds and the lead's, or to its trusted share of its own
+chance if that is more. Of what the lead has left to no token, it may claim its part too, so a lead
+that says little takes little away. It never lowers a token, since the lead has seen all that a weak
+guess goes by. The lead's other tokens make room. Where no source leads, the highest chance stands.
 """
 
 import math
@@ -28,14 +28,17 @@ def pool(guesses: Mapping[Guesser, Chances]) -> Chances:
         return next(iter(guesses.values()))
     leads = (said for source, said in guesses.items() if source.trust == 1 and any(said.values()))
     lead, raised = next(leads, {}), dict[int, float]()
+    unclaimed = max(1 - sum(lead.values()), 0)
     for source, said in guesses.items():
         for token, chance in said.items() if said is not lead else ():
-            led = lead.get(token, 0)
-            odds = math.sqrt(_odds(chance) * _odds(led))
-            mean = odds / (1 + odds) if lead else chance
-            raised[token] = max(raised.get(token, 0), led, mean, source.trust * chance)
-    left_before = max(1 - sum(lead.get(token, 0) for token in raised), _MIN_CHANCE)
-    scale = min(max(1 - sum(raised.values()), 0) / left_before, 1)
+            if led := lead.get(token, 0):
+                least = max(led, source.trust * chance)
+            else:
+                least = max(unclaimed, source.trust) * chance
+            odds = math.sqrt(_odds(chance) * _odds(led)) if lead else 0
+            raised[token] = max(raised.get(token, 0), least, odds / (1 + odds))
+    kept = sum(chance for token, chance in lead.items() if token not in raised)
+    scale = min(max(1 - sum(raised.values()), 0) / max(kept, _MIN_CHANCE), 1)
     return {token: scale * chance for token, chance in lead.items()} | raised
 
 

@@ -5,8 +5,9 @@ import random
 from dataclasses import replace
 
 from edgespec_lab.link.shape import parse_shape
+from edgespec_lab.sim.hardware import assumed_drafter, assumed_verifier
 from edgespec_lab.sim.loop import run_virtually
-from edgespec_lab.sim.speed import assumed_drafter, assumed_verifier, chat_of
+from edgespec_lab.sim.speed import chat_of
 from edgespec_lab.sim.traces import MISS, Position, Trace, Traces
 from edgespec_lab.sim.world import Setup, World
 from edgespec_protocols.sampling.options import Options

@@ -11,8 +11,9 @@ from edgespec import RequestError
 from edgespec._network.connection import Connection
 from edgespec_lab.link.relay import relay
 from edgespec_lab.link.shape import LinkShape, parse_shape
+from edgespec_lab.sim.hardware import assumed_verifier
 from edgespec_lab.sim.loop import run_virtually
-from edgespec_lab.sim.speed import assumed_verifier, replay, speedups
+from edgespec_lab.sim.speed import replay, speedups
 from edgespec_lab.sim.traces import BUILT_IN, Position, read_traces
 from edgespec_protocols.wire.messages import Draft
 from edgespec_tui.cli import main

@@ -1,4 +1,4 @@
-from edgespec_protocols.draft.source import Demand, DraftContext, Source
+from edgespec_protocols.draft.source import Demand, DraftContext, Source, by_kind
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.sampling.options import Options
 
@@ -34,3 +34,15 @@ def test_nothing_is_guessed_below_an_end_token_or_past_the_limit():
     for first in (END, 5):
         tree.add(tree.add(tree.root, first, 0.5), 6, 1)
     assert [node.token for _, node in source.likely_nodes(0, 9)][1:] == [5]
+
+
+def test_sources_of_one_kind_propose_together_and_each_gets_its_turn():
+    class Busy(Source):
+        def propose(self, demand):
+            asked.append(demand.sequence)
+            return True
+
+    asked, sources = [], [Busy(), Idle(), Busy()]
+    groups = by_kind({source: Demand(sequence=number) for number, source in enumerate(sources)})
+    assert [kind.propose_together(demands) for kind, demands in groups.items()] == [True, False]
+    assert asked == [0, 2]

@@ -110,3 +110,28 @@ def test_only_what_hangs_below_a_kept_path_stays_cached():
     tree = grown(BLOCK)
     cached = {node: node.token for node in tree.root.descendants()}
     assert list(below(tree.root.children[10], cached).values()) == [11, 12]
+
+
+def test_a_run_counts_the_likely_guesses_in_a_row_across_commits():
+    tree = DraftTree()
+    for chances, expected in [([0.9, 0.6], 2), ([0.8], 3), ([0.9, 0.2, 0.7], 1)]:
+        node = tree.root
+        for chance in chances:
+            node = tree.add(node, 1, chance)
+        tree.commit(*[1] * len(chances))
+        assert tree.root.run == expected
+    tree.commit(5)
+    assert tree.root.run == 0
+
+
+def test_a_device_in_doubt_leaves_room_for_the_verifier_s_own_guesses():
+    class Own:
+        trust = 0
+
+    tree = DraftTree()
+    tree.correct_device = lambda stated: {token: one / 50 for token, one in stated.items()}
+    tree.add(tree.root, 1, 1.0)
+    tree.propose(Own(), tree.root, {2: 0.4})
+    assert [node.chance for node in tree.root.children.values()] == pytest.approx(
+        [0.02, 0.39], abs=0.01
+    )

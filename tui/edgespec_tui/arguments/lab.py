@@ -32,8 +32,10 @@ def add_simulate(parser: argparse.ArgumentParser) -> None:
     add_either("--traces FILE", "(default: the default pair's)", Path)
     summary = "record traces into FILE instead, with the flags for prompts and models"
     add_either("--record FILE", summary, Path)
+    summary = "run the real models instead, so that the verifier guesses too; keeps their logits"
+    add_either("--logits FOLDER", summary, Path)
     _add_links(add, ["20", "50", "100", "200", "500"])
-    summary = "assume verifiers with nearly flat costs (default: the recorded one, 40 and 20)"
+    summary = "assume verifiers with nearly flat costs (default: 40 and 20, and two of other kinds)"
     add("--step MS", summary, between(1, 10**5), nargs="+")
     summary = "the time in which their drafter expands four leaves"
     add("--draft-step MS", summary, between(1, 10**5), default=5)

@@ -29,9 +29,9 @@ def open_verifier(args: Namespace, progress: Display) -> Iterator[Address]:
 
 @contextmanager
 def open_draft_model(args: Namespace, address: Address, progress: Display) -> Iterator[DraftModel]:
-    name = _check_named(args.draft, args.command)
+    name = check_named(args.draft, args.command)
     if name == AUTO:
-        advice = _check_named(asyncio.run(greet(address)).draft or RETRIEVAL, args.command)
+        advice = check_named(asyncio.run(greet(address)).draft or RETRIEVAL, args.command)
         name = follow_advice(advice, progress.confirm, is_embedded=not args.server)
     prepared = prepare(name, None, progress, engine=args.draft_engine, is_draft=True)
     model = DraftModel.load(prepared, _draft_threads(args))
@@ -43,7 +43,7 @@ def _draft_threads(args: Namespace) -> int:
     return int(args.draft_threads or default_draft_threads())
 
 
-def _check_named(name: str, command: str) -> str:
+def check_named(name: str, command: str) -> str:
     if name in ("none", RETRIEVAL):
         raise RequestError(f"`edgespec {command}` judges a draft model. Name one with --draft.")
     return name

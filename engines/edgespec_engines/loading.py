@@ -1,5 +1,6 @@
 """The way in: a MODEL becomes a running engine. Heavy libraries load only here."""
 
+import logging
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,19 +10,28 @@ from typing import get_args
 from unittest.mock import patch
 
 from edgespec_engines.backends.llama import UnconvertibleError
+from edgespec_engines.heads.loading import check_head, has_mtp_layer
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.machine.installed import require
 from edgespec_engines.models import hub
-from edgespec_engines.models.catalog import Dtype, EngineName
+from edgespec_engines.models.catalog import AUTO, Dtype, EngineName
 from edgespec_engines.models.config import quantisation
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.head_kind import head_kind
-from edgespec_engines.models.engine_choice import check_named, choose_engine, rank_engines
+from edgespec_engines.models.engine_choice import (
+    HEAD_ENGINES,
+    check_head_can_run,
+    check_named,
+    choose_engine,
+    rank_engines,
+)
 from edgespec_engines.models.files import Model, Progress, no_progress, parts_of
 from edgespec_engines.models.fingerprint import fingerprint
 from edgespec_engines.models.folder import check_folder, read_config
 from edgespec_engines.models.names import find_local
 from edgespec_protocols.errors import ModelError
+
+logger = logging.getLogger("edgespec")
 
 
 def locate(
@@ -40,8 +50,12 @@ def prepare(
     *,
     engine: EngineName | None = None,
     is_draft: bool = False,
+    has_head: bool = False,
 ) -> Model:
-    """Download a model, choose its engine, and convert it as needed, or raise `ModelError`."""
+    """Download a model, choose its engine, and convert it as needed, or raise `ModelError`.
+
+    `has_head` asks for an engine that can run a draft head beside it.
+    """
     for kind, value, choices in (("dtype", dtype, Dtype), ("engine", engine, EngineName)):
         if value not in (None, *get_args(choices)):
             raise ModelError(f"There is no {kind} {value!r}. Use {' or '.join(get_args(choices))}.")
@@ -49,6 +63,8 @@ def prepare(
     is_gguf = not local.is_dir() if local else ":" in model
     if engine:
         check_named(engine, dtype, is_gguf=is_gguf)
+    if has_head:
+        check_head_can_run(engine, dtype, is_gguf=is_gguf)
     if engine or is_gguf:
         require(engine or "llama", name)
     if is_gguf:
@@ -56,10 +72,16 @@ def prepare(
         return Model("llama", path, name, fingerprint=fingerprint(path, ""))
 
     ranked = [engine] if engine else rank_engines(dtype, is_draft=is_draft)
+    ranked = [one for one in ranked if one in HEAD_ENGINES or not has_head]
 
     def choose(config: Config) -> EngineName:
         _check_bits(name, config, dtype)
         is_for_mlx = "quantization" in config and not engine  # even where MLX is slow
+        if is_for_mlx and has_head:
+            raise ModelError(
+                f"{name} is in MLX's format, and no draft head runs on MLX. "
+                "Use the model's original weights, or leave the head out."
+            )
         return choose_engine(name, config, ["mlx"] if is_for_mlx else ranked, progress)
 
     check_folder(folder := locate(model, progress, choose))
@@ -85,19 +107,36 @@ def prepare_target(
     engine: EngineName | None,
 ) -> Model:
     """As `prepare`, with what drafts on the verifier: "auto", "none", "mtp" or a MODEL."""
-    if local_draft in ("auto", "none"):
-        return prepare(model, dtype, progress, engine=engine)
+    if local_draft in (AUTO, "none"):
+        target = prepare(model, dtype, progress, engine=engine)
+        return _with_mtp_if_possible(target) if local_draft == AUTO else target
     if local_draft == "mtp":
-        raise ModelError(f"{model} has no MTP layer that edgespec can run. Use another draft.")
+        target = prepare(model, dtype, progress, engine=engine, has_head=True)
+        if not has_mtp_layer(target.path):
+            raise ModelError(
+                f"{target.name} has no MTP layer of a kind that edgespec runs, which is Qwen3.5's. "
+                "Leave --local-draft out, or name a head or a draft model."
+            )
+        return _with_head(target, target.path)
     folder = locate(local_draft, progress)
-    if not (folder.is_dir() and head_kind(read_config(folder))):
-        draft = prepare(local_draft, None, progress, is_draft=True)
-        return replace(prepare(model, dtype, progress, engine=engine), draft=draft)
-    if engine not in (None, "torch"):
-        raise ModelError("A DSpark head runs on the torch engine only. Leave --engine out.")
-    require("torch", "A DSpark head")
-    check_folder(folder)
-    return replace(prepare(model, dtype, progress, engine="torch"), head=str(folder))
+    if folder.is_dir() and head_kind(read_config(folder)):
+        return _with_head(prepare(model, dtype, progress, engine=engine, has_head=True), folder)
+    draft = prepare(local_draft, None, progress, is_draft=True)
+    return replace(prepare(model, dtype, progress, engine=engine), draft=draft)
+
+
+def _with_head(target: Model, folder: Path) -> Model:
+    check_head(folder, read_config(target.path))
+    return replace(target, head=str(folder))
+
+
+def _with_mtp_if_possible(target: Model) -> Model:
+    try:
+        if target.engine in HEAD_ENGINES and has_mtp_layer(target.path):
+            return _with_head(target, target.path)
+    except ModelError as error:
+        logger.warning("Going on without the MTP layer of %s. %s", target.name, error)
+    return target
 
 
 def load(model: Model, capacity: Capacity, threads: int) -> Engine:

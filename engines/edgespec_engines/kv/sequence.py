@@ -42,10 +42,21 @@ class KVSequence:
     def room(self) -> int:
         return int(self.arrays[0].shape[3])
 
+    def last_slots(self, count: int) -> slice:
+        return slice(self.num_slots - count, self.num_slots)
+
+    def parent_slots(self, count: int) -> list[int]:
+        """Return the slot of the token before each of the last `count`, or -1 if there is none."""
+        trunk_length, first = self.trunk_length, self.num_slots - count
+        nodes = list(self.nodes)[max(first - trunk_length, 0) :]
+        places = (self.nodes.get(node.parent, -1) if node.parent else -1 for node in nodes)
+        return [*range(first - 1, trunk_length - 1), *(trunk_length + one for one in places)]
+
     def extend(self, seq_input: SequenceInput) -> None:
         """Give the input's rows the last slots."""
         assert not (seq_input.tokens and self.nodes), "the trunk has nodes below it"
-        if self.num_slots + seq_input.size > self.room:
+        # A stage may round its room up, so the first need not have the least.
+        if any(self.num_slots + seq_input.size > array.shape[3] for array in self.arrays):
             self.arrays = self._copy_arrays(self.num_slots, self.num_slots + seq_input.size)
         self.trunk_length += len(seq_input.tokens)
         for node in seq_input.nodes:

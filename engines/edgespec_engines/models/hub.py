@@ -19,9 +19,10 @@ from edgespec_engines.models.config.traits import TRY_GGUF
 from edgespec_engines.models.files import SPLIT_SUFFIX, Progress, parts_of
 from edgespec_engines.models.folder import read_config, read_json
 from edgespec_engines.models.names import explain_bare_name
+from edgespec_engines.models.pickled import PICKLED_WEIGHTS
 from edgespec_engines.models.snapshots import (
     find_snapshots,
-    is_dspark,
+    is_head,
     is_usable,
     is_whole,
     lacks_nothing,
@@ -87,7 +88,8 @@ def _fetch(
         listed = commit or str(model_info(repo, timeout=_TIMEOUT_S).sha)
         sizes = _list_files(repo, listed, _TIMEOUT_S)
     paths: list[Path] = []
-    for name in _gguf_files(repo, quant, sizes) if quant else _folder_files(repo, sizes):
+    names = _gguf_files(repo, quant, sizes) if quant else _folder_files(repo, sizes)
+    for name in names:
         with _explaining(repo):
             bar = _bar(f"Downloading {repo} {name}", progress)
             paths.append(Path(hf_hub_download(repo, name, revision=commit, tqdm_class=bar)))
@@ -95,7 +97,10 @@ def _fetch(
                 logger.warning("%s is cut short, and is fetched again.", paths[-1])
                 hf_hub_download(repo, name, revision=commit, tqdm_class=bar, force_download=True)
         if name == "config.json":
-            if "tokenizer.json" not in sizes and not is_dspark(paths[-1].parent):
+            is_model = not is_head(paths[-1].parent)
+            if is_model and PICKLED_WEIGHTS in names:
+                raise _no_safetensors(repo, sizes)
+            if is_model and "tokenizer.json" not in sizes:
                 raise ModelError(f"The hub model {repo!r} has no tokenizer.json. {TRY_GGUF}")
             check_config(read_config(paths[-1].parent))
     return paths[0] if quant else paths[0].parent
@@ -126,9 +131,15 @@ def _expected_sizes(repo: str, snapshot: Path, *, is_gguf: bool) -> dict[str, in
 def _folder_files(repo: str, available: Collection[str]) -> list[str]:
     names = [name for pattern in _WANTED for name in available if fnmatch(name, pattern)]
     weights = [name for name in available if fnmatch(name, _WEIGHTS) and "/" not in name]
+    if not weights and PICKLED_WEIGHTS in available:
+        weights = [PICKLED_WEIGHTS]  # which will do if the config turns out to be a head's
     if not weights or "config.json" not in names:
-        raise ModelError(f"The hub model {repo!r} has no safetensors. {_offer(repo, available)}")
+        raise _no_safetensors(repo, available)
     return names + weights
+
+
+def _no_safetensors(repo: str, available: Collection[str]) -> ModelError:
+    return ModelError(f"The hub model {repo!r} has no safetensors. {_offer(repo, available)}")
 
 
 def _gguf_files(repo: str, quant: str, available: Collection[str]) -> list[str]:

@@ -4,10 +4,13 @@ A snapshot is the folder of one commit. Other programs may have left any subset 
 and people edit its settings in place, so a file is judged by its content where that is possible.
 """
 
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+from edgespec_engines.models.config.head_kind import head_kind
 from edgespec_engines.models.folder import read_json, read_templates
+from edgespec_engines.models.pickled import PICKLED_WEIGHTS
 from edgespec_protocols.errors import ModelError
 
 
@@ -28,6 +31,8 @@ def is_whole(path: Path, listed_size: int | None = None) -> bool:
     with suppress(OSError, ValueError, LookupError):
         if path.suffix == ".safetensors":
             return path.stat().st_size >= _declared_size(path)
+        if path.name == PICKLED_WEIGHTS:  # a zip archive's table of contents is at its end
+            return zipfile.is_zipfile(path)
         if path.suffix in (".json", ".jinja") and path.read_bytes().rstrip().endswith(b"}"):
             return True
         return path.suffix != ".json" and path.stat().st_size == listed_size
@@ -39,8 +44,8 @@ def is_usable(snapshot: Path) -> bool:
     with suppress(OSError, ModelError):
         shards, needed = [*snapshot.glob("model*.safetensors")], ["config.json"]
         if not shards:
-            return False
-        if not is_dspark(snapshot):
+            return is_head(snapshot) and is_whole(snapshot / PICKLED_WEIGHTS)
+        if not is_head(snapshot):
             needed += ["tokenizer.json", "tokenizer_config.json"]
         _, sharded, total = shards[0].stem.rpartition("-of-")
         if sharded:
@@ -58,9 +63,9 @@ def lacks_nothing(snapshot: Path) -> bool:
     return False
 
 
-def is_dspark(snapshot: Path) -> bool:
-    """Such a head uses its target's tokenizer."""
-    return "num_target_layers" in read_json(snapshot / "config.json")
+def is_head(snapshot: Path) -> bool:
+    """A draft head uses its target's tokenizer."""
+    return head_kind(read_json(snapshot / "config.json")) is not None
 
 
 def _declared_size(path: Path) -> int:

@@ -67,16 +67,3 @@ class MatchTuning:
     """Of a match's length across an edit, so that a copy which has ended fades in a few tokens."""
     MAX_SKIPPED = 6
     """The tokens that an edit may delete, which covers a long name."""
-
-
-class HeadTuning:
-    """How a DSpark head's output becomes a tree (dspark/source.py in the engines). All judged."""
-
-    TRUST = 0.5
-    """The head may be the better model, so the device cannot take more than half of a guess."""
-    NUM_CANDIDATES = 16
-    """As for the draft model."""
-    MAX_PARENTS = 16
-    """Each takes a row of the Markov head, and a pass seldom scores more of a request's nodes."""
-    MIN_CHANCE = 0.02
-    """As for the draft model."""

@@ -1,5 +1,6 @@
 import json
 import shutil
+import zipfile
 from types import SimpleNamespace
 
 import httpx2
@@ -99,6 +100,20 @@ def test_whatever_was_half_fetched_is_fetched(hub, source, fetched, tmp_path, na
     fetched.clear()
     assert (locate("owner/tiny", no_progress), fetched) == (hub, [name])
     assert (hub / name).read_bytes() == (source / name).read_bytes()
+
+
+def test_pickled_weights_are_fetched_for_a_head_only(hub, source, fetched, monkeypatch):
+    for path in [*source.glob("tokenizer*"), source / "model.safetensors"]:
+        path.unlink()
+    with zipfile.ZipFile(source / "pytorch_model.bin", "w") as archive:
+        archive.writestr("archive/data.pkl", "")
+    with pytest.raises(ModelError, match="has no safetensors"):
+        locate("owner/model", no_progress)
+    assert fetched == ["config.json"]
+    (source / "config.json").write_text('{"draft_vocab_size": 32000}')
+    assert (locate("owner/tiny", no_progress), fetched[-1]) == (hub, "pytorch_model.bin")
+    fail_with(monkeypatch, ConnectionError())
+    assert locate("owner/tiny", no_progress) == hub
 
 
 def test_offline_another_program_s_download_is_used_if_it_looks_whole(hub, tmp_path, monkeypatch):

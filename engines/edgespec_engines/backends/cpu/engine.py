@@ -3,17 +3,22 @@
 import ctypes
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec_engines.backends.cpu.head_arrays import KernelArrays
 from edgespec_engines.backends.cpu.kernel import address, fields, load_kernel
 from edgespec_engines.backends.cpu.network import Network
+from edgespec_engines.heads.head import Head, Host
+from edgespec_engines.heads.loading import load_head
+from edgespec_engines.heads.source import source_maker
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
 from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import Layout
-from edgespec_engines.models.config.architecture import context_limit
+from edgespec_engines.models.config.architecture import Config, context_limit
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_config
 from edgespec_engines.states import walk
@@ -47,6 +52,12 @@ class _Layout(ctypes.Structure):
     )
 
 
+class _Taps(ctypes.Structure):
+    """Where a pass leaves the hidden states that a head reads, as pass.h has it."""
+
+    _fields_ = fields(pointers="layer_ids features", integers="count")
+
+
 class _WordStage(NamedTuple):
     """A `Stage` of keys or of values, as attention.h lays them out."""
 
@@ -74,19 +85,18 @@ class _StateStage(NamedTuple):
 
 
 class CpuEngine(KVCache):
-    """An `Engine` that runs each pass in one call to our kernel."""
-
-    head_source = None
+    """An `Engine` that runs each pass in one call to our kernel, and its draft head if any."""
 
     def __init__(self, model: Model, capacity: Capacity, threads: int) -> None:
         """Raises `ModelError`."""
         self.name, self._dtype, self._threads = model.name, model.dtype or "bf16", threads
         self._kernel, config = load_kernel(), read_config(model.path)
-        self.backend = self._kernel.name
+        self.backend = f"{self._kernel.name} {bool(model.head)}"  # a head reads along in each pass
         self.placement = Placement("cpu", Placement.CPU, self._dtype)
         try:
             self._network = Network(self._kernel, model.path, config, self._dtype)
             self.capacity = capacity.within(context_limit(config))
+            self.head = self._load_head(Path(model.head), config) if model.head else None
         except MemoryError:
             raise ModelError(
                 f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
@@ -104,23 +114,38 @@ class CpuEngine(KVCache):
         keys = _WordStage((*heads, num_words))
         values = _WordStage((*heads, math.ceil(num_words / lanes)), (lanes,))
         stages = [_StateStage(kind, num_states) for kind in self._network.recurrences]
-        super().__init__([keys, values], StateCache(stages, self.tokenizer.end_tokens))
+        states = StateCache(stages, self.tokenizer.end_tokens)
+        super().__init__([keys, values, *(self.head.stages if self.head else ())], states)
+        self.head_source = source_maker(self.head, self.sequences) if self.head else None
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
+        head = self.head if any(one.has_head for one in inputs) else None
         try:
-            return split_logits(inputs, self._run(self.extend(inputs)))
+            layout = self.extend(inputs)
+            logits, features = self._run(layout, head.layer_ids if head else ())
+            if head:
+                head.read(layout, features)
+            return split_logits(inputs, logits)
         except MemoryError:
             raise ModelError(f"A pass of {self.name} failed: memory ran out.") from None
 
     def close(self) -> None:
         self.clear()
         vars(self).pop("_network", None)
+        self.head = self.head_source = None
 
-    def _run(self, layout: Layout) -> Logits:
+    def _load_head(self, folder: Path, config: Config) -> Head:
+        arrays, network = KernelArrays(self._kernel, self._dtype, self._threads), self._network
+        unembed = arrays.packed(network.structure.unembedding, network)
+        host = Host(arrays, network.embed, unembed, self.capacity.max_sequences)
+        return load_head(folder, config, host)
+
+    def _run(self, layout: Layout, layer_ids: Sequence[int]) -> tuple[Logits, NDArray[np.float32]]:
+        """Return the logits, and `[rows, layers * width]`: the outputs of some layers."""
         segments = (_Segment * len(layout.segments))()
         for index, (one, rows) in enumerate(layout.segments):
             lengths = one.room, one.trunk_length, one.num_slots, rows.start, len(rows)
-            segments[index] = _Segment(*map(address, one.arrays), *lengths)
+            segments[index] = _Segment(*map(address, one.arrays[:2]), *lengths)
         lists = layout.positions, layout.node_positions, layout.output_rows
         arrays = [np.asarray(numbers, np.int64) for numbers in lists]
         counts = len(segments), *layout.node_positions.shape, len(layout.output_rows)
@@ -130,5 +155,9 @@ class CpuEngine(KVCache):
         network = self._network.structure
         logits = np.empty((len(layout.output_rows), network.unembedding.width), np.float32)
         embeddings = self._network.embed(layout.tokens)
-        self._kernel.call("run", self._dtype, self._threads, network, structure, embeddings, logits)
-        return logits[:, : network.unembedding.num_outputs]
+        tapped = np.asarray(layer_ids, np.int64)
+        features = np.empty((len(embeddings), len(tapped) * embeddings.shape[1]), np.float32)
+        taps = _Taps(address(tapped), address(features), len(tapped))
+        arguments = network, structure, embeddings, logits, taps
+        self._kernel.call("run", self._dtype, self._threads, *arguments)
+        return logits[:, : network.unembedding.num_outputs], features

@@ -38,9 +38,9 @@ bool edgespec_multiply(int format, int num_threads, const Matrix* matrix, const 
     }, team);
 }
 
-bool edgespec_run(int format, int num_threads, const Network* network, const Layout* layout, const float* embeddings, float* logits) {
+bool edgespec_run(int format, int num_threads, const Network* network, const Layout* layout, const float* embeddings, float* logits, const Taps* taps) {
     return call(format, num_threads, [&](auto kind, const Threads& threads) {
-        Pass<decltype(kind)>(*network, *layout, threads).run(embeddings, logits);
+        Pass<decltype(kind)>(*network, *layout, threads).run(embeddings, logits, *taps);
     });
 }
 }

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from edgespec_engines.backends.cpu.kernel import Kernel, fields
 from edgespec_engines.backends.cpu.matrix import Arena, Matrix
-from edgespec_engines.backends.cpu.weights import Weights, as_bf16, as_floats
 from edgespec_engines.kv.layout import HIDDEN
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.models.config import architecture, rope
 from edgespec_engines.models.config.architecture import Config
+from edgespec_engines.models.weights import Weights, as_bf16, as_floats
 from edgespec_engines.states.recurrence import Convolution, Recurrence, Scan
 
 

@@ -46,6 +46,15 @@ struct Layout {
     int64_t num_segments, num_rows, max_nodes, num_outputs;
 };
 
+// The layers whose outputs a draft head reads. -1 is the embedding, and the last layer's is normalised.
+struct Taps {
+    const int64_t* layer_ids;
+    float* features;  // [row][tap][width]
+    int64_t count;
+
+    bool has(int64_t layer_id) const { return std::count(layer_ids, layer_ids + count, layer_id); }
+};
+
 // Queries that attend together, and so read their keys and values once. They are of one sequence and
 // one KV head, among whose queries they are counted row by row.
 struct QueryRun {
@@ -97,7 +106,7 @@ public:
         for (int64_t i = 0; i < layout.num_segments; i++) segment_of.insert(segment_of.end(), layout.segments[i].num_rows, layout.segments + i);
     }
 
-    void run(const float* embeddings, float* logits) {
+    void run(const float* embeddings, float* logits, const Taps& taps = {}) {
         const int64_t half = network.rotary_size / 2;
         threads.for_each(num_rows, [&](int64_t row, int) {
             std::copy_n(embeddings + row * hidden.size, hidden.size, hidden[row]);
@@ -106,14 +115,18 @@ public:
                 turns[row][i] = network.rotary_factor * std::cos(angle), turns[row][half + i] = network.rotary_factor * std::sin(angle);
             }
         });
-        for (int64_t number = 0; number < network.num_layers; number++) {
+        const int64_t last = network.num_layers - 1;
+        for (int64_t number = 0; number <= last; number++) {
             const Layer& layer = network.layers[number];
+            tap(taps, number - 1, nullptr);
             stage_normalised(layer.mixer_norm);
             Rows& mixed = layer.has_state ? recur(layer.delta_net, layer.index) : attend(layer.attention, layer.index);
-            if (number + 1 == network.num_layers) keep_output_rows(mixed);
+            if (number == last && !taps.has(last)) keep_output_rows({&hidden, &mixed});
             add_product(layer.output, mixed);
             feed_forward(layer);
         }
+        tap(taps, last, network.norm);
+        if (taps.has(last)) keep_output_rows({&hidden});
         stage_normalised(network.norm);
         multiply(network.unembedding, staged, logits, threads);
     }
@@ -211,11 +224,20 @@ private:
         }
     }
 
+    void tap(const Taps& taps, int64_t layer_id, const float* norm) {
+        for (int64_t index = 0; index < taps.count; index++)
+            for (int64_t row = 0; taps.layer_ids[index] == layer_id && row < num_rows; row++) {
+                float* target = taps.features + (row * taps.count + index) * hidden.size;
+                std::copy_n(hidden[row], hidden.size, target);
+                if (norm) normalise(target, norm, hidden.size, target);
+            }
+    }
+
     // After the last layer has mixed them, no row is of use to another.
-    void keep_output_rows(Rows& mixed) {
+    void keep_output_rows(std::initializer_list<Rows*> all) {
         num_rows = layout.num_outputs;
         for (int64_t row = 0; row < num_rows; row++)
-            for (Rows* rows : {&hidden, &mixed})
+            for (Rows* rows : all)
                 std::memmove((*rows)[row], (*rows)[layout.output_rows[row]], rows->size * sizeof(float));
     }
 

@@ -8,10 +8,10 @@ from mlx.nn.layers.quantized import quantize
 from mlx.utils import tree_map_with_path
 from mlx_lm.utils import _get_classes, load_model
 
-from edgespec_engines.backends.cpu.weights import Weights
 from edgespec_engines.backends.mlx import settings
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.files import Model
+from edgespec_engines.models.weights import Weights
 
 _BITS = {"q8": 8, "q4": 4}
 _GROUP_SIZE = 64

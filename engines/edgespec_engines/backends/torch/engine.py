@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import Tensor
 
-from edgespec_engines.backends.torch.dspark.head import DSparkHead, HeadOutput
-from edgespec_engines.backends.torch.dspark.model import DSpark
-from edgespec_engines.backends.torch.dspark.source import DSparkSource
+from edgespec_engines.backends.torch.head_arrays import make_host
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.picking import pick_on_device
 from edgespec_engines.backends.torch.plain import PlainRunner
-from edgespec_engines.backends.torch.weights import load_dspark, load_network
+from edgespec_engines.backends.torch.weights import load_network
+from edgespec_engines.heads.head import Head
+from edgespec_engines.heads.loading import load_head
+from edgespec_engines.heads.source import source_maker
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
 from edgespec_engines.kv.cache import KVCache
 from edgespec_engines.kv.layout import Layout
@@ -33,7 +34,7 @@ logger = logging.getLogger(__name__)
 
 
 class TorchEngine(KVCache):
-    """Runs a transformers model on a CPU, a CUDA card or MPS, and its DSpark head if any."""
+    """Runs a transformers model on a CPU, a CUDA card or MPS, and its draft head if any."""
 
     @torch.inference_mode()
     def __init__(
@@ -44,19 +45,20 @@ class TorchEngine(KVCache):
         capacity: Capacity,
         threads: int,
         fuses: bool | None = None,
-        dspark: DSpark | None = None,
+        head: Head | None = None,
     ) -> None:
         """`fuses` chooses the CUDA path or the plain one, whatever the device."""
         self.name = name
         self.tokenizer = tokenizer
         self.capacity = capacity.within(network.context_limit)
         self.placement = _place(network)
-        self.backend = f"torch {torch.__version__} {self.placement} {dspark is not None}"
+        self.backend = f"torch {torch.__version__} {self.placement} {bool(head)}"
         self._threads = threads
-        self.head_source = partial(DSparkSource, self.run_head) if dspark else None
-        self._head = DSparkHead(dspark, network, capacity.max_batch) if dspark else None
-        stages = [*network.stages, *([self._head.stage] if self._head else [])]
+        self.head = head
+        self._features = network.tap(head.layer_ids, capacity.max_batch) if head else None
+        stages = [*network.stages, *(head.stages if head else ())]
         super().__init__(stages, StateCache(network.state_stages, tokenizer.end_tokens))
+        self.head_source = source_maker(head, self.sequences) if head else None
         self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
         if fuses:
@@ -77,9 +79,9 @@ class TorchEngine(KVCache):
         torch.set_num_threads(threads)
         try:
             network = load_network(model)  # first, since it says best why a model is unfit
-            dspark = load_dspark(model, network) if model.head else None
+            head = _load_head(Path(model.head), network, capacity) if model.head else None
             tokenizer = FolderTokenizer(model.path)
-            engine = cls(model.name, network, tokenizer, capacity, threads, dspark=dspark)
+            engine = cls(model.name, network, tokenizer, capacity, threads, head=head)
             if not is_tested("torch", read_config(model.path)):
                 Probe(tokenizer, network.run_plainly).check(engine)
             return engine
@@ -95,8 +97,8 @@ class TorchEngine(KVCache):
         try:
             layout = self.extend(inputs)
             logits = self.runner(layout)
-            if self._head and any(one.has_head for one in inputs):
-                self._head.read(layout)
+            if self.head and self._features is not None and any(one.has_head for one in inputs):
+                self.head.read(layout, self._features[: len(layout.tokens)].float())
             if self._is_fused:
                 return pick_on_device(inputs, logits)
             return split_logits(inputs, logits.float().cpu().numpy())
@@ -106,19 +108,13 @@ class TorchEngine(KVCache):
                 None
             )
 
-    @torch.inference_mode()
-    def run_head(self, sequence: int, anchor: int) -> HeadOutput:
-        """Guess on from a sequence's trunk and the token after it."""
-        assert self._head is not None
-        return self._head.run(self.sequences[sequence], anchor)
-
     keep = torch.inference_mode()(KVCache.keep)
     rewind = torch.inference_mode()(KVCache.rewind)
     fork = torch.inference_mode()(KVCache.fork)
 
     def close(self) -> None:
         self.clear()
-        self.runner = self._head = None
+        self.runner = self.head = self.head_source = None
 
     def _fuse(self, network: Network) -> None:
         from edgespec_engines.backends.torch.fused.runner import FusedRunner
@@ -126,6 +122,10 @@ class TorchEngine(KVCache):
         self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
         self.forward([SequenceInput(0, [0])])  # the kernels are compiled on first use
         self.rewind(0, 0)
+
+
+def _load_head(folder: Path, target: Network, capacity: Capacity) -> Head:
+    return load_head(folder, target.config.to_dict(), make_host(target, capacity.max_sequences))
 
 
 def _place(network: Network) -> Placement:

@@ -115,7 +115,7 @@ class Network:
 
         for index, number in enumerate(layer_ids):
             if not all(hasattr(body, name) for name in ("layers", "norm", "embed_tokens")):
-                raise ModelError("A DSpark head cannot read this model's layers. Leave it out.")
+                raise ModelError("A draft head cannot read this model's layers. Leave it out.")
             source = [*body.layers[:-1], body.norm, body.embed_tokens][number]
             source.register_forward_hook(partial(keep, index))
         return features.flatten(1)

@@ -3,15 +3,12 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
 from edgespec_engines.backends.cpu.kernel import load_kernel
-from edgespec_engines.backends.torch.dspark.checkpoint import read_checkpoint
-from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.packing import pack_weights
 from edgespec_engines.models.catalog import Dtype
@@ -64,16 +61,6 @@ def load_module(model: Model) -> Any:
     """Return the model as transformers has it, for training. Raises `ModelError`."""
     with _explaining(model):
         return _read(model, device_map=None)
-
-
-def load_dspark(model: Model, target: Network) -> DSpark:
-    """It runs in the target's precision. Raises `ModelError`."""
-    assert model.head is not None
-    dtype = torch.float32 if model.dtype == "f32" else torch.bfloat16
-    module = read_checkpoint(Path(model.head), target, dtype)
-    if target.stages[0].dtype != dtype:  # as only our CPU kernel has it
-        _tune_for_cpu(module, model.dtype or "bf16")
-    return module
 
 
 @contextmanager

@@ -1,3 +1,5 @@
+"""DSpark and DFlash against a plain reference of the paper's forward pass."""
+
 import json
 
 import numpy as np
@@ -5,63 +7,42 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import scaled_dot_product_attention
 
-from edgespec_engines.backends.torch.dspark.model import DSpark
 from edgespec_engines.backends.torch.engine import TorchEngine
+from edgespec_engines.backends.torch.head_arrays import make_host
 from edgespec_engines.backends.torch.matmul import PackedLinear
-from edgespec_engines.backends.torch.weights import load_dspark, load_network
-from edgespec_engines.interface import SequenceInput
+from edgespec_engines.backends.torch.weights import load_network
+from edgespec_engines.heads.loading import load_head
+from edgespec_engines.heads.networks.attention import Attention
+from edgespec_engines.heads.networks.dspark import DSpark
 from edgespec_engines.kv.sequence import KVSequence
-from edgespec_engines.loading import prepare_target
-from edgespec_engines.models.files import no_progress
-from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import ModelError
+from edgespec_protocols.sampling.sampler import log_softmax
 from tests import tiny
-from tests.engines.backends.torch.dspark_reference import (
-    BLOCK,
-    LAYER_IDS,
-    MASK,
-    reference,
-    write_checkpoint,
-)
+from tests.engines.heads.driving import TOKENS, TOLERANCE, beside, guess_by_levels, take_a_detour
+from tests.engines.heads.dspark_reference import BLOCK, LAYER_IDS, MASK, reference, write_checkpoint
+from tests.engines.heads.mtp_reference import change_tensors
 
-TOKENS, PREVIOUS = list(range(40, 60)), [59, 7, 200, 31]
-TOLERANCE = 2e-4  # for any one value; float32 sums in another order are off by a tenth of that
+PREVIOUS = [TOKENS[-1], 7, 200, 31]
 
 
-def beside(target_folder, folder, dtype="f32"):
-    return prepare_target(str(target_folder), str(folder), dtype, no_progress, None)
+def read_guesses(engine, stray=1, first_row=0):
+    """Return the log-probabilities `[rows, vocab]` and each row's confidence.
 
-
-def run_head_after_a_detour(engine, stray=1):
-    """The context comes from a fork, a rewind and a path out of a tree, in shared passes.
-
-    `stray` is the token in all the places that must leave no trace.
+    Another request comes first in the head's passes.
     """
-    engine.forward([SequenceInput(1, [stray] * 3), SequenceInput(2, [*TOKENS[:12], stray, stray])])
-    engine.fork(2, 0, 13)
-    engine.rewind(0, 12)
-    tree = DraftTree()
-    nodes = [tree.add(tree.root, stray, 1)]
-    for token in TOKENS[17:19]:
-        nodes.append(tree.add(nodes[-1] if nodes[1:] else tree.root, token, 1))
-    engine.forward([SequenceInput(1, [stray]), SequenceInput(0, TOKENS[12:17], nodes)])
-    engine.keep(0, nodes[1:])
-    return engine.run_head(0, TOKENS[-1])
+    assert engine.head.depth == BLOCK - first_row
+    paths = [tuple(PREVIOUS[1 : 1 + depth]) for depth in range(engine.head.depth)]
+    trees = {1: (stray, paths[:2]), 0: (PREVIOUS[0], paths)}
+    guesses = guess_by_levels(take_a_detour(engine, stray), trees)
+    logits, confidences = zip(*(guesses[0, path] for path in paths), strict=True)
+    return log_softmax(np.stack(logits)), list(confidences)
 
 
-def read_guesses(output, first_row=0):
-    """Return the log-probabilities `[rows, vocab]` and each row's confidence."""
-    assert output.depth == BLOCK - first_row
-    guesses = [output.guess(index, token) for index, token in enumerate(PREVIOUS[first_row:])]
-    return np.stack([scores for scores, _ in guesses]), [confidence for _, confidence in guesses]
-
-
-def compare(output, folder, target_folder, first_row=0):
+def compare(engine, folder, target_folder, first_row=0):
     target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
     logprobs, confidences = reference(folder, target, TOKENS, PREVIOUS)
-    our_logprobs, our_confidences = read_guesses(output, first_row)
+    our_logprobs, our_confidences = read_guesses(engine, first_row=first_row)
     error = np.abs(our_logprobs - logprobs[first_row:].numpy()).max()
     assert error < TOLERANCE, "the log-probabilities differ"
     assert our_confidences == pytest.approx(confidences[first_row:], abs=TOLERANCE)
@@ -112,17 +93,18 @@ def keep_activations_unrounded(monkeypatch, dtype):
     monkeypatch.setattr(PackedLinear, "forward", exactly)
 
 
-@pytest.fixture(params=["f32", "bf16", "q8"])
+@pytest.fixture(params=["f32 cpu", "f32 torch", "bf16 torch", "q8 torch"])
 def check_block(request, open_engine, tmp_path, monkeypatch):
     """Compares a block with the reference, in each precision. Only f32 may run on a card."""
-    if (dtype := request.param) != "f32":
+    dtype, engine_name = request.param.split()
+    if dtype != "f32":
         monkeypatch.setattr("edgespec_engines.backends.torch.weights._device_map", lambda: None)
         keep_activations_unrounded(monkeypatch, dtype)
 
     def check(has_heads=True):
         target = make_lossless(tiny.write_model(tmp_path / "target"))
         folder = make_lossless(write_checkpoint(tmp_path / "drafter", target, has_heads=has_heads))
-        compare(run_head_after_a_detour(open_engine(beside(target, folder, dtype))), folder, target)
+        compare(open_engine(beside(target, folder, dtype, engine_name)), folder, target)
 
     return check
 
@@ -134,12 +116,12 @@ def test_a_block_is_the_paper_s(check_block, has_heads):
 
 def plant_wrong_position(monkeypatch):
     """The last row of each pass is read one position late."""
-    read = DSpark.read_context
+    read = DSpark.keys_values
 
     def late(model, features, positions):
-        return read(model, features, torch.cat((positions[:-1], positions[-1:] + 1)))
+        return read(model, features, [*positions[:-1], positions[-1] + 1])
 
-    monkeypatch.setattr(DSpark, "read_context", late)
+    monkeypatch.setattr(DSpark, "keys_values", late)
 
 
 def plant_stale_slot(monkeypatch):
@@ -148,9 +130,9 @@ def plant_stale_slot(monkeypatch):
 
     def incompletely(sequence, path):
         slot = sequence.arrays[-1][:, :, :, sequence.trunk_length + len(path) - 1]
-        stale = slot.clone()
+        stale = slot + 0  # a copy, in either library
         keep(sequence, path)
-        slot.copy_(stale)
+        slot[:] = stale
 
     monkeypatch.setattr(KVSequence, "keep", incompletely)
 
@@ -158,12 +140,14 @@ def plant_stale_slot(monkeypatch):
 def plant_missing_mask_entry(monkeypatch):
     """The block's last row does not see the last token of the context."""
 
-    def attend(query, keys, values, sees, **options):
-        sees = sees.clone()
-        sees[-1, -BLOCK - 1] = False
-        return scaled_dot_product_attention(query, keys, values, sees, **options)
+    attend = Attention._attend
 
-    monkeypatch.setattr(f"{DSpark.__module__}.scaled_dot_product_attention", attend)
+    def partly(attention, queries, parts, _sees):
+        sees = np.ones((BLOCK, BLOCK + 1), bool)
+        sees[-1, 0] = False
+        return attend(attention, queries, parts, sees)
+
+    monkeypatch.setattr(Attention, "_attend", partly)
 
 
 @pytest.mark.parametrize(
@@ -187,20 +171,20 @@ def test_in_torch_s_own_bf16_dropped_tokens_change_no_bit_of_a_block(
     monkeypatch.setattr("edgespec_engines.backends.torch.weights._tune_for_cpu", lambda *_: None)
     if is_stale:
         monkeypatch.setattr(KVSequence, "keep", keep_without_moving)
-    model = beside(target_folder, write_checkpoint(tmp_path / "drafter", target_folder), "bf16")
-    first, second = (
-        read_guesses(run_head_after_a_detour(open_engine(model), stray))[0] for stray in (1, 9)
-    )
+    folder = write_checkpoint(tmp_path / "drafter", target_folder)
+    model = beside(target_folder, folder, "bf16", "torch")
+    first, second = (read_guesses(open_engine(model), stray)[0] for stray in (1, 9))
     assert np.isfinite([first, second]).all()
     assert np.array_equal(first, second) != is_stale
 
 
-def test_it_reads_the_fused_path_too(open_engine, target_folder, tmp_path):
-    model = beside(target_folder, write_checkpoint(tmp_path / "drafter", target_folder))
+def test_it_reads_the_fused_path_of_torch_too(open_engine, target_folder, tmp_path):
+    folder = write_checkpoint(tmp_path / "drafter", target_folder)
+    model = beside(target_folder, folder, engine="torch")
     plain, network = open_engine(model), load_network(model)
-    dspark = load_dspark(model, network)
-    fused = TorchEngine("", network, plain.tokenizer, plain.capacity, 1, True, dspark)
-    compare(run_head_after_a_detour(fused), tmp_path / "drafter", target_folder)
+    head = load_head(folder, network.config.to_dict(), make_host(network, 2))
+    fused = TorchEngine("", network, plain.tokenizer, plain.capacity, 1, True, head)
+    compare(fused, folder, target_folder)
 
 
 def test_in_the_original_dflash_layout_the_anchor_guesses_nothing(
@@ -212,8 +196,7 @@ def test_in_the_original_dflash_layout_the_anchor_guesses_nothing(
         del config[key]
     config["dflash_config"] = {"mask_token_id": MASK, "target_layer_ids": LAYER_IDS}
     (folder / "config.json").write_text(json.dumps(config))
-    output = run_head_after_a_detour(open_engine(beside(target_folder, folder)))
-    compare(output, folder, target_folder, first_row=1)
+    compare(open_engine(beside(target_folder, folder)), folder, target_folder, first_row=1)
 
 
 @pytest.mark.parametrize(
@@ -224,7 +207,8 @@ def test_in_the_original_dflash_layout_the_anchor_guesses_nothing(
         ({"num_target_layers": 36}, "depth of 36"),
         ({"target_layer_ids": [0, 1, 9]}, "reads the layers"),
         ({"markov_head_type": "gated"}, "vanilla"),
-        ({"markov_rank": 4}, "confidence_head.proj.weight is missing, unknown or of another"),
+        ({"markov_rank": 4}, "markov_w1.weight.*config.json implies"),
+        ({"mask_token_id": 999}, "no token 999"),
         ({"block_size": None}, "not a DSpark or DFlash head"),
         ({"edgespec_format_version": 2}, "later edgespec"),
     ],
@@ -235,17 +219,12 @@ def test_an_unfit_checkpoint_is_refused(open_engine, target_folder, tmp_path, ch
         open_engine(beside(target_folder, folder))
 
 
-def test_another_target_of_the_same_shape_is_told_apart(open_engine, target_folder, tmp_path):
+def test_another_target_of_the_same_shape_is_told_apart(
+    open_engine, target_folder, tmp_path, engine_name
+):
     folder = write_checkpoint(tmp_path / "drafter", tiny.write_model(tmp_path / "other", seed=1))
     with pytest.raises(ModelError, match="another target: the two have different output layers"):
-        open_engine(beside(target_folder, folder))
-    tensors = load_file(folder / "model.safetensors") | {
-        "selector.weight": load_file(folder / "model.safetensors")["norm.weight"]
-    }
-    del tensors["lm_head.weight"]
-    save_file(tensors, folder / "more.safetensors")
-    (folder / "more.safetensors").replace(folder / "model.safetensors")
+        open_engine(beside(target_folder, folder, engine=engine_name))
+    change_tensors(folder, {"selector.weight": torch.ones(64), "lm_head.weight": None})
     with pytest.raises(ModelError, match=r"selector\.weight"):
-        open_engine(beside(target_folder, folder))
-    with pytest.raises(ModelError, match="torch engine only"):
-        prepare_target(str(target_folder), str(folder), None, no_progress, "llama")
+        beside(target_folder, folder, engine=engine_name)

@@ -1,6 +1,7 @@
-"""A folder's safetensors, read in place. Their own reader for numpy knows no bf16."""
+"""A folder's weights, read in place. The safetensors' own reader for numpy knows no bf16."""
 
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,11 @@ from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
 from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES
+from edgespec_engines.models.pickled import PICKLED_WEIGHTS, find_pickled_tensors
 from edgespec_protocols.errors import ModelError
 
-_NUMBERS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+_FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": np.uint16}
+_INTEGERS = {"I64": np.int64, "I32": np.int32}
 
 
 class Weights:
@@ -25,6 +28,11 @@ class Weights:
             for file in sorted(folder.glob("model*.safetensors"))
             for name, tensor in SafetensorsLocal(file).tensors.items()
         }
+        if not self._tensors and (folder / PICKLED_WEIGHTS).exists():
+            self._tensors = find_pickled_tensors(folder / PICKLED_WEIGHTS)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
@@ -36,15 +44,23 @@ class Weights:
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """Return a tensor as it is stored. bf16 numbers come as their bits."""
+        return self._read(name, shape, "floats", _FLOATS)
+
+    def read_integers(self, name: str, count: int) -> NDArray[np.intp]:
+        return self._read(name, (count,), "integers", _INTEGERS).astype(np.intp)
+
+    def _read(
+        self, name: str, shape: tuple[int, ...], kind: str, formats: Mapping[str, type]
+    ) -> NDArray[Any]:
         if name not in self._tensors:
             raise ModelError(f"{self._folder} lacks the weights {name}. Download it again.")
         tensor = self._tensors[name]
-        if tensor.shape != shape or tensor.dtype not in _NUMBERS:
+        if tensor.shape != shape or tensor.dtype not in formats:
             raise ModelError(
                 f"{name} in {self._folder} is {tensor.dtype} {tensor.shape}, where config.json "
-                f"implies floats {shape}. Check the model's files."
+                f"implies {kind} {shape}. Check the model's files."
             )
-        return np.asarray(tensor.mmap_bytes()).view(_NUMBERS[tensor.dtype]).reshape(shape)
+        return np.asarray(tensor.mmap_bytes()).view(formats[tensor.dtype]).reshape(shape)
 
 
 def _in_language_model(name: str) -> str:

@@ -1,25 +1,21 @@
 """Training a DSpark head."""
 
-from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import transformers
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from edgespec_engines.backends.torch.dspark.config import Config
-from edgespec_engines.backends.torch.dspark.model import DSpark
+from edgespec_engines.heads.blockwise import BlockHead
+from edgespec_engines.heads.networks.attention import Context
+from edgespec_engines.heads.networks.dspark import DSpark, DSparkConfig
 from edgespec_lab.train.answers import Answer, Answers
-from edgespec_lab.train.workspace import write
+from edgespec_lab.train.head_trainee import MAX_ANCHORS, HeadTrainee
+from edgespec_lab.train.new_parameters import NewParameters
 
 _CROSS_ENTROPY_WEIGHT, _L1_WEIGHT, _CONFIDENCE_WEIGHT = 0.1, 0.9, 1.0
 _DECAY_POSITIONS = 4
-_MAX_ANCHORS = 32
-_MAX_SURVEYED_ANSWERS = 200
-_MIN_DRAFT_MASS = 0.5  # the times that the target must be expected to have said a token
 
 
 class Design(NamedTuple):
@@ -33,65 +29,49 @@ class Design(NamedTuple):
 class Blocks(NamedTuple):
     """What the head makes of some anchors, each as `[anchors, block_size, ...]`."""
 
-    hidden: Tensor
     logits: Tensor
-    """Before the Markov head."""
+    confidence_logits: Tensor
     places: Tensor
     """Which token of the reply each row guesses."""
     is_inside: Tensor
-    previous: Tensor
 
 
-def choose_layers(target: Any) -> list[int]:
+def choose_layers(depth: int) -> list[int]:
     """A third and two thirds of the way up, and the end, which knows the next token best."""
-    depth = target.num_hidden_layers
     return sorted({depth // 3, 2 * depth // 3, depth - 1})
 
 
-class Trainee(nn.Module):
-    """A DSpark head in training, between the target's frozen embedding and output layer."""
-
-    embedding: Tensor
-    scales: Tensor
-    columns: Tensor
+class DSparkTrainee(HeadTrainee):
+    """A DSpark head in training."""
 
     def __init__(self, target: Any, design: Design, answers: Answers) -> None:
-        """`target` is the model in transformers, of which this keeps only the two ends."""
-        super().__init__()
-        vocab_size = target.config.vocab_size
-        mass, seen = _count_tokens(answers, vocab_size)
-        # Scoring only the tokens that the target uses makes both training and drafting cheaper.
-        tokens = (mass >= _MIN_DRAFT_MASS).nonzero()[:, 0]
-        torch.manual_seed(0)
-        mask_token = vocab_size - 1 - int(seen.flip(0).argmin())
-        self.model = DSpark(_configure(target.config, design, len(tokens), mask_token))
-        self.model.draft_tokens = tokens
-        self.model.lm_head.weight.copy_(target.get_output_embeddings().weight.detach()[tokens])
+        super().__init__(target, answers)
+        depth = target.config.num_hidden_layers
+        self.settings |= {
+            "architectures": ["Qwen3DSparkModel"],
+            "model_type": "qwen3",
+            "num_hidden_layers": design.layers,
+            "block_size": design.block_size,
+            "target_layer_ids": choose_layers(depth),
+            "mask_token_id": _find_rarest_token(answers, target.config.vocab_size),
+            "markov_rank": design.markov_rank,
+            "markov_head_type": "vanilla",
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": design.markov_rank > 0,
+        }
+        self.model = NewParameters(self.device, {"draft_tokens": self.draft_tokens})
+        self._network = DSpark(self.model, DSparkConfig.read(self.settings, depth))
+        self._share_output_layer(target)
         if design.markov_rank:
             nn.init.zeros_(self.model.get_parameter("markov_head.markov_w2.weight"))
-        with torch.no_grad():
-            embedding = target.get_input_embeddings()(torch.arange(vocab_size))
-        columns = torch.full((vocab_size,), -1).index_copy(0, tokens, torch.arange(len(tokens)))
-        constants = {
-            "embedding": embedding,
-            "columns": columns,
-            "scales": _survey_features(answers),
-        }
-        for name, tensor in constants.items():
-            self.register_buffer(name, tensor, persistent=False)
 
     def forward(self, answer: Answer) -> Tensor:
         """Return the loss of some blocks, at random anchors."""
-        anchors = torch.randperm(len(answer.top_tokens), device=answer.tokens.device)
-        blocks = self.run(answer, anchors[:_MAX_ANCHORS])
-        logits, confidence_logits = self.model.refine(blocks.logits, blocks.hidden, blocks.previous)
-        assert confidence_logits is not None
-        columns = self.columns[answer.top_tokens[blocks.places]]
-        logprobs = logits.float().log_softmax(-1).gather(2, columns.clamp(min=0)) * (columns >= 0)
+        anchors = torch.randperm(len(answer.top_tokens), device=self.device)
+        logits, confidence_logits, places, is_inside = self.run(answer, anchors[:MAX_ANCHORS])
+        logprobs, is_known = self._logprobs_of_best(logits, answer.top_tokens[places])
         # One minus the total variation, as far as the target's likeliest tokens go.
-        shared = torch.minimum(
-            logprobs.exp() * (columns >= 0), answer.top_probs[blocks.places]
-        ).sum(2)
+        shared = torch.minimum(logprobs.exp() * is_known, answer.top_probs[places]).sum(2)
         losses = (
             _CROSS_ENTROPY_WEIGHT * -logprobs[..., 0]
             + _L1_WEIGHT * 2 * (1 - shared)
@@ -100,68 +80,41 @@ class Trainee(nn.Module):
                 confidence_logits, shared.detach().clamp(max=1), reduction="none"
             )
         )
-        depths = torch.arange(losses.shape[1], device=losses.device)
-        weights = blocks.is_inside * torch.exp(-depths / _DECAY_POSITIONS)
+        depths = torch.arange(losses.shape[1], device=self.device)
+        weights = is_inside * torch.exp(-depths / _DECAY_POSITIONS)
         return (losses * weights).sum() / weights.sum()
 
     def run(self, answer: Answer, firsts: Tensor) -> Blocks:
         """Run the blocks whose first guesses are for these tokens of the reply."""
-        model, tokens, length = self.model, answer.tokens, len(answer.top_tokens)
-        positions = torch.arange(len(answer.features), device=tokens.device)
-        context = model.read_context(answer.features.float() / self.scales, positions)
-        starts = answer.prompt_length + firsts - 1
-        hidden = model(self.embedding[model.block_tokens(tokens[starts])].float(), starts, context)
-        places = firsts[:, None] + torch.arange(hidden.shape[1], device=tokens.device)
+        network, tokens, length = self._network, answer.tokens, len(answer.top_tokens)
+        size, slots = network.config.block_size, np.arange(len(answer.features))
+        starts = (answer.prompt_length + firsts - 1).tolist()
+        # A block sees the context before its anchor, and itself in both directions.
+        owners = np.repeat(starts, size)[:, None]
+        sees = np.hstack((slots < owners, owners == owners.T))
+        context = Context(len(sees), [network.keys_values(self.features(answer), slots)], sees)
+        embedded = self.embed(network.block_tokens(tokens[starts].tolist()))
+        hidden = network.run(embedded, starts, [context]).flatten(0, 1)
+        places = firsts[:, None] + torch.arange(size, device=self.device)
         inside = places.clamp(max=length - 1)
-        previous = tokens[answer.prompt_length + inside - 1]
-        return Blocks(hidden, model.lm_head(hidden), inside, places < length, previous)
+        previous = tokens[answer.prompt_length + inside - 1].flatten().tolist()
+        assert network.lm_head is not None
+        logits, confidence_logits = network.refine(network.lm_head(hidden), hidden, previous)
+        assert confidence_logits is not None
+        by_block = logits.unflatten(0, places.shape), confidence_logits.view_as(places)
+        return Blocks(*by_block, inside, places < length)
 
-    def save(self, output: Path) -> None:
-        tensors = self.model.state_dict()
-        tensors["fc.weight"] = tensors["fc.weight"] / self.scales
-        for name, one in tensors.items():
-            tensors[name] = one.to("cpu", torch.bfloat16 if one.is_floating_point() else None)
-        write(output / "model.safetensors", partial(save_file, tensors))
-        write(output / "config.json", lambda path: path.write_bytes(self.model.config.to_json()))
+    def calibrate(self, temperatures: list[float]) -> None:
+        self.settings["confidence_temperatures"] = temperatures
+        self._network.config.confidence_temperatures = temperatures
 
-
-def _configure(target: Any, design: Design, draft_vocab_size: int, mask_token: int) -> Config:
-    width, num_heads = target.hidden_size, target.num_attention_heads
-    backbone = transformers.Qwen3Config(
-        vocab_size=target.vocab_size,
-        hidden_size=width,
-        intermediate_size=getattr(target, "intermediate_size", 3 * width),
-        num_hidden_layers=design.layers,
-        num_attention_heads=num_heads,
-        num_key_value_heads=getattr(target, "num_key_value_heads", num_heads),
-        head_dim=getattr(target, "head_dim", None) or width // num_heads,
-        max_position_embeddings=target.max_position_embeddings,
-    )
-    return Config(
-        backbone=backbone,
-        block_size=design.block_size,
-        target_layer_ids=choose_layers(target),
-        mask_token_id=mask_token,
-        num_target_layers=target.num_hidden_layers,
-        markov_rank=design.markov_rank,
-        enable_confidence_head=True,
-        confidence_head_with_markov=design.markov_rank > 0,
-        draft_vocab_size=draft_vocab_size,
-    )
+    def as_head(self, max_sequences: int) -> BlockHead:
+        return BlockHead(self._network, self._host(max_sequences))
 
 
-def _count_tokens(answers: Answers, vocab_size: int) -> tuple[Tensor, Tensor]:
-    """Return how often the target would say each token, or has, and how often it has read each."""
-    mass, seen = torch.zeros(vocab_size), torch.zeros(vocab_size)
+def _find_rarest_token(answers: Answers, vocab_size: int) -> int:
+    """Return the last of those that the fewest answers have, to serve as the mask."""
+    seen = torch.zeros(vocab_size)
     for answer in answers:
-        mass.index_add_(0, answer.top_tokens.flatten(), answer.top_probs.flatten())
-        mass[answer.top_tokens[:, 0]] += _MIN_DRAFT_MASS
         seen[answer.tokens] += 1
-    return mass, seen
-
-
-def _survey_features(answers: Answers) -> Tensor:
-    """Their sizes differ widely, so we train on them evened out, and fold that into `fc`."""
-    sample = (answers.read(index) for index in range(min(len(answers), _MAX_SURVEYED_ANSWERS)))
-    rows = torch.cat([one.features[one.prompt_length - 1 :] for one in sample])
-    return rows.float().square().mean(0).sqrt().clamp(min=1e-3)
+    return vocab_size - 1 - int(seen.flip(0).argmin())

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch import nn
 
 from edgespec_engines.models.files import Progress
@@ -18,6 +18,12 @@ from edgespec_protocols.errors import RequestError
 BATCH_ANSWERS = 2
 _SAVE_INTERVAL_S = 120
 _WARM_UP_SHARE = 0.04
+
+
+def training_device() -> torch.device:
+    """Return the one that `fit` will use."""
+    device: torch.device = PartialState().device
+    return device
 
 
 def fit(

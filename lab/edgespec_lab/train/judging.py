@@ -1,98 +1,101 @@
-"""A DSpark head on held-out answers: its temperatures, and its tokens per pass."""
+"""A head's tokens per pass: greedy decoding is replayed on held-out answers, with no target.
 
-from collections.abc import Iterator
+The head drafts as it does on a verifier, but at no cost. So heads of all kinds are judged alike.
+"""
+
+from collections.abc import Callable, Sequence
 from itertools import islice
 
 import torch
-from torch import Tensor
 
-from edgespec_engines.backends.torch.dspark.head import HeadOutput
-from edgespec_engines.backends.torch.dspark.source import DSparkSource
+from edgespec_engines.heads.head import Head
+from edgespec_engines.heads.source import HeadSource, source_maker
+from edgespec_engines.interface import SequenceInput
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.states.cache import StateCache
 from edgespec_lab.train.answers import Answer, Answers
-from edgespec_lab.train.dspark import Blocks, Trainee
+from edgespec_lab.train.head_trainee import HeadTrainee
 from edgespec_protocols.draft.source import Demand, DraftContext
-from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.sampling.options import Options
 
 NUM_NODES = 8
 _MAX_ANSWERS = 200
-_ANCHORS_AT_ONCE = 64
-_TEMPERATURES = torch.logspace(-0.7, 0.7, 57)
-_NUM_BINS = 15
+_ANSWERS_AT_ONCE = 16
+
+_Choice = Callable[[HeadSource], list[Node]]
+"""Returns the nodes that a pass would score, of those that a source has drafted so far."""
 
 
 @torch.no_grad()
-def fit_temperatures(trainee: Trainee, answers: Answers) -> list[float]:
-    model, rows = trainee.model, []
-    for answer, blocks in _run_all(trainee, answers):
-        logits, confidence_logits = model.refine(blocks.logits, blocks.hidden, blocks.previous)
-        assert confidence_logits is not None
-        hits = logits.argmax(-1) == trainee.columns[answer.top_tokens[blocks.places, 0]]
-        rows.append(torch.stack((confidence_logits, hits, blocks.is_inside)).cpu())
-    confidence_logits, hits, is_inside = torch.cat(rows, dim=1)
-    return scale_sequentially(confidence_logits, hits.cumprod(1), is_inside.bool())
-
-
-def scale_sequentially(
-    confidence_logits: Tensor, survived: Tensor, is_inside: Tensor
-) -> list[float]:
-    """Sequential Temperature Scaling: left to right, make the product of confidences come true."""
-    temperatures, above = [], torch.ones(len(confidence_logits))
-    for logits, outcomes, kept in zip(confidence_logits.T, survived.T, is_inside.T, strict=True):
-        products = above * torch.sigmoid(logits / _TEMPERATURES[:, None])
-        errors = torch.stack([_calibration_error(one[kept], outcomes[kept]) for one in products])
-        best = int(errors.argmin()) if kept.any() else len(_TEMPERATURES) // 2
-        temperatures.append(round(float(_TEMPERATURES[best]), 3))
-        above = products[best]
-    return temperatures
-
-
-@torch.no_grad()
-def tokens_per_pass(trainee: Trainee, answers: Answers) -> dict[str, float]:
-    """Replay greedy decoding, after each reply's first token, with a tree and with a chain."""
-    num_tokens, num_passes = 0, {"tree": 0, "chain": 0}
-    for answer, blocks in _run_all(trainee, answers):
-        reply = answer.top_tokens[:, 0].tolist()
-        num_tokens += len(reply) - 1
-        for shape in num_passes:
-            done = 1
-            while done < len(reply):
-                output = HeadOutput(trainee.model, blocks.hidden[done], blocks.logits[done])
-                count = _accepted_of_tree if shape == "tree" else _accepted_of_chain
-                done += 1 + count(output, reply[done - 1], reply[done:])
-                num_passes[shape] += 1
+def tokens_per_pass(trainee: HeadTrainee, answers: Answers) -> dict[str, float]:
+    """Count from each reply's second token, with a tree and with a chain."""
+    head, indices = trainee.as_head(_ANSWERS_AT_ONCE), range(min(len(answers), _MAX_ANSWERS))
+    choices = {"tree": _likeliest_nodes, "chain": _best_line}
+    num_tokens, num_passes = 0, dict.fromkeys(choices, 0)
+    for start in indices[::_ANSWERS_AT_ONCE]:
+        some = [answers.read(one, trainee.device) for one in indices[start:][:_ANSWERS_AT_ONCE]]
+        some = [one._replace(features=trainee.features(one)) for one in some]
+        num_tokens += sum(len(one.top_tokens) - 1 for one in some)
+        for shape, choose in choices.items():
+            num_passes[shape] += _count_passes([_Replay(head, one) for one in some], choose)
     return {shape: num_tokens / max(count, 1) for shape, count in num_passes.items()}
 
 
-def _accepted_of_tree(output: HeadOutput, anchor: int, rest: list[int]) -> int:
-    tree = DraftTree()
-    tree.commit(anchor)
-    source = DSparkSource(lambda *_: output)
-    source.begin(
-        DraftContext([], Options(seed=0, temperature=0), vocab_size=0, end_tokens=()), tree
-    )
-    source.propose(Demand(price=0.05))
-    scored = {node for _, node in islice(tree.by_survival(), NUM_NODES)}
-    return len(scored.intersection(tree.root.follow(rest)))
+class _Replay:
+    """One reply, whose hidden states come from its answer."""
+
+    def __init__(self, head: Head, answer: Answer) -> None:
+        self._head, self._features = head, answer.features
+        self._cache = KVCache(head.stages, StateCache([], ()))
+        self._tokens, self._num_read = answer.tokens.tolist(), 0
+        self._prompt_length = answer.prompt_length
+        self.source = source_maker(head, self._cache.sequences)()
+        context = DraftContext([], Options(seed=0, temperature=0), vocab_size=0, end_tokens=())
+        self.source.begin(context, DraftTree())
+        self.commit(1)
+
+    @property
+    def rest(self) -> list[int]:
+        """The tokens that are still to come."""
+        return self._tokens[self._prompt_length + len(self.source.tree.committed) :]
+
+    def commit(self, count: int) -> None:
+        tree, tokens = self.source.tree, self.rest[:count]
+        old_root = tree.root
+        tree.commit(*tokens)
+        self.source.update(old_root, tokens)
+        unread = slice(self._num_read, self._prompt_length + len(tree.committed) - 1)
+        layout = self._cache.extend([SequenceInput(Demand().sequence, self._tokens[unread])])
+        self._head.read(layout, self._features[unread])
+        self._num_read = unread.stop
 
 
-def _accepted_of_chain(output: HeadOutput, anchor: int, rest: list[int]) -> int:
-    pairs = list(zip([anchor, *rest], rest, strict=False))[: min(output.depth, NUM_NODES)]
-    misses = (
-        n for n, (one, token) in enumerate(pairs) if output.guess(n, one)[0].argmax() != token
-    )
-    return next(misses, len(pairs))
+def _count_passes(replays: Sequence[_Replay], choose: _Choice) -> int:
+    count = 0
+    while replays := [one for one in replays if one.rest]:
+        sources = [one.source for one in replays]
+        while wanted := {one: nodes for one in sources if (nodes := _open_nodes(one, choose))}:
+            HeadSource.guess_below(wanted)
+        for one in replays:
+            accepted = set(choose(one.source)).intersection(one.source.tree.root.follow(one.rest))
+            one.commit(1 + len(accepted))
+        count += len(replays)
+    return count
 
 
-def _run_all(trainee: Trainee, answers: Answers) -> Iterator[tuple[Answer, Blocks]]:
-    device = trainee.scales.device
-    for index in range(min(len(answers), _MAX_ANSWERS)):
-        answer = answers.read(index, device)
-        anchors = torch.split(torch.arange(len(answer.top_tokens), device=device), _ANCHORS_AT_ONCE)
-        parts = [trainee.run(answer, some) for some in anchors]
-        yield answer, Blocks(*map(torch.cat, zip(*parts, strict=True)))
+def _open_nodes(source: HeadSource, choose: _Choice) -> list[Node]:
+    """Return the topmost nodes of the choice below which a guess might change it."""
+    nodes = list(filter(source.is_open, [source.tree.root, *choose(source)]))
+    return [node for node in nodes if node.parent not in nodes]
 
 
-def _calibration_error(chances: Tensor, outcomes: Tensor) -> Tensor:
-    bins = (chances * _NUM_BINS).long().clamp(max=_NUM_BINS - 1)
-    return torch.zeros(_NUM_BINS).index_add(0, bins, chances - outcomes).abs().sum()
+def _likeliest_nodes(source: HeadSource) -> list[Node]:
+    return [node for _, node in islice(source.tree.by_survival(), NUM_NODES)]
+
+
+def _best_line(source: HeadSource) -> list[Node]:
+    node = source.tree.root
+    while len(node.path()) < NUM_NODES and (guesses := node.guesses.get(source)):
+        node = node.children[next(iter(guesses))]
+    return node.path()

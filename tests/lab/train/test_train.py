@@ -3,18 +3,23 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from edgespec import Client
-from edgespec_lab.train import answers, fitting
-from edgespec_lab.train.judging import scale_sequentially
+from edgespec_engines.heads.head import Guess
+from edgespec_engines.interface import SequenceInput
+from edgespec_lab.train import answers, fitting, judging
+from edgespec_lab.train.eagle3 import Eagle3Trainee
+from edgespec_lab.train.temperatures import scale_sequentially
 from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_tui.cli import main
 from tests import tiny
 from tests.daemons import run_daemon
-from tests.engines.backends.torch.test_dspark import beside
+from tests.engines.heads.driving import beside, guess_by_levels
 from tests.harness import at_random, converse, make_drafter, make_verifier, plain_reply
 
 PROMPTS = [f"Count to {number}." for number in range(40)]
@@ -37,6 +42,18 @@ def dspark(train, tmp_path_factory):
     output = tmp_path_factory.mktemp("dspark")
     assert train("dspark", output, "--learning-rate", "0.01", "--block-size", "4") == 0
     return output
+
+
+@pytest.fixture(scope="module")
+def eagle3(train, tmp_path_factory):
+    output = tmp_path_factory.mktemp("eagle3")
+    assert train("eagle3", output, "--learning-rate", "0.01", "--steps", "3") == 0
+    return output
+
+
+@pytest.fixture(params=["dspark", "eagle3"])
+def head(request):
+    return request.getfixturevalue(request.param)
 
 
 def numbers_in(line):
@@ -70,11 +87,64 @@ def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, target_fol
     assert reply.stats.accepted_tokens > 0
 
 
+def test_an_eagle3_head_learns_and_is_saved_in_the_released_layout(eagle3, train, capsys):
+    assert train("eagle3", eagle3, "--learning-rate", "0.01", "--steps", "3") == 0
+    losses, (tree, chain) = map(numbers_in, capsys.readouterr().out.splitlines()[:2])
+    assert (losses[-1] < 0.8 * losses[0], tree > chain > 1.2) == (True, True)
+    tensors = load_file(eagle3 / "model.safetensors")
+    names = {name.partition(".")[0] for name in tensors}
+    assert names == {"fc", "midlayer", "norm", "lm_head", "d2t", "t2d"}
+    places = torch.arange(len(tensors["d2t"]))
+    assert (places + tensors["d2t"]).tolist() == tensors["t2d"].nonzero()[:, 0].tolist()
+    assert json.loads((eagle3 / "config.json").read_text())["edgespec_format_version"] == 1
+
+
+def test_each_step_of_eagle3_s_training_is_what_its_checkpoint_then_drafts(
+    eagle3, target_folder, open_engine, tmp_path
+):
+    saved = answers.Answers(eagle3 / "training" / "answers", range(4))
+    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
+    trainee, answer = Eagle3Trainee(target, 3, saved), saved.read(0)
+    trainee.save(tmp_path)
+    engine, tokens = open_engine(beside(target_folder, tmp_path)), answer.tokens.tolist()
+    anchors, trees = [5, 0], {}
+    for anchor in anchors:
+        root = answer.prompt_length + anchor
+        engine.forward([SequenceInput(anchor, tokens[:root])])
+        trees[anchor] = tokens[root], [tuple(tokens[root + 1 :][:depth]) for depth in range(3)]
+    guesses = guess_by_levels(engine, trees)
+    served = [[guesses[one, path].logits for path in trees[one][1]] for one in anchors]
+    trained = trainee.run(answer, torch.tensor(anchors)).logits.detach()
+    # Both the stored features and the checkpoint are in bf16.
+    served = torch.tensor(np.array(served))[:, :, trainee.draft_tokens]
+    assert ((served - trained).norm(dim=2) < 0.015 * trained.norm(dim=2)).all()
+
+
+def test_the_judge_counts_a_pass_for_each_run_of_right_guesses(eagle3, target_folder, monkeypatch):
+    saved = answers.Answers(eagle3 / "training" / "answers", range(1))
+    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
+    trainee, tokens = Eagle3Trainee(target, 1, saved), saved.read(0).tokens.tolist()
+    head = trainee.as_head(1)
+
+    def second_best_is_right(inputs):
+        ((sequence, nodes, *_),) = inputs
+        logits = np.full((len(nodes), tiny.VOCAB_SIZE), -np.inf, np.float32)
+        for row, node in zip(logits, nodes, strict=True):
+            right = tokens[min(sequence.trunk_length + 1 + len(node.path()), len(tokens) - 1)]
+            row[[right ^ 1, right]] = 0.01, 0
+        return [Guess(row, None) for row in logits]
+
+    monkeypatch.setattr(head, "guess", second_best_is_right)
+    monkeypatch.setattr(trainee, "as_head", lambda _: head)
+    # Eight nodes hold two whole levels, so a pass commits three tokens.
+    assert judging.tokens_per_pass(trainee, saved) == {"tree": 3, "chain": 1}
+
+
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_with_any_device_drafts_beside_it_the_reply_is_exact(
-    dspark, target_folder, draft_path, open_engine, temperature
+    head, target_folder, draft_path, open_engine, temperature
 ):
-    verifier = make_verifier(open_engine(beside(target_folder, dspark)))
+    verifier = make_verifier(open_engine(beside(target_folder, head)))
     options = {"temperature": temperature, "max_tokens": 60, "presence_penalty": 0.2}
     truth = plain_reply(verifier.engine, **options)
     for drafter in (None, at_random(truth), make_drafter(open_engine(draft_path))):
@@ -84,9 +154,9 @@ def test_with_any_device_drafts_beside_it_the_reply_is_exact(
 
 def test_a_broken_head_is_left_out_and_fails_no_reply(dspark, target_folder, open_engine, caplog):
     verifier = make_verifier(open_engine(beside(target_folder, dspark)))
-    verifier.engine._head._model.norm.weight.data = torch.full((64,), torch.nan)
+    verifier.engine.head.network._norm._scales[:] = torch.nan
     assert converse(verifier, max_tokens=9).tokens == plain_reply(verifier.engine, max_tokens=9)
-    assert [record.source for record in caplog.records] == ["DSparkSource"]
+    assert [record.source for record in caplog.records] == ["BlockSource"]
 
 
 def test_a_run_that_diverges_saves_nothing(train, tmp_path, monkeypatch, capsys):

@@ -11,10 +11,12 @@ def add_train(parser: argparse.ArgumentParser) -> None:
     kinds = parser.add_subparsers(dest="kind", required=True, metavar="KIND")
     add = _add_kind(kinds, "distill", "tune a device's draft model toward the target", 2, 1e-4)
     add("--draft MODEL", f"the model to start from (default: {DEFAULT_DRAFT})")
-    add = _add_kind(kinds, "dspark", "train a head that runs beside the verifier", 6, 1e-3)
+    add = _add_kind(kinds, "dspark", "train a DSpark head to run beside the verifier", 6, 1e-3)
     add("--layers N", kind=between(1, 16), default=1)
     add("--block-size N", kind=between(2, 64), default=7)
     add("--markov-rank", "0 for no such head", int, choices=(0, 64, 128, 256, 512), default=128)
+    add = _add_kind(kinds, "eagle3", "train an EAGLE-3 head to run beside the verifier", 6, 1e-3)
+    add("--steps N", "that it learns to guess ahead", between(1, 16), default=7)
 
 
 def _add_kind(kinds: Any, name: str, summary: str, epochs: int, learning_rate: float) -> Flags:

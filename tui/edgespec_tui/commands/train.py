@@ -18,11 +18,12 @@ from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
 from edgespec_engines.models.files import Progress
 from edgespec_lab.prompts import read_prompts
-from edgespec_lab.train import judging
+from edgespec_lab.train import dspark, eagle3, judging
 from edgespec_lab.train.answers import Answers, AnswerSettings, collect
 from edgespec_lab.train.distill import Student
-from edgespec_lab.train.dspark import Design, Trainee, choose_layers
 from edgespec_lab.train.fitting import fit
+from edgespec_lab.train.head_trainee import HeadTrainee
+from edgespec_lab.train.temperatures import fit_temperatures
 from edgespec_lab.train.workspace import Workspace, digest, split
 from edgespec_tui.output.progress import show_progress
 
@@ -30,7 +31,8 @@ from edgespec_tui.output.progress import show_progress
 def main(args: Namespace) -> None:
     try:
         with show_progress("Training a drafter") as progress:
-            lines = {"distill": _distill, "dspark": _dspark}[args.kind](_Run(args, progress))
+            kinds = {"distill": _distill, "dspark": _dspark, "eagle3": _eagle3}
+            lines = kinds[args.kind](_Run(args, progress))
     except (OSError, SafetensorError) as error:
         raise RequestError(
             f"Cannot use {args.output}: {error}. Check its permissions and the disk's free space, "
@@ -44,7 +46,7 @@ def main(args: Namespace) -> None:
 
 
 class _Run:
-    """The stages that both kinds of training share: getting the target's answers, and fitting."""
+    """The stages that all kinds of training share: getting the target's answers, and fitting."""
 
     def __init__(self, args: Namespace, progress: Progress) -> None:
         self.args, self.progress, self._threads = args, progress, args.threads or num_cores()
@@ -96,17 +98,28 @@ def _distill(run: _Run) -> list[str]:
 
 
 def _dspark(run: _Run) -> list[str]:
-    args = run.args
-    design = Design(args.layers, args.block_size, args.markov_rank)
-    training, held_out = run.answer(choose_layers(load_config(run.target)))
-    trainee = Trainee(load_module(run.target), design, training)
+    design = dspark.Design(run.args.layers, run.args.block_size, run.args.markov_rank)
+    training, held_out = run.answer(dspark.choose_layers(load_config(run.target).num_hidden_layers))
+    trainee = dspark.DSparkTrainee(load_module(run.target), design, training)
     losses = run.fit(trainee, training, design._asdict())
-    trainee.model.config.confidence_temperatures = judging.fit_temperatures(trainee, held_out)
+    trainee.calibrate(fit_temperatures(trainee, held_out))
+    return [losses, *_save_head(run, trainee, held_out)]
+
+
+def _eagle3(run: _Run) -> list[str]:
+    training, held_out = run.answer(eagle3.choose_layers(load_config(run.target).num_hidden_layers))
+    trainee = eagle3.Eagle3Trainee(load_module(run.target), run.args.steps, training)
+    losses = run.fit(trainee, training, {"steps": run.args.steps})
+    return [losses, *_save_head(run, trainee, held_out)]
+
+
+def _save_head(run: _Run, trainee: HeadTrainee, held_out: Answers) -> list[str]:
+    """Returns how good it is, and how to use it."""
+    args = run.args
     trainee.save(args.output)
     rates = judging.tokens_per_pass(trainee, held_out)
     return [
-        losses,
         f"Tokens per pass on held-out prompts, at {judging.NUM_NODES} nodes: "
         f"{rates['tree']:.2f} as a tree, {rates['chain']:.2f} as a chain",
-        f"Use it with: edgespec serve {args.model or DEFAULT_TARGET} --dspark {args.output}",
+        f"Use it with: edgespec serve {args.model or DEFAULT_TARGET} --local-draft {args.output}",
     ]

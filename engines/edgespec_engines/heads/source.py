@@ -136,7 +136,7 @@ class BlockSource(HeadSource):
 
     def _next_parents(self) -> list[Node]:
         likely = self.likely_nodes(max(self.demand.price, Tuning.MIN_SURVIVAL), self._head.depth)
-        return [node for node in islice(likely, Tuning.MAX_PARENTS) if self.is_open(node)]
+        return [node for _, node in islice(likely, Tuning.MAX_PARENTS) if self.is_open(node)]
 
 
 def source_maker(head: Head, sequences: Mapping[int, KVSequence]) -> Callable[[], HeadSource]:

@@ -3,6 +3,7 @@
 import math
 import time
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
@@ -17,8 +18,9 @@ from edgespec_engines.heads.head import Guess, Head, HeadInput
 from edgespec_engines.heads.tuning import HeadTuning as Tuning
 from edgespec_engines.kv.sequence import KVSequence
 from edgespec_protocols.draft.batched import BatchedSource
+from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.pooling import Chances
-from edgespec_protocols.draft.source import Demand, DraftContext
+from edgespec_protocols.draft.source import CanExpand, Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Sampler
@@ -34,7 +36,7 @@ class HeadSource(BatchedSource):
     def __init__(self, head: Head, sequences: Mapping[int, KVSequence]) -> None:
         """`sequences` are the target's."""
         self._head, self._sequences = head, sequences
-        self.cost, self.cost_s = head.cost, head.cost.seconds(head.rows_per_root)
+        self.cost = head.cost
         self.demand = Demand()
         """The latest, which says where the target caches the reply."""
         self._candidates: dict[Node, Candidates] = {}
@@ -112,6 +114,26 @@ class StepwiseSource(HeadSource):
     def can_expand(self, node: Node) -> bool:
         is_reached = node is self.tree.root or node.parent in self._candidates
         return is_reached and self.is_open(node)
+
+    @classmethod
+    def propose_together(cls, demands: Mapping[Self, Demand]) -> bool:
+        return super().propose_together(
+            {
+                source: demand._replace(value_nodes=partial(source._value_ways_down, demand))
+                for source, demand in demands.items()
+            }
+        )
+
+    def _value_ways_down(self, demand: Demand, _: CanExpand, cost: PassCost) -> dict[Node, float]:
+        """Share a node's value among the passes that lead to it, and return the next one's part.
+
+        Or the head would never get past nodes whose children another source is sure of.
+        """
+        values = defaultdict[Node, float](float)
+        for node, value in demand.value_nodes(self.is_open, cost).items():
+            way = [one for one in (self.tree.root, *node.path()) if one not in self._candidates]
+            values[way[0]] += value / len(way)
+        return values
 
     @classmethod
     def _grow(cls, nodes: Mapping[Self, Sequence[Node]]) -> None:

@@ -76,6 +76,16 @@ def test_children_depend_on_their_parent_also_below_the_device_s_nodes(kind):
     assert max(map(len, paths(source))) == 3
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_it_goes_on_below_a_sure_run_of_which_only_the_end_has_any_value(kind):
+    source = start(kind, Counting())
+    leaf = source.tree.add(source.tree.add(source.tree.root, 50, 1), 70, 1)
+    demand = Demand(0.5, lambda can_expand, _: {leaf: 1} if can_expand(leaf) else {})
+    while source.propose(demand):
+        pass
+    assert (50, 70, 71) in paths(source)
+
+
 @pytest.mark.parametrize("confidence", [0.01, 0.5, 0.99])
 def test_the_confidence_head_moves_the_best_child_but_never_ranks_siblings(confidence):
     grow(source := start(BlockSource, Counting(confidence)), price=1)

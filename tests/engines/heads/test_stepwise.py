@@ -13,6 +13,7 @@ from tests import tiny
 from tests.engines.heads import eagle3_reference as eagle3
 from tests.engines.heads.driving import TOKENS, TOLERANCE, beside, guess_by_levels, take_a_detour
 from tests.engines.heads.mtp_reference import write_with_mtp
+from tests.engines.models.test_released_forms import add_vision
 
 PATHS = [(), (7,), (200,), (7, 31), (200, 31), (200, 9), (200, 9, 100)]
 CHATS = {0: TOKENS, 1: [1, 1, 1, 1, 77]}
@@ -48,8 +49,11 @@ def open_eagle3(open_engine, deep_folder, deep_target, tmp_path):
     return open_
 
 
-def test_mtp_is_qwen3_5_s(open_engine, tmp_path, engine_name):
+@pytest.mark.parametrize("has_vision", [False, True], ids=["text only", "as released"])
+def test_mtp_is_qwen3_5_s(open_engine, tmp_path, engine_name, has_vision):
     reference = write_with_mtp(tmp_path)
+    if has_vision:
+        add_vision(tmp_path, "qwen3_5")
     compare(open_engine(beside(tmp_path, "auto", engine=engine_name)), reference)
 
 

@@ -5,20 +5,18 @@ import numpy as np
 from edgespec_engines.heads.arrays import Array, NumpyArrays
 from edgespec_engines.heads.checkpoint import Checkpoint
 from edgespec_engines.heads.networks.layers import Mlp, sigmoid, softmax
-from edgespec_engines.heads.networks.shape import LayerShape
 from edgespec_engines.models.config.architecture import Config
 
 
 class Experts:
     """Each row goes to a few routed experts and to a shared one. The host does the routing."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, name: str, shape: LayerShape, config: Config
-    ) -> None:
+    def __init__(self, checkpoint: Checkpoint, name: str, config: Config) -> None:
         self._arrays, self._num_chosen = checkpoint.arrays, config["num_experts_per_tok"]
-        count, inner, width = config["num_experts"], config["moe_intermediate_size"], shape.width
+        count, width = config["num_experts"], config["hidden_size"]
         self._router = checkpoint.linear(f"{name}.gate", count, width)
-        self._shared = Mlp.named(checkpoint, f"{name}.shared_expert", width, shape.inner_width)
+        inner, shared_inner = (config[f"{n}_intermediate_size"] for n in ("moe", "shared_expert"))
+        self._shared = Mlp.named(checkpoint, f"{name}.shared_expert", width, shared_inner)
         self._shared_gate = checkpoint.linear(f"{name}.shared_expert_gate", 1, width)
         self._experts = _read_experts(checkpoint, f"{name}.experts", count, inner, width)
 

@@ -27,7 +27,7 @@ class Mtp(StepwiseNetwork):
         self._hidden_norm = RmsNorm(checkpoint, "mtp.pre_fc_norm_hidden", shape)
         self._fc = checkpoint.linear("mtp.fc", shape.width, 2 * shape.width)
         has_experts = config["model_type"] == "qwen3_5_moe_text"
-        mlp = Experts(checkpoint, "mtp.layers.0.mlp", shape, config) if has_experts else None
+        mlp = Experts(checkpoint, "mtp.layers.0.mlp", config) if has_experts else None
         self.layer = DecoderLayer(checkpoint, "mtp.layers.0", shape, mlp=mlp)
         self.norm = RmsNorm(checkpoint, "mtp.norm", shape)
 

@@ -23,7 +23,7 @@ class LayerShape(NamedTuple):
 
     width: int
     inner_width: int
-    """Of the MLP."""
+    """Of the MLP, unless experts take its place."""
     num_heads: int
     num_kv_heads: int
     head_size: int
@@ -52,7 +52,7 @@ class LayerShape(NamedTuple):
             raise ValueError("its attention heads make no sense")
         return cls(
             config["hidden_size"],
-            config.get("shared_expert_intermediate_size") or config["intermediate_size"],
+            config.get("intermediate_size", 0),
             *heads,
             size,
             float(config.get("rms_norm_eps", 1e-6)),

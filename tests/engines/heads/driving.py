@@ -5,6 +5,7 @@ from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare_target
 from edgespec_engines.models.files import no_progress
 from edgespec_protocols.draft.tree import DraftTree, Node
+from tests.harness import FlatCost, make_timeless_verifier
 
 TOKENS = list(range(40, 60))
 TOLERANCE = 2e-4  # for any one value; float32 sums in another order are off by a tenth of that
@@ -12,6 +13,12 @@ TOLERANCE = 2e-4  # for any one value; float32 sums in another order are off by 
 
 def beside(target_folder, local_draft, dtype="f32", engine="cpu"):
     return prepare_target(str(target_folder), str(local_draft), dtype, no_progress, engine)
+
+
+def make_eager_verifier(engine):
+    """Its head runs whatever the machine. A tiny target is faster than any head."""
+    engine.head.cost = FlatCost(64, seconds=1e-12)
+    return make_timeless_verifier(engine, ("model",))
 
 
 def take_a_detour(engine, stray=1):

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -19,8 +20,9 @@ from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_tui.cli import main
 from tests import tiny
 from tests.daemons import run_daemon
-from tests.engines.heads.driving import beside, guess_by_levels
-from tests.harness import at_random, converse, make_drafter, make_verifier, plain_reply
+from tests.engines.heads.driving import beside, guess_by_levels, make_eager_verifier
+from tests.engines.heads.mtp_reference import change_tensors
+from tests.harness import at_random, converse, make_drafter, plain_reply
 
 PROMPTS = [f"Count to {number}." for number in range(40)]
 
@@ -56,6 +58,26 @@ def head(request):
     return request.getfixturevalue(request.param)
 
 
+@pytest.fixture(scope="module")
+def slow_pair(dspark, target_folder, tmp_path_factory):
+    """The target and its head, with so many layers that add nothing that the head pays."""
+    root, depth = tmp_path_factory.mktemp("slow"), 200
+    target, head = (shutil.copytree(one, root / one.name) for one in (target_folder, dspark))
+    idle = {
+        name.replace("layers.0.", f"layers.{number}."): torch.zeros_like(tensor)
+        for name, tensor in load_file(target / "model.safetensors").items()
+        for number in range(2, depth)
+        if "layers.0." in name
+    }
+    change_tensors(target, idle)
+    for path, changes in (
+        (target / "config.json", {"num_hidden_layers": depth}),
+        (head / "config.json", {"num_target_layers": depth, "target_layer_ids": [0, depth - 1]}),
+    ):
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return target, head
+
+
 def numbers_in(line):
     return [float(one) for one in re.findall(r"\d+\.\d+", line)]
 
@@ -74,12 +96,12 @@ def test_the_answers_are_plain_decoding_s(dspark, verifier):
         assert len(answer.features) == len(tokens) - 1
 
 
-def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, target_folder, verifier):
+def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, slow_pair, verifier):
     losses = torch.load(dspark / "training" / "checkpoint" / "state.pt")["losses"]
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
     chat, options = [ChatMessage("user", "Count to 41.")], {"temperature": 0, "max_tokens": 16}
     with (
-        run_daemon(target_folder, "--dtype", "f32", "--dspark", dspark, delay_s=0) as daemon,
+        run_daemon(slow_pair[0], "--dtype", "f32", "--dspark", slow_pair[1], delay_s=0) as daemon,
         Client(f"ws://127.0.0.1:{daemon.port}", draft=None) as client,
     ):
         reply = client.chat(chat[0].content, **options)
@@ -144,7 +166,7 @@ def test_the_judge_counts_a_pass_for_each_run_of_right_guesses(eagle3, target_fo
 def test_with_any_device_drafts_beside_it_the_reply_is_exact(
     head, target_folder, draft_path, open_engine, temperature
 ):
-    verifier = make_verifier(open_engine(beside(target_folder, head)))
+    verifier = make_eager_verifier(open_engine(beside(target_folder, head)))
     options = {"temperature": temperature, "max_tokens": 60, "presence_penalty": 0.2}
     truth = plain_reply(verifier.engine, **options)
     for drafter in (None, at_random(truth), make_drafter(open_engine(draft_path))):
@@ -153,7 +175,7 @@ def test_with_any_device_drafts_beside_it_the_reply_is_exact(
 
 
 def test_a_broken_head_is_left_out_and_fails_no_reply(dspark, target_folder, open_engine, caplog):
-    verifier = make_verifier(open_engine(beside(target_folder, dspark)))
+    verifier = make_eager_verifier(open_engine(beside(target_folder, dspark)))
     verifier.engine.head.network._norm._scales[:] = torch.nan
     assert converse(verifier, max_tokens=9).tokens == plain_reply(verifier.engine, max_tokens=9)
     assert [record.source for record in caplog.records] == ["BlockSource"]
@@ -224,11 +246,9 @@ def test_sequential_scaling_finds_each_depth_s_temperature():
     assert found == pytest.approx(temperatures.tolist(), rel=0.15)
 
 
-def test_the_benchmark_turns_the_head_on_and_off_between_runs(
-    dspark, target_folder, draft_path, tmp_path
-):
+def test_the_benchmark_turns_the_head_on_and_off_between_runs(slow_pair, draft_path, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Count to 41."}\n' * 2)
-    models = f"--model {target_folder} --dtype f32 --dspark {dspark} --draft {draft_path}"
+    models = f"--model {slow_pair[0]} --dtype f32 --dspark {slow_pair[1]} --draft {draft_path}"
     runs = f"--prompts {prompts} --max-tokens 16 --link 1 --modes dspark-only"
     assert main(f"bench {models} {runs} --output {tmp_path / 'bench.json'}".split()) == 0
     plain, drafted, _, plain_again = json.loads((tmp_path / "bench.json").read_text())["runs"]

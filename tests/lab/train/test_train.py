@@ -2,20 +2,27 @@
 
 import json
 import re
+import shutil
 
+import numpy as np
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from edgespec import Client
-from edgespec_lab.train import answers, fitting
-from edgespec_lab.train.judging import scale_sequentially
+from edgespec_engines.heads.head import Guess
+from edgespec_engines.interface import SequenceInput
+from edgespec_lab.train import answers, fitting, judging
+from edgespec_lab.train.eagle3 import Eagle3Trainee
+from edgespec_lab.train.temperatures import scale_sequentially
 from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_tui.cli import main
 from tests import tiny
 from tests.daemons import run_daemon
-from tests.engines.backends.torch.test_dspark import beside
-from tests.harness import at_random, converse, make_drafter, make_verifier, plain_reply
+from tests.engines.heads.driving import beside, guess_by_levels, make_eager_verifier
+from tests.engines.heads.mtp_reference import change_tensors
+from tests.harness import at_random, converse, make_drafter, plain_reply
 
 PROMPTS = [f"Count to {number}." for number in range(40)]
 
@@ -39,6 +46,38 @@ def dspark(train, tmp_path_factory):
     return output
 
 
+@pytest.fixture(scope="module")
+def eagle3(train, tmp_path_factory):
+    output = tmp_path_factory.mktemp("eagle3")
+    assert train("eagle3", output, "--learning-rate", "0.01", "--steps", "3") == 0
+    return output
+
+
+@pytest.fixture(params=["dspark", "eagle3"])
+def head(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="module")
+def slow_pair(dspark, target_folder, tmp_path_factory):
+    """The target and its head, with so many layers that add nothing that the head pays."""
+    root, depth = tmp_path_factory.mktemp("slow"), 200
+    target, head = (shutil.copytree(one, root / one.name) for one in (target_folder, dspark))
+    idle = {
+        name.replace("layers.0.", f"layers.{number}."): torch.zeros_like(tensor)
+        for name, tensor in load_file(target / "model.safetensors").items()
+        for number in range(2, depth)
+        if "layers.0." in name
+    }
+    change_tensors(target, idle)
+    for path, changes in (
+        (target / "config.json", {"num_hidden_layers": depth}),
+        (head / "config.json", {"num_target_layers": depth, "target_layer_ids": [0, depth - 1]}),
+    ):
+        path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    return target, head
+
+
 def numbers_in(line):
     return [float(one) for one in re.findall(r"\d+\.\d+", line)]
 
@@ -57,12 +96,12 @@ def test_the_answers_are_plain_decoding_s(dspark, verifier):
         assert len(answer.features) == len(tokens) - 1
 
 
-def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, target_folder, verifier):
+def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, slow_pair, verifier):
     losses = torch.load(dspark / "training" / "checkpoint" / "state.pt")["losses"]
     assert sum(losses[-10:]) < 0.8 * sum(losses[:10])
     chat, options = [ChatMessage("user", "Count to 41.")], {"temperature": 0, "max_tokens": 16}
     with (
-        run_daemon(target_folder, "--dtype", "f32", "--dspark", dspark, delay_s=0) as daemon,
+        run_daemon(slow_pair[0], "--dtype", "f32", "--dspark", slow_pair[1], delay_s=0) as daemon,
         Client(f"ws://127.0.0.1:{daemon.port}", draft=None) as client,
     ):
         reply = client.chat(chat[0].content, **options)
@@ -70,11 +109,64 @@ def test_a_dspark_head_s_loss_falls_and_its_checkpoint_serves(dspark, target_fol
     assert reply.stats.accepted_tokens > 0
 
 
+def test_an_eagle3_head_learns_and_is_saved_in_the_released_layout(eagle3, train, capsys):
+    assert train("eagle3", eagle3, "--learning-rate", "0.01", "--steps", "3") == 0
+    losses, (tree, chain) = map(numbers_in, capsys.readouterr().out.splitlines()[:2])
+    assert (losses[-1] < 0.8 * losses[0], tree > chain > 1.2) == (True, True)
+    tensors = load_file(eagle3 / "model.safetensors")
+    names = {name.partition(".")[0] for name in tensors}
+    assert names == {"fc", "midlayer", "norm", "lm_head", "d2t", "t2d"}
+    places = torch.arange(len(tensors["d2t"]))
+    assert (places + tensors["d2t"]).tolist() == tensors["t2d"].nonzero()[:, 0].tolist()
+    assert json.loads((eagle3 / "config.json").read_text())["edgespec_format_version"] == 1
+
+
+def test_each_step_of_eagle3_s_training_is_what_its_checkpoint_then_drafts(
+    eagle3, target_folder, open_engine, tmp_path
+):
+    saved = answers.Answers(eagle3 / "training" / "answers", range(4))
+    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
+    trainee, answer = Eagle3Trainee(target, 3, saved), saved.read(0)
+    trainee.save(tmp_path)
+    engine, tokens = open_engine(beside(target_folder, tmp_path)), answer.tokens.tolist()
+    anchors, trees = [5, 0], {}
+    for anchor in anchors:
+        root = answer.prompt_length + anchor
+        engine.forward([SequenceInput(anchor, tokens[:root])])
+        trees[anchor] = tokens[root], [tuple(tokens[root + 1 :][:depth]) for depth in range(3)]
+    guesses = guess_by_levels(engine, trees)
+    served = [[guesses[one, path].logits for path in trees[one][1]] for one in anchors]
+    trained = trainee.run(answer, torch.tensor(anchors)).logits.detach()
+    # Both the stored features and the checkpoint are in bf16.
+    served = torch.tensor(np.array(served))[:, :, trainee.draft_tokens]
+    assert ((served - trained).norm(dim=2) < 0.015 * trained.norm(dim=2)).all()
+
+
+def test_the_judge_counts_a_pass_for_each_run_of_right_guesses(eagle3, target_folder, monkeypatch):
+    saved = answers.Answers(eagle3 / "training" / "answers", range(1))
+    target = transformers.AutoModelForCausalLM.from_pretrained(target_folder)
+    trainee, tokens = Eagle3Trainee(target, 1, saved), saved.read(0).tokens.tolist()
+    head = trainee.as_head(1)
+
+    def second_best_is_right(inputs):
+        ((sequence, nodes, *_),) = inputs
+        logits = np.full((len(nodes), tiny.VOCAB_SIZE), -np.inf, np.float32)
+        for row, node in zip(logits, nodes, strict=True):
+            right = tokens[min(sequence.trunk_length + 1 + len(node.path()), len(tokens) - 1)]
+            row[[right ^ 1, right]] = 0.01, 0
+        return [Guess(row, None) for row in logits]
+
+    monkeypatch.setattr(head, "guess", second_best_is_right)
+    monkeypatch.setattr(trainee, "as_head", lambda _: head)
+    # Eight nodes hold two whole levels, so a pass commits three tokens.
+    assert judging.tokens_per_pass(trainee, saved) == {"tree": 3, "chain": 1}
+
+
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_with_any_device_drafts_beside_it_the_reply_is_exact(
-    dspark, target_folder, draft_path, open_engine, temperature
+    head, target_folder, draft_path, open_engine, temperature
 ):
-    verifier = make_verifier(open_engine(beside(target_folder, dspark)))
+    verifier = make_eager_verifier(open_engine(beside(target_folder, head)))
     options = {"temperature": temperature, "max_tokens": 60, "presence_penalty": 0.2}
     truth = plain_reply(verifier.engine, **options)
     for drafter in (None, at_random(truth), make_drafter(open_engine(draft_path))):
@@ -83,10 +175,10 @@ def test_with_any_device_drafts_beside_it_the_reply_is_exact(
 
 
 def test_a_broken_head_is_left_out_and_fails_no_reply(dspark, target_folder, open_engine, caplog):
-    verifier = make_verifier(open_engine(beside(target_folder, dspark)))
-    verifier.engine._head._model.norm.weight.data = torch.full((64,), torch.nan)
+    verifier = make_eager_verifier(open_engine(beside(target_folder, dspark)))
+    verifier.engine.head.network._norm._scales[:] = torch.nan
     assert converse(verifier, max_tokens=9).tokens == plain_reply(verifier.engine, max_tokens=9)
-    assert [record.source for record in caplog.records] == ["DSparkSource"]
+    assert [record.source for record in caplog.records] == ["BlockSource"]
 
 
 def test_a_run_that_diverges_saves_nothing(train, tmp_path, monkeypatch, capsys):
@@ -154,11 +246,9 @@ def test_sequential_scaling_finds_each_depth_s_temperature():
     assert found == pytest.approx(temperatures.tolist(), rel=0.15)
 
 
-def test_the_benchmark_turns_the_head_on_and_off_between_runs(
-    dspark, target_folder, draft_path, tmp_path
-):
+def test_the_benchmark_turns_the_head_on_and_off_between_runs(slow_pair, draft_path, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text('{"prompt": "Count to 41."}\n' * 2)
-    models = f"--model {target_folder} --dtype f32 --dspark {dspark} --draft {draft_path}"
+    models = f"--model {slow_pair[0]} --dtype f32 --dspark {slow_pair[1]} --draft {draft_path}"
     runs = f"--prompts {prompts} --max-tokens 16 --link 1 --modes dspark-only"
     assert main(f"bench {models} {runs} --output {tmp_path / 'bench.json'}".split()) == 0
     plain, drafted, _, plain_again = json.loads((tmp_path / "bench.json").read_text())["runs"]

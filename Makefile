@@ -19,7 +19,7 @@ test: lint .venv/nginx
 # `-k torch` takes all of its folder, DSpark included, and its cases of the suites for every engine.
 gpu: .venv/dev-installed
 	@$(BIN)/python -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "torch finds no CUDA card. To hear why, run: $(BIN)/edgespec doctor")'
-	$(BIN)/pytest -k torch tests/engines/backends/torch tests/engines/states \
+	$(BIN)/pytest -k torch tests/engines/backends/torch tests/engines/states tests/engines/heads \
 		tests/engines/test_engine.py tests/engines/test_families.py
 	$(BIN)/python -m edgespec_lab.passes
 	$(BIN)/python -m benchmarks.hybrid --gpu

@@ -9,7 +9,6 @@ given, and no other value has been measured.
 class TreeTuning:
     """Which leaves are expanded, and which nodes are sent (_draft/tree_policy.py)."""
 
-    Q, Q0, QR = 1.0, 1.0, 0.0
     VALUE_PER_LATE_PASS = 0.7
     """Simulated. Children that will be late still lead to nodes that are in time, but slowly."""
     VALUE_PER_EARLY_PASS = 0.6

@@ -2,7 +2,8 @@
 
 A node is worth its survival, times the chance that it is in time. If the reply does run through
 it, the verifier's way there is known: each pass takes the nodes that have arrived and are worth
-their price, and one token more. So every node is due for some pass.
+their price, and one token more. Its own guesses take it further, at a rate that it reports. So
+every node is due for some pass.
 """
 
 from collections.abc import Iterator
@@ -25,9 +26,9 @@ class _Forecast(NamedTuple):
     node: Node
     survival: float
     due_pass: int
-    """The pass that picks the token at the node's own position, if the verifier guesses nothing."""
+    """The last pass that can pick the node's own token, which is if the verifier guesses none."""
     next_pass: float
-    """The pass that picks the token after it, on average. If it scores the node, the same one."""
+    """The pass that picks the token after it, on average. The same one, if it scores the node."""
 
 
 class TreePolicy:
@@ -100,38 +101,19 @@ class TreePolicy:
         # No pass scores drafts of the first token, and the next has those sent during the prefill.
         price = timing.price if self._tree.committed else 2
         soonest = timing.first_pass(timing.now)
-        stack = [(self._tree.root, 1.0, 1, 1.0, 1.0, price)]
+        stack = [(_Forecast(self._tree.root, 1, 1, 1), 1, 1.0, price)]
         while stack:
-            parent, above, due_pass, mean_pass, within_pass, price = stack.pop()
-            for node in parent.children.values():
-                if (survival := above * node.chance) < Tuning.MIN_VALUE:
+            above, due_pass, within_pass, price = stack.pop()
+            for node in above.node.children.values():
+                if (survival := above.survival * node.chance) < Tuning.MIN_VALUE:
                     continue
                 sent_at = self._sent_at.get(node)
                 arrival = soonest if sent_at is None else timing.first_pass(sent_at)
                 chance = within_pass * node.chance
                 is_scored = arrival <= due_pass and chance >= price
-                next_pass = due_pass if is_scored else due_pass + 1
-                late = min(max(arrival - mean_pass, 0), 1) if is_scored else 1
-                own = timing.local_hit_rate * Tuning.Q * (Tuning.Q0 + (1 - Tuning.Q0) * node.chance)
-                own = max(
-                    [
-                        min(own, 0.9),
-                        *(
-                            Tuning.QR * said.get(node.token, 0)
-                            for source, said in parent.guesses.items()
-                            if source.trust == 0 and timing.local_hit_rate
-                        ),
-                    ]
-                )
-                next_mean = mean_pass + late * (1 - own)
-                yield _Forecast(node, survival, due_pass, next_mean)
-                stack.append(
-                    (
-                        node,
-                        survival,
-                        next_pass,
-                        next_mean,
-                        chance if is_scored else 1.0,
-                        timing.price,
-                    )
-                )
+                # If it is not there, the verifier needs a further pass unless it guesses the token.
+                absence = min(max(arrival - above.next_pass, 0), 1) if is_scored else 1
+                next_pass = above.next_pass + absence * (1 - timing.local_hit_rate)
+                yield (forecast := _Forecast(node, survival, due_pass, next_pass))
+                below = (due_pass, chance) if is_scored else (due_pass + 1, 1.0)
+                stack.append((forecast, *below, timing.price))

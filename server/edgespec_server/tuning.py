@@ -1,6 +1,7 @@
 """The numbers behind the verifier's policies. They bear on speed, never on a token.
 
 Each says where it came from. *Measured* ones were compared with other values on recorded replies.
+*Simulated* ones were tried in the simulator, on real logits.
 *Judged* ones were chosen for the reason given, and no other value has been measured.
 """
 
@@ -37,28 +38,33 @@ class CalibrationTuning:
     CLIENT_MEMORY = 0.98
     """The share of the evidence that is kept per token, so a client's curve covers about 50."""
     RUN_MEMORY = 0.999
-    RUN_BOUNDS = (1, 2, 4, 8)
+    RUN_BOUNDS = (1, 4)
     """Runs of these lengths begin a new class, with a curve of its own."""
     MIN_SHARED_CHANCE = 0.05
     """Judged. Or one client's crowd of hopeless guesses could bend the curves that all share."""
 
 
 class LocalDraftTuning:
-    """What the resting rule goes by for the verifier's sources (verify/local_drafter.py)."""
+    """When the verifier's own sources work (verify/local_drafter.py, source_account.py)."""
 
-    PROBE_SHARE = 0.02
-    """Judged. It is less than the device's, since here a probe delays every reply."""
-    COVERAGE = 0.9
+    COVERAGE = 0.95
     """Simulated. The chance that the target's pick is among the children that a network guesses."""
+    NUM_VALUED_NODES = 8
+    """Simulated. Of each request. The children of less likely ones seldom find a place."""
     MAX_ROUNDS = 8
     """Judged. Of passes of a network before one of the target. Only a sure run gets that far."""
+    MAX_SLOWDOWN = 3
+    """Judged. Nor does it start a pass once a step takes so many plain ones."""
+    NUM_PRICES = 8
+    """Simulated. Sources go by the lowest price of so many passes."""
+    MEMORY = 0.9
+    """Judged. The rate of tokens covers about the last ten passes."""
+    PROBE_SHARE = 0.02
+    """Judged. It is less than the device's, since here a probe delays every reply."""
+    MAX_IDLE_PASSES = 200
+    """Judged. A network then runs even if it seems too slow, since only a pass can correct that."""
     MAX_LAG = 32
     """Judged. A source that is more tokens behind is reading a prompt, and is not judged."""
-    MAX_STALL = 3
-    """Judged. Work counts for at most so many times its median."""
-    NUM_VALUED_NODES = 32
-    """Judged. The likeliest nodes hold nearly all of a tree's worth."""
-    NUM_TIMES = 5
-    """Judged. The median of so many runs is proof against a first one that warms kernels up."""
-    MEMORY = 0.9
-    """Judged. The price and the rate of tokens cover about the last ten passes."""
+    NUM_TIMES, MAX_STALL = 5, 3
+    """Judged. Work counts for at most three times its median in the last five passes that had any,
+    so that a first run which warms kernels up starts no rest."""

@@ -41,9 +41,11 @@ class GrammarSource(Source):
             tree.allowed = lambda node: self._state_at(node).allowed
 
     def propose(self, demand: Demand) -> bool:
+        if not self.context.grammar:
+            return False
         tree, has_guessed = self.tree, False
         for _, node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
-            if not self.context.grammar or tree.num_nodes >= Tuning.MAX_TREE_NODES:
+            if tree.num_nodes >= Tuning.MAX_TREE_NODES:
                 break
             _, forced, is_last = self._state_at(node)
             if forced is not None and self not in node.guesses:

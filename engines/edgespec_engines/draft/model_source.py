@@ -96,7 +96,11 @@ class ModelSource(BatchedSource):
         model = next(iter(demands)).model
         model.take_back_ended()
         ready = {source: one for source, one in demands.items() if source._make_ready()}
-        reading = [source for source in ready if source.lag > model.cost.max_size]
+        reading = [
+            source
+            for source in ready
+            if source.lag > min(model.cost.max_size, Tuning.MAX_ROOT_ROWS)
+        ]
         drafting = {source: one for source, one in ready.items() if source not in reading}
         is_their_turn = model.has_just_read or not reading
         if drafting and is_their_turn and super().propose_together(drafting):
@@ -104,7 +108,7 @@ class ModelSource(BatchedSource):
             return True
         if reading:
             model.has_just_read = True
-            cls._run({reading[0]: reading[0]._share_of_prompt()})
+            cls._read(reading)
         return bool(reading)
 
     def can_expand(self, node: Node) -> bool:
@@ -140,6 +144,16 @@ class ModelSource(BatchedSource):
         model.cost.observe(size, model.clock() - started)
 
     @classmethod
+    def _read(cls, sources: Sequence[Self]) -> None:
+        """Fill a pass with their prompts, the oldest first."""
+        room, shares = sources[0].model.engine.capacity.max_batch, dict[Self, _Share]()
+        for source in sources:
+            if room:
+                shares[source] = source._share_of_prompt(room)
+                room -= shares[source].seq_input.size
+        cls._run(shares)
+
+    @classmethod
     def _run(cls, shares: Mapping[Self, _Share]) -> None:
         model = next(iter(shares)).model
         try:
@@ -165,9 +179,9 @@ class ModelSource(BatchedSource):
         self._room = model.node_room(self)
         return self in model.trunks
 
-    def _share_of_prompt(self) -> _Share:
+    def _share_of_prompt(self, size: int) -> _Share:
         trunk = self.model.trunks[self]
-        if self.lag <= (size := self.model.engine.capacity.max_batch):
+        if self.lag <= size:
             return self._share_for([self.tree.root], room=0)
         chunk = self._ids[len(trunk.ids) :][:size]
         return _Share(SequenceInput(trunk.sequence, chunk, needs_logits=False), {})

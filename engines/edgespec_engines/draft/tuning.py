@@ -11,6 +11,8 @@ class ModelTuning:
 
     PROFILED_SIZE = 8
     """Judged. Rows in one pass: on a CPU, more cost almost in full."""
+    MAX_ROOT_ROWS = 32
+    """Judged. A reply that is further behind catches up in passes of their own, worth it or not."""
     MAX_NODES = 96
     """Judged. Those that it caches for one reply, which are as deep as retrieval reaches."""
     IDLE_CONTEXTS = 2

@@ -11,18 +11,21 @@ from edgespec_lab.sim.loop import VirtualLoop, run_virtually
 from edgespec_lab.sim.speed import questions_of
 from edgespec_lab.sim.world import Models, Setup, World
 
-_REPLIES_PER_USER = 2
+_JOINING_S = 1.0
+_MEASURED_S = 2.0
 
 
 def speed_per_user(models: Models, setup: Setup, num_users: int, *, drafts: bool) -> float:
-    """Return the tokens per second of replies under way, until the first user has no more to ask.
+    """Return the tokens that each user gets per second, with the waits for first tokens.
 
-    So the load never thins out. Users go through the questions from different starts.
+    They join one by one, and ask one question after the other, each from a different start. None
+    asks the same twice, so one who has no questions left counts as getting nothing.
     """
     questions, replies = questions_of(models), list[Reply]()
 
     async def ask(session: Session, user: int) -> None:
-        for turn in range(min(_REPLIES_PER_USER, len(questions))):
+        await asyncio.sleep(_JOINING_S * user / num_users)
+        for turn in range(len(questions)):
             events = asyncio.Queue[Event]()
             chat, options = questions[(user + turn) % len(questions)]
             replies.append(session.start(chat, options, events.put_nowait).reply)
@@ -30,21 +33,22 @@ def speed_per_user(models: Models, setup: Setup, num_users: int, *, drafts: bool
                 if isinstance(event, Exception):
                     raise event
 
+    async def count_after(seconds: float) -> int:
+        await asyncio.sleep(seconds)
+        return sum(len(reply.token_ids) for reply in replies)
+
     async def main(loop: VirtualLoop) -> float:
         world = World(loop, models, replace(setup, max_requests=num_users))
         async with AsyncExitStack() as stack:
             await world.start_daemon()
             stack.push_async_callback(world.stop_daemon)
-            users = range(num_users)
-            sessions = [
-                await stack.enter_async_context(world.connect(n, drafts=drafts)) for n in users
-            ]
+            connecting = (world.connect(user, drafts=drafts) for user in range(num_users))
+            sessions = [await stack.enter_async_context(one) for one in connecting]
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(ask(*one)) for one in zip(sessions, users, strict=True)]
-                await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+                tasks = [group.create_task(ask(one, user)) for user, one in enumerate(sessions)]
+                before, after = await count_after(_JOINING_S), await count_after(_MEASURED_S)
                 for task in tasks:
                     task.cancel()
-            stats = [reply.stats for reply in replies if reply.token_ids]
-            return sum(one.reply_tokens - 1 for one in stats) / sum(one.decode_s for one in stats)
+        return (after - before) / _MEASURED_S / num_users
 
     return run_virtually(main)

@@ -1,9 +1,12 @@
-"""The time that the verifier's own Python takes for drafts. On a fast verifier it is not small."""
+"""The time that the verifier's own Python takes. Beside a fast pass it is not small."""
 
 from collections.abc import Callable, Iterator, Sequence
 
+from edgespec_protocols.draft.pooling import Chances
+from edgespec_protocols.draft.recycling import Recycling
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.wire.block import Block
 from edgespec_protocols.wire.messages import Generate, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.verify.calibration import Calibration
@@ -12,15 +15,22 @@ from edgespec_server.verify.verifier import Verifier
 
 
 class Overheads:
-    """In seconds, measured on one core of a Zen 3 EPYC."""
+    """In seconds. They add up to the thread time of each stage of a step, on a Zen 3 EPYC."""
 
-    WALKED_NODE_S = 10e-6
+    REQUEST_S = 150e-6
+    """For each request in a pass but the first, which a cost table covers."""
+    MERGED_NODE_S = 1.2e-6
+    """Of a device's block. The socket is read on another thread, while the GPU works."""
+    OVERHEARD_NODE_S = 3e-6
+    WALKED_NODE_S = 12e-6
     """A free source comes to a node of the tree."""
-    GUESSED_NODE_S = 6e-6
+    GUESSED_NODE_S = 14e-6
     """It adds one."""
-    RECYCLED_ROW_S = 10e-6
+    EXPANDED_NODE_S = 180e-6
+    """A draft model's row is chosen, and its logits become children."""
     SCORED_NODE_S = 15e-6
-    """The scheduler calibrates and admits a node, and the pass's outcome is learnt."""
+    """The scheduler calibrates and admits a node, and its outcome is learnt."""
+    RECYCLED_ROW_S = 14e-6
 
 
 class ChargedVerifier(Verifier):
@@ -37,23 +47,44 @@ class ChargedVerifier(Verifier):
     ) -> Request:
         """Each connection has a calibration of its own, which so stands for a key of its own."""
         request = super().make_request(message, calibration, send, owner=calibration)
+        merge, propose = request.merge_drafts, request.tree.propose
+
+        def charged_merge() -> list[Block]:
+            blocks = merge()
+            self.spend(Overheads.MERGED_NODE_S * sum(len(block.nodes) for block in blocks))
+            return blocks
+
+        def charged_propose(source: Source, parent: Node, chances: Chances) -> bool:
+            free_s = Overheads.GUESSED_NODE_S * len(chances.keys() - parent.children)
+            self.spend(free_s if source.is_free else Overheads.EXPANDED_NODE_S)
+            return propose(source, parent, chances)
+
+        vars(request)["merge_drafts"], vars(request.tree)["propose"] = (
+            charged_merge,
+            charged_propose,
+        )
         for source in request.sources:
-            self._charge_for_walks(source)
+            self._charge_for_work(source)
         return request
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         admitted = super().choose(decoding, num_tokens)
+        self.spend(Overheads.REQUEST_S * len(decoding[1:]))
         self.spend(Overheads.SCORED_NODE_S * sum(map(len, admitted)))
         return admitted
 
-    def _charge_for_walks(self, source: Source) -> None:
-        walk = source.likely_nodes
+    def _charge_for_work(self, source: Source) -> None:
+        walk, overhear = source.likely_nodes, source.overhear
 
-        def charged(min_survival: float, max_depth: int) -> Iterator[tuple[float, Node]]:
+        def charged_walk(min_survival: float, max_depth: int) -> Iterator[tuple[float, Node]]:
             for step in walk(min_survival, max_depth):
-                before = source.tree.num_nodes
+                self.spend(Overheads.WALKED_NODE_S)
                 yield step
-                num_added = source.tree.num_nodes - before
-                self.spend(Overheads.WALKED_NODE_S + Overheads.GUESSED_NODE_S * num_added)
 
-        vars(source)["likely_nodes"] = charged
+        def charged_overhear(block: Block) -> None:
+            self.spend(
+                Overheads.OVERHEARD_NODE_S * len(block.nodes) * isinstance(source, Recycling)
+            )
+            overhear(block)
+
+        vars(source).update(likely_nodes=charged_walk, overhear=charged_overhear)

@@ -1,11 +1,13 @@
 """What the target expected after the tokens that it has seen, kept from one request to the next."""
 
+from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec_protocols.draft.pooling import Chances
 from edgespec_protocols.draft.tuning import RecyclingTuning as Tuning
 from edgespec_protocols.sampling.sampler import Logits
 
@@ -15,18 +17,22 @@ Row = bytes
 """The best tokens of one row of logits, with their probabilities. Packed, as there are many."""
 
 
+def pack_row(chances: Chances) -> Row:
+    tokens = sorted(chances, key=chances.__getitem__, reverse=True)[: Tuning.ROW_LENGTH]
+    return array("I", tokens).tobytes() + array("f", map(chances.__getitem__, tokens)).tobytes()
+
+
 def pack_rows(tokens: NDArray[np.intp], logits: Logits) -> list[Row]:
     """Take `[rows, count]` of each, best first."""
     weights = np.exp((logits - logits[:, :1]) / Tuning.SPREAD)
     probabilities = (weights / weights.sum(1, keepdims=True)).astype(np.float32)
-    return [
-        row.tobytes() for row in np.hstack((tokens.astype(np.int32), probabilities.view(np.int32)))
-    ]
+    words = np.hstack((tokens.astype(np.uint32), probabilities.view(np.uint32)))
+    return [row.tobytes() for row in words]
 
 
 def unpack_row(row: Row) -> Iterator[tuple[int, float]]:
     view, half = memoryview(row), len(row) // 2
-    return zip(view[:half].cast("i"), view[half:].cast("f"), strict=True)
+    return zip(view[:half].cast("I"), view[half:].cast("f"), strict=True)
 
 
 class RecycledRows:

@@ -4,18 +4,30 @@ A pass gives a row of logits after every node, accepted or not. Each is a guess 
 that the same few tokens come up (Token Recycling, arXiv 2408.08696). Two more rows are at hand for
 the token after a rejection: that of the rejected guess, since what would follow " big" may well
 follow " large", and that of its parent, whose runner-up may merely have been put off.
+
+Where the target has no row yet, the device's drafts stand in for one. So a draft that has come too
+late for its own place in the reply is still of use for the next place like it.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from edgespec_protocols.draft.recycled_rows import Gram, RecycledRows, Row, pack_rows, unpack_row
+from edgespec_protocols.draft.recycled_rows import (
+    Gram,
+    RecycledRows,
+    Row,
+    pack_row,
+    pack_rows,
+    unpack_row,
+)
 from edgespec_protocols.draft.source import BestTokens, Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.draft.tuning import RecyclingTuning as Tuning
 from edgespec_protocols.sampling.noise import gumbel, noise_bits, noise_key
+from edgespec_protocols.wire.block import Block
 
 _MAX_GRAM = len(Tuning.GRAM_WEIGHTS)
 
@@ -32,9 +44,8 @@ class Recycling(Source):
         self.update(tree.root, ())
 
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:
-        self._places = {
-            self.tree.root: (self._gram_at(len(self.tree.committed)), len(self.tree.committed))
-        }
+        length = len(self.tree.committed)
+        self._places = {self.tree.root: (self._gram_at(length), length)}
         """For the nodes that it has come to since: their gram, and the length of the reply."""
         self._is_root_new = True
         self._near_root: dict[int, float] = {}
@@ -54,13 +65,26 @@ class Recycling(Source):
                 scored.append(node)
         accepted = [old_root, *old_root.follow(tokens[:-1])]
         for node in [*reversed(nodes), *accepted]:  # so the likelier text has the last word
-            for length in range(1, _MAX_GRAM + 1):
-                self._rows.add(self.context.owner, grams[node][-length:], rows[node])
+            for gram in _endings(grams[node]):
+                self._rows.add(self.context.owner, gram, rows[node])
         self._near_root = _weigh_rejection(accepted[-1], tokens[-1], rows)
+
+    def overhear(self, block: Block) -> None:
+        grams, children = [self._gram_at(block.position)], defaultdict[int, dict[int, float]](dict)
+        for parent, token, chance in block.nodes:
+            grams.append((*grams[parent], token)[-_MAX_GRAM:])
+            children[parent][token] = chance
+        for parent, chances in children.items():
+            for gram in _endings(grams[parent]):
+                if not self._rows.find(self.context.owner, gram):
+                    self._rows.add(self.context.owner, gram, pack_row(chances))
 
     def propose(self, demand: Demand) -> bool:
         places, has_guessed = self._places, False
-        least = max(Tuning.MIN_SHARE_OF_PRICE * demand.price, Tuning.MIN_SURVIVAL)
+        least = max(
+            Tuning.MIN_SHARE_OF_PRICE * demand.price + demand.min_value(Tuning.GUESS_S),
+            Tuning.MIN_SURVIVAL,
+        )
         least_value = Tuning.MIN_PARENT_FACTOR * least
         for survival, node in self.likely_nodes(least_value, Tuning.MAX_DEPTH):
             if node.parent is None:
@@ -82,8 +106,8 @@ class Recycling(Source):
     def _estimate(self, gram: Gram, position: int, given: Mapping[int, float]) -> dict[int, float]:
         """Weights are odds against the target's pick being in none of the rows."""
         weights, others = dict(given), 1.0
-        for length, weight in enumerate(Tuning.GRAM_WEIGHTS, 1):
-            if row := self._rows.find(self.context.owner, gram[-length:]):
+        for ending, weight in zip(_endings(gram), Tuning.GRAM_WEIGHTS, strict=False):
+            if row := self._rows.find(self.context.owner, ending):
                 for token, probability in unpack_row(row):
                     weights[token] = weights.get(token, 0) + weight * probability
         if weights and (temperature := self.context.options.temperature):
@@ -97,6 +121,11 @@ class Recycling(Source):
             others = math.gamma(1 - min(part, 0.99))  # the mean of such a factor
         total = others + sum(weights.values())
         return {token: weight / total for token, weight in weights.items()}
+
+
+def _endings(gram: Gram) -> list[Gram]:
+    """Shortest first."""
+    return [gram[-length:] for length in range(1, len(gram) + 1)]
 
 
 def _weigh_rejection(parent: Node, picked: int, rows: Mapping[Node, Row]) -> dict[int, float]:

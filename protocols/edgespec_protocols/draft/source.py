@@ -17,6 +17,7 @@ from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.wire.block import Block
 
 T = TypeVar("T")
 
@@ -103,6 +104,9 @@ class Source(ABC):
         self, old_root: Node, tokens: Sequence[int], nodes: Sequence[Node], best: BestTokens
     ) -> None:
         """On the verifier, after `update`: learn from the rows of `old_root` and `nodes`."""
+
+    def overhear(self, block: Block) -> None:  # noqa: B027
+        """On the verifier: learn from the device's drafts, also from those that came too late."""
 
     def end(self) -> None:  # noqa: B027
         """Give back what the reply has taken of anything that replies share."""

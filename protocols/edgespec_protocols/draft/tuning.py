@@ -43,7 +43,7 @@ class RetrievalTuning:
     """In tries. It is small, since how much a reply copies differs from one to the next."""
     MEMORY = 0.99
     """Per try, so that a record covers about the last hundred."""
-    MIN_CHANCE = MIN_SURVIVAL = 0.1
+    MIN_CHANCE = MIN_SURVIVAL = 0.03
     """Less likely guesses would seldom be scored. Leaving them out is what keeps retrieval free."""
     MAX_DEPTH = 96
     """Three quarters of the nodes that a verifier scores in a pass."""
@@ -72,7 +72,9 @@ class RecyclingTuning:
     COVERAGE = 0.9
     """Simulated. Below a node whose children have this chance already, it would add nothing."""
     MIN_SURVIVAL = 0.005
-    """Simulated. Where nodes are next to free, a guess must be worth its own Python."""
+    """Simulated. The floor, where nodes are next to free."""
+    GUESS_S = 50e-6
+    """Measured. The Python that a guess takes in all. It counts under load."""
     MIN_SHARE_OF_PRICE = 0.7
     """Simulated. Under the price too, since calibration may raise a guess."""
     MIN_PARENT_FACTOR = 3.0

@@ -113,14 +113,15 @@ class Request:
         if not self.finish_reason:
             self._problem, self.finish_reason = problem, "cancelled"
 
-    def merge_drafts(self) -> None:
-        """Bring the blocks that have arrived into the tree."""
-        blocks = [self._blocks.popleft() for _ in range(len(self._blocks))]
+    def merge_drafts(self) -> list[Block]:
+        """Bring the blocks that have arrived into the tree, and return them."""
+        blocks = deque(self._blocks.popleft() for _ in range(len(self._blocks)))
         excess = sum(len(block.nodes) for block in blocks) - _MAX_MERGED_NODES
+        while excess > 0:
+            excess -= len(blocks.popleft().nodes)
         for block in blocks:
-            if excess <= 0:
-                self.tree.merge(block)
-            excess -= len(block.nodes)
+            self.tree.merge(block)
+        return list(blocks)
 
     def offer(self) -> Offer:
         return self.tree.by_survival(self.calibration.chances, self.max_draft_depth)

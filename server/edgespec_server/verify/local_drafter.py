@@ -6,48 +6,33 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from statistics import median_low
 
 from edgespec_protocols.draft.pass_cost import PassCost
-from edgespec_protocols.draft.pooling import Guesser
-from edgespec_protocols.draft.resting import Credit
 from edgespec_protocols.draft.source import BestTokens, CanExpand, Demand, Source, by_kind
-from edgespec_protocols.draft.tree import DEVICE, Node
+from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.wire.block import Block
 from edgespec_server.request.request import Request
 from edgespec_server.tuning import LocalDraftTuning as Tuning
 from edgespec_server.verify.scheduler import Admitted
+from edgespec_server.verify.source_account import SourceAccount, finder_of
 
 logger = logging.getLogger(__name__)
 
-
-class _Account:
-    """The record of one kind of source. It outlasts any one request."""
-
-    def __init__(self) -> None:
-        self.credit = Credit(Tuning.PROBE_SHARE)
-        self.spent_s = 0.0
-        """Its work since the last pass was chosen."""
-        self.is_reading = False
-        """Whether some of that went on a prompt, which says nothing of what its guesses cost."""
-        self.times = deque([0.0], Tuning.NUM_TIMES)
-
-    @property
-    def is_resting(self) -> bool:
-        return self.credit.state == "resting"
+_MIN_PASS_S = 1e-6
 
 
 class LocalDrafter:
     """Applies the resting rule here: a source must gain more tokens than its time would have."""
 
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self._clock = clock
-        self._price = self._tokens_per_s = 0.0
+    def __init__(self, clock: Callable[[], float], plain_s: float) -> None:
+        """`plain_s` is the time of a pass of one token."""
         self.spent_s = 0.0
         """The time of the rounds since the target's last pass."""
         self._num_rounds = 0
-        self._busy_s = 0.0
-        """The credits' clock, which runs only in passes."""
-        self._accounts = defaultdict[type, _Account](_Account)
+        self._clock = clock
+        self._prices = deque([0.0], Tuning.NUM_PRICES)
+        self._recent_tokens, self._recent_s = 1.0, plain_s
+        self._accounts = defaultdict[type, SourceAccount](SourceAccount)
 
     def propose(self, sequences: Mapping[Request, int], limit_s: float) -> bool:
         """Give each kind of source a turn, for each request on its sequence.
@@ -65,43 +50,43 @@ class LocalDrafter:
             if not account.is_resting and (is_free or may_run):
                 account.is_reading |= any(source.lag > Tuning.MAX_LAG for source in some)
                 demands = {
-                    source: self._demand(one, sequences[one]) for source, one in some.items()
+                    source: self._demand(one, sequences[one], account)
+                    for source, one in some.items()
                 }
                 with self._working(kind, some):
-                    has_run |= kind.propose_together(demands) and not is_free
+                    if kind.propose_together(demands):
+                        has_run, account.num_idle_passes = has_run or not is_free, 0
         self.spent_s += self._clock() - started
         self._num_rounds += 1
         return has_run
 
-    def judge(self, admitted: Sequence[Admitted], price: float, seconds: float) -> None:
-        """Learn of a pass with no prefill in it, and judge each kind by what it added to that."""
+    def judge(
+        self, admitted: Sequence[Admitted], price: float, seconds: float, nodes_s: float = 0
+    ) -> None:
+        """Learn of a pass, and judge each kind by what it has added to the replies in it.
+
+        `nodes_s` is the part of its `seconds` that the nodes took.
+        """
         expected = len(admitted) + sum(sum(nodes.values()) for nodes in admitted)
-        rate = expected / max(seconds, 1e-6)
-        weight = 1 - Tuning.MEMORY if self._busy_s else 1
-        self._price += weight * (price - self._price)
-        self._tokens_per_s += weight * (rate - self._tokens_per_s)
-        self._busy_s += seconds
+        self._recent_tokens = Tuning.MEMORY * self._recent_tokens + expected
+        self._recent_s = Tuning.MEMORY * self._recent_s + max(seconds, _MIN_PASS_S)
+        self._prices.append(price)
+        node_cost = self._tokens_in(nodes_s) / max(sum(map(len, admitted)), 1)
         gains = defaultdict[type, float](float)
         for nodes in admitted:
             for node, survival in nodes.items():
-                source, share = _finder(node)
-                gains[type(source)] += share * max(survival - price, 0)
+                source, share = finder_of(node)
+                gains[type(source)] += share * max(survival - node_cost, 0)
+        # By the request, so that credit lasts as many passes under any load.
+        rate = self._tokens_in(1) / len(admitted)
         for kind, account in self._accounts.items():
-            if not (account.is_reading or account.is_resting):
-                account.times.append(account.spent_s)
-                work_s = min(
-                    account.spent_s, Tuning.MAX_STALL * max(median_low(account.times), 1e-3)
-                )
-                account.credit.count_work(work_s)
-                count = len(admitted)  # so that credit lasts as many passes under any load
-                account.credit.count_pass(gains[kind] / count, self._tokens_in(work_s) / count)
-            account.credit.update(self._busy_s)
+            account.judge(gains[kind] / len(admitted), rate, seconds)
 
     def start_over(self) -> None:
         """Call this after each pass of the target."""
         self.spent_s, self._num_rounds = 0, 0
         for account in self._accounts.values():
-            account.spent_s, account.is_reading = 0, False
+            account.start_over()
 
     def update(
         self,
@@ -118,25 +103,19 @@ class LocalDrafter:
                 if not self._accounts[type(source)].is_resting:
                     source.observe(old_root, tokens, nodes, best)
 
-    def _demand(self, request: Request, sequence: int) -> Demand:
-        return Demand(self._price, partial(self._value_nodes, request), self._tokens_in, sequence)
+    def overhear(self, request: Request, blocks: Sequence[Block]) -> None:
+        for source in list(request.sources):
+            with self._working(type(source), {source: request}):
+                for block in () if self._accounts[type(source)].is_resting else blocks:
+                    source.overhear(block)
+
+    def _demand(self, request: Request, sequence: int, account: SourceAccount) -> Demand:
+        price = min(self._prices)  # a source matters most in a pass that nobody else fills
+        demand = Demand(price, partial(_value_nodes, request, price), self._tokens_in, sequence)
+        return demand._replace(min_value=lambda _: 0) if account.is_overdue else demand
 
     def _tokens_in(self, seconds: float) -> float:
-        return seconds * self._tokens_per_s
-
-    def _value_nodes(
-        self, request: Request, can_expand: CanExpand, _cost: PassCost
-    ) -> dict[Node, float]:
-        """A node is worth the tokens that a network would find below it, and nobody has yet."""
-        tree = request.tree
-        likeliest = islice(
-            tree.by_survival(max_depth=request.max_draft_depth - 1), Tuning.NUM_VALUED_NODES
-        )
-        values = {
-            node: survival * (Tuning.COVERAGE - node.coverage) - self._price
-            for survival, node in [(1.0, tree.root), *likeliest]
-        }
-        return {node: value for node, value in values.items() if value > 0 and can_expand(node)}
+        return seconds * self._recent_tokens / self._recent_s
 
     @contextmanager
     def _working(self, kind: type[Source], requests: Mapping[Source, Request]) -> Iterator[None]:
@@ -155,19 +134,16 @@ class LocalDrafter:
         self._accounts[kind].spent_s += self._clock() - started
 
 
-def local_share(nodes: Admitted) -> float:
-    """Return the tokens that these nodes are expected to bring, less what the device has added."""
-    finders = ((survival, *_finder(node)) for node, survival in nodes.items())
-    return sum(survival * (1 - share * (source is DEVICE)) for survival, source, share in finders)
-
-
-def _finder(node: Node) -> tuple[Guesser | None, float]:
-    """Return the source that is surest of a node, and how much of that chance is its alone."""
-    assert node.parent is not None
-    finder, best, second = None, 0.0, 0.0
-    for source, said in node.parent.guesses.items():
-        if (chance := said.get(node.token, 0)) > best:
-            finder, best, second = source, chance, best
-        else:
-            second = max(second, chance)
-    return finder, 1 - second / best if best else 0
+def _value_nodes(
+    request: Request, price: float, can_expand: CanExpand, _cost: PassCost
+) -> dict[Node, float]:
+    """A node is worth the tokens that a network would find below it, and nobody has yet."""
+    tree = request.tree
+    likeliest = islice(
+        tree.by_survival(max_depth=request.max_draft_depth - 1), Tuning.NUM_VALUED_NODES
+    )
+    values = {
+        node: survival * (Tuning.COVERAGE - node.coverage) - price
+        for survival, node in [(1.0, tree.root), *likeliest]
+    }
+    return {node: value for node, value in values.items() if value > 0 and can_expand(node)}

@@ -14,6 +14,7 @@ from itertools import islice
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
 from edgespec_server.tuning import BatchTuning as Tuning
+from edgespec_server.tuning import LocalDraftTuning
 
 Offer = Iterable[tuple[float, Node]]
 """One request's nodes with their survivals, likeliest first and parents before children."""
@@ -39,7 +40,10 @@ class Scheduler:
 
     def draft_limit_s(self, num_running: int) -> float:
         """Return how long the verifier's own sources may work before a pass."""
-        return (self.token_latency_s or math.inf) - self.cost.seconds(num_running)
+        plain_s = self.cost.seconds(num_running)
+        return (
+            min(self.token_latency_s or math.inf, LocalDraftTuning.MAX_SLOWDOWN * plain_s) - plain_s
+        )
 
     def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
         """Return how many of its pending tokens each request runs. The oldest gets the most."""
@@ -79,13 +83,16 @@ class Scheduler:
         return admitted
 
     def price(self, admitted: Iterable[Admitted], num_tokens: int) -> float:
-        """Return the survival that further nodes would have needed to join that pass."""
+        """Return the survival that a further node would have needed to join that pass.
+
+        It could have made the pass larger, or taken the place of the weakest node.
+        """
         survivals = [survival for nodes in admitted for survival in nodes.values()]
-        size = num_tokens + len(survivals)
+        size, weakest = num_tokens + len(survivals), min(survivals, default=1)
         if len(survivals) >= self.max_nodes or size >= self.cost.max_size:
-            return min(survivals, default=1)
+            return weakest
         rate = (num_tokens + sum(survivals)) / self.cost.seconds(size)
-        return min(rate * self.cost.marginal_seconds(size), 1)
+        return min(rate * self.cost.marginal_seconds(size), weakest)
 
     def _keeps_latency(self, seconds: float, plain_s: float, expected: Sequence[float]) -> bool:
         # If even a plain pass is too slow, drafts are still welcome as long as they slow nobody.

@@ -26,9 +26,10 @@ from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.verify.batch import Batch
 from edgespec_server.verify.calibration import Calibration
-from edgespec_server.verify.local_drafter import LocalDrafter, local_share
+from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.scheduler import Admitted, Offer, Scheduler, likeliest_chain
 from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.verify.source_account import local_accepted
 from edgespec_server.verify.sources import LocalSources
 
 logger = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ class Verifier:
         self.calibration = Calibration()
         """What each connection forks its own from."""
         self._clock = clock
-        self._drafter = LocalDrafter(clock)
+        self._drafter = LocalDrafter(clock, cost.seconds(1))
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)
         self.batch = Batch(engine, self._scheduler)
 
@@ -114,7 +115,8 @@ class Verifier:
         self.batch.refresh()
         for request in list(self.batch.running):
             with self._failing_alone(request):
-                request.merge_drafts()
+                if blocks := request.merge_drafts():
+                    self._drafter.overhear(request, blocks)
         requests = list(self.batch.running)
         if self.is_broken:
             self._test_engine()
@@ -199,8 +201,9 @@ class Verifier:
         price = self._scheduler.price(admitted, sum(len(one.tokens) for one in inputs))
         scale = seconds / self.cost.seconds(size)
         drafting_s = self._drafter.spent_s
-        if all(len(one.tokens) == 1 for one in inputs):
-            self._drafter.judge(admitted, price, seconds + drafting_s)
+        if decoding := [nodes for nodes, one in zip(admitted, inputs, strict=True) if one.reply]:
+            nodes_s = max(seconds - scale * self.cost.seconds(size - sum(map(len, admitted))), 0)
+            self._drafter.judge(decoding, price, seconds + drafting_s, nodes_s)
         self._drafter.start_over()
         return [
             PassReport(
@@ -209,7 +212,7 @@ class Verifier:
                 expected_accepted=sum(nodes.values()),
                 price=price,
                 num_requests=len(inputs),
-                local_accepted=local_share(nodes),
+                local_accepted=local_accepted(nodes),
             )
             for nodes in admitted
         ]

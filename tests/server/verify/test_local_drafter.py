@@ -62,7 +62,7 @@ class FakeRequest:
 
 def runs(source, chances, limit_s=float("inf")):
     """Return whether the source ran before each pass. Passes give about a token a second."""
-    drafter, seen = LocalDrafter(lambda: source.now), []
+    drafter, seen = LocalDrafter(lambda: source.now, 1), []
     drafter.judge([{}], price=0.1, seconds=1)
     for chance in chances:
         before, request = source.num_runs, FakeRequest(source, chance)
@@ -104,7 +104,7 @@ def test_the_time_spent_on_drafting_makes_more_nodes_worth_their_place():
         FakeRequest(source := Counting(0), 0),
         Scheduler(PassCost({1: 1, 21: 5}), 16),
     )
-    LocalDrafter(lambda: source.now).propose({request: 0}, limit_s=1)
+    LocalDrafter(lambda: source.now, 1).propose({request: 0}, limit_s=1)
     few, many = (len(scheduler.admit([request.offer()], 1, spent)[0]) for spent in (0, 3))
     assert 0 < few < many
 

@@ -39,6 +39,8 @@ class SendTuning:
     """Simulated. Drafts aim to arrive early by this many standard deviations of the RTT."""
     MAX_BYTES_PER_PASS = 1900
     """Judged: 2 kB, less the pings. The best nodes go first, so more would add unlikely ones."""
+    RECEIVING_S = 15e-6
+    """Measured. The verifier's time for a node, which travels with its whole path."""
     MAX_BACKLOG_PASSES = 0.5
     """Simulated. Drafts that queued for the uplink any longer would be stale."""
     MIN_BACKLOG_S = 0.06

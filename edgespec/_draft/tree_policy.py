@@ -78,6 +78,7 @@ class TreePolicy:
             one
             for one in forecasts
             if one.due_pass >= first_pass
+            and one.survival >= timing.min_survival
             and (
                 abs(one.node.chance - self._told[one.node]) > Tuning.CHANGE_WORTH_TELLING
                 if one.node in sent_at

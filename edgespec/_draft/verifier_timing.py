@@ -30,6 +30,8 @@ class DraftTiming:
     """The most that the next block may take."""
     local_hit_rate: float = 0.0
     """How often the verifier guesses a token by itself, where no draft of ours is in time."""
+    min_survival: float = 0.0
+    """A less likely node would take more of all users' time to receive than it is worth."""
 
     def first_pass(self, sent_at: float) -> int:
         """Return the first pass that can score what leaves at this time.
@@ -55,6 +57,7 @@ class VerifierTiming:
         local = fmean(one.local_accepted for one in self._reports)
         self.local_hit_rate = local / (1 + local)
         self.is_shared = report.num_requests > 1
+        self._min_survival = Tuning.RECEIVING_S * report.num_requests / self.pass_s
 
     def at(
         self, now: float, committed_at: float, num_sent_bytes: int, num_replies: int
@@ -71,5 +74,12 @@ class VerifierTiming:
         )
         delay_s = link.rtt_s + Tuning.JITTER_MARGIN * link.jitter_s + link.backlog_s(now)
         return DraftTiming(
-            now, committed_at, self.pass_s, delay_s, self.price, room, self.local_hit_rate
+            now,
+            committed_at,
+            self.pass_s,
+            delay_s,
+            self.price,
+            room,
+            self.local_hit_rate,
+            self._min_survival,
         )

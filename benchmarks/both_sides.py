@@ -99,9 +99,10 @@ def crowd(memos):
 
 def against_clock(memos, path):
     measured = json.loads(Path(path).read_text())
-    for link, ratio in measured["ratios_to_ar"].items():
+    for link, speed in measured["tokens_per_s"].items():
         setup = Setup(measured["verify_seconds"], measured["draft_seconds"], parse_shape(link))
-        show(f"link {link}, {ratio:.2f}x on the clock", memos, setup)
+        ratio = speed * setup.verify_seconds[0]
+        show(f"link {link}, {ratio:.2f} tokens a plain pass on the clock", memos, setup)
 
 
 def main(prompts, folder, threads, *parts):

@@ -9,11 +9,11 @@ from pathlib import Path
 
 
 @contextmanager
-def serve(model, *flags):
+def serve(model, *flags, environment=None):
     """Run `edgespec serve` with one thread on a free port, and yield its URL."""
     command = [Path(sys.executable).with_name("edgespec"), "serve", model, *flags]
     with subprocess.Popen(
-        [*command, "--threads=1", "--port=0"], stderr=subprocess.PIPE, text=True
+        [*command, "--threads=1", "--port=0"], stderr=subprocess.PIPE, text=True, env=environment
     ) as daemon:
         try:
             line = ""

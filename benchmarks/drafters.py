@@ -34,7 +34,7 @@ def gain(pairs, cost):
 
 def main(folder, *files):
     with (
-        serve(DEFAULT_TARGET) as url,
+        serve(DEFAULT_TARGET, "--local-draft=none") as url,
         Client(url, draft=DEFAULT_DRAFT, draft_threads=1) as stock,
         Client(url, draft=folder, draft_threads=1) as tuned,
     ):

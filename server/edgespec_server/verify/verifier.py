@@ -14,7 +14,7 @@ from typing import Self
 
 from edgespec_engines.draft.draft_model import VERIFIER_CAPACITY, DraftModel
 from edgespec_engines.grammar.constraint import GrammarCompiler
-from edgespec_engines.interface import Capacity, Engine, Output, SequenceInput
+from edgespec_engines.interface import Capacity, Engine, SequenceInput
 from edgespec_engines.loading import load
 from edgespec_engines.models.catalog import AUTO, recommend_draft
 from edgespec_engines.models.files import Model
@@ -136,15 +136,18 @@ class Verifier:
             self._recover(requests)
             return True
         reports = self._report(inputs, admitted, self._clock() - started)
-        learning_s = 0.0
+        lessons = []
         for request, one, output, report in zip(requests, inputs, outputs, reports, strict=True):
             with self._failing_alone(request):
                 old_root = request.tree.root
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
-                learning_s += self._teach_sources(request, one, output, old_root, tokens)
+                if tokens:
+                    lessons.append((request, old_root, tokens, one.nodes, output.best))
         if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
-            self.cost.observe(sum(one.size for one in inputs), self._clock() - started - learning_s)
+            self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
+        for lesson in lessons:  # last, so that no commit waits for it
+            self._drafter.update(*lesson)
         return True
 
     def forget(self) -> None:
@@ -228,19 +231,6 @@ class Verifier:
             trunk.ids += accepted
             self.batch.cache.cut(trunk, len(trunk.ids))
             request.calibration.observe(old_root, *tokens)
-
-    def _teach_sources(
-        self,
-        request: Request,
-        seq_input: SequenceInput,
-        output: Output,
-        old_root: Node,
-        tokens: Sequence[int],
-    ) -> float:
-        started = self._clock()
-        if tokens:
-            self._drafter.update(request, old_root, tokens, seq_input.nodes, output.best)
-        return self._clock() - started
 
     @contextmanager
     def _failing_alone(self, request: Request) -> Iterator[None]:

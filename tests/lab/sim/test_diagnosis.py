@@ -6,7 +6,7 @@ import pytest
 from edgespec_engines.models.engine_choice import is_apple_silicon
 from edgespec_lab.link.shape import parse_shape
 from edgespec_lab.sim.diagnosis import diagnose, measure_link
-from edgespec_lab.sim.speed import assumed_drafter, assumed_verifier
+from edgespec_lab.sim.hardware import assumed_drafter, assumed_verifier
 from edgespec_tui.cli import main
 from tests.lab.sim.helpers import Listener, cpu, good, make_traces, play, useless
 

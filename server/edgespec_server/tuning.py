@@ -1,7 +1,7 @@
 """The numbers behind the verifier's policies. They bear on speed, never on a token.
 
 Each says where it came from. *Measured* ones were compared with other values on recorded replies.
-*Simulated* ones were tried in the simulator, on real logits.
+*Tried* ones were compared with a few others in the simulator, on real logits.
 *Judged* ones were chosen for the reason given, and no other value has been measured.
 """
 
@@ -24,8 +24,8 @@ class BatchTuning:
 class CalibrationTuning:
     """From stated chances to true ones (verify/calibration.py).
 
-    Measured: wider temperatures, shorter memories, other priors and fewer curves by depth all gave
-    about the same error on the recordings of `edgespec bench --clients`.
+    Measured: the shifts take out nearly all of the error's bias. Other memories, priors and classes
+    of run all gave about the same error on recorded replies.
     """
 
     TEMPERATURES = (0.5, 0.7, 0.85, 1.0, 1.2, 1.5, 2.0)
@@ -48,15 +48,15 @@ class LocalDraftTuning:
     """When the verifier's own sources work (verify/local_drafter.py, source_account.py)."""
 
     COVERAGE = 0.95
-    """Simulated. The chance that the target's pick is among the children that a network guesses."""
+    """Tried. The chance that the target's pick is among the children that a network guesses."""
     NUM_VALUED_NODES = 8
-    """Simulated. Of each request. The children of less likely ones seldom find a place."""
+    """Tried. Of each request. The children of less likely ones seldom find a place."""
     MAX_ROUNDS = 8
     """Judged. Of passes of a network before one of the target. Only a sure run gets that far."""
     MAX_SLOWDOWN = 3
     """Judged. Nor does it start a pass once a step takes so many plain ones."""
     NUM_PRICES = 8
-    """Simulated. Sources go by the lowest price of so many passes."""
+    """Tried. Sources go by the lowest price of so many passes."""
     MEMORY = 0.9
     """Judged. The rate of tokens covers about the last ten passes."""
     PROBE_SHARE = 0.02

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,11 +16,13 @@ import pytest
 
 import edgespec
 from edgespec import Client
+from edgespec_server.verify.settings import ALL_SOURCES
 from edgespec_tui.arguments import build_parser
 from edgespec_tui.cli import main
+from edgespec_tui.commands import serve
 from edgespec_tui.output.terminal import write_reply
 from tests.daemons import run_daemon
-from tests.harness import CHAT, plain_reply, script, spy_on, wait_until
+from tests.harness import CHAT, converse, plain_reply, script, spy_on, wait_until
 from tests.pretend import pretend_missing, pretend_nvidia_smi
 from tests.styles import STYLES
 
@@ -74,6 +77,7 @@ def test_run_reads_standard_input_and_prints_just_the_text(url, monkeypatch, cap
         ("serve {model} --tls-cert {model}", "Cannot use the certificate"),
         ("run hi --server {url} --ca-file x --draft none", "Use wss://"),
         ("serve", "Name a model"),
+        ("serve {model} --local-draft none --dspark head", "Leave one out"),
         ("gateway --port {port}", "Address already in use"),
         ("chat", "needs a terminal"),
         ("serve missing.gguf", "no file or folder 'missing.gguf'"),
@@ -307,3 +311,24 @@ def test_a_bad_template_is_refused_before_a_model_loads(tmp_path, capsys, text, 
     (path := tmp_path / "own.jinja").write_text(text)
     assert main(["serve", "no/such-model", "--port", "0", "--chat-template", str(path)]) == 1
     assert re.search(f"own.jinja.*{complaint}", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("flags", "sources", "has_model"),
+    [
+        ("", ALL_SOURCES, False),
+        ("--retrieval", ALL_SOURCES, False),
+        ("--local-draft none", [], False),
+        ("--local-draft none --retrieval", ["retrieval"], False),
+        ("--local-draft {draft}", ALL_SOURCES, True),
+    ],
+)
+def test_serve_chooses_what_drafts_on_the_verifier(
+    target_path, draft_path, flags, sources, has_model
+):
+    command = f"serve {target_path} --threads 1 {flags.format(draft=draft_path)}"
+    with closing(serve._load(build_parser()[0].parse_args(command.split()))) as verifier:
+        assert (verifier.sources.names, bool(verifier.sources.model)) == (sources, has_model)
+        assert converse(verifier, max_tokens=20).tokens == plain_reply(
+            verifier.engine, max_tokens=20
+        )

@@ -82,4 +82,4 @@ class Retrieval(Source):
             hits, tries = self._records.get(kind, (0, 0))
             chances[token] = (hits + weight * kind.prior) / (tries + weight)
         total = max(sum(chances.values()), 1)
-        return {token: one / total for token, one in chances.items() if one >= Tuning.MIN_CHANCE}
+        return {token: one / total for token, one in chances.items() if one >= Tuning.MIN_SURVIVAL}

@@ -1,8 +1,9 @@
 """The numbers behind the policies that both sides share. They bear on speed, never on a token.
 
 Each says where it came from. *Simulated* ones were tried in the simulator, where
-`python -m benchmarks.tuning` shows what each is worth. *Judged* ones were chosen for the reason
-given, and no other value has been measured.
+`python -m benchmarks.tuning` shows what each is worth. *Tried* ones were compared with a few other
+values there, on real logits. *Judged* ones were chosen for the reason given, and no other value has
+been measured.
 """
 
 
@@ -31,7 +32,7 @@ class CostTuning:
 
 
 class RetrievalTuning:
-    """What retrieval guesses, and with what chance (retrieval.py). All judged."""
+    """What retrieval guesses, and with what chance (retrieval.py). Judged, unless noted."""
 
     RUN_BOUNDS = (1, 2, 3, 4, 6, 10, 20, 40)
     """Matches keep a record by their length, in classes that widen as the chance levels off."""
@@ -43,8 +44,8 @@ class RetrievalTuning:
     """In tries. It is small, since how much a reply copies differs from one to the next."""
     MEMORY = 0.99
     """Per try, so that a record covers about the last hundred."""
-    MIN_CHANCE = MIN_SURVIVAL = 0.03
-    """Less likely guesses would seldom be scored. Leaving them out is what keeps retrieval free."""
+    MIN_SURVIVAL = 0.03
+    """Tried. Less likely guesses would seldom be scored, and would cost their Python."""
     MAX_DEPTH = 96
     """Three quarters of the nodes that a verifier scores in a pass."""
     MAX_TREE_NODES = 512
@@ -68,17 +69,17 @@ class RecyclingTuning:
     ROW_LENGTH = 12
     """Judged. Twice as many tokens hold the pick hardly more often."""
     LOGIT_ERROR = 1.5
-    """Simulated. How far a row's logits are from the true ones, in units of the sampling noise."""
+    """Tried. How far a row's logits are from the true ones, in units of the sampling noise."""
     COVERAGE = 0.9
-    """Simulated. Below a node whose children have this chance already, it would add nothing."""
+    """Judged. Below a node whose children have this chance already, it would add nothing."""
     MIN_SURVIVAL = 0.005
-    """Simulated. The floor, where nodes are next to free."""
+    """Tried. The floor, where nodes are next to free."""
     GUESS_S = 50e-6
     """Measured. The Python that a guess takes in all. It counts under load."""
     MIN_SHARE_OF_PRICE = 0.7
-    """Simulated. Under the price too, since calibration may raise a guess."""
+    """Tried. Under the price too, since calibration may raise a guess."""
     MIN_PARENT_FACTOR = 3.0
-    """Simulated. A node's best child seldom has more than a third of its survival."""
+    """Tried. A node's best child seldom has more than a third of its survival."""
     MAX_DEPTH = 96
     """Judged. As for retrieval, below whose guesses it may go on."""
     MAX_GRAMS = 2**17

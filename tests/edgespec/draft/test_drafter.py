@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from edgespec._draft.tree_policy import TreePolicy
-from edgespec._draft.verifier_timing import DraftTiming
+from edgespec._draft.verifier_timing import DraftTiming, VerifierTiming
+from edgespec._network.link_estimator import LinkEstimator
 from edgespec_engines.draft.chance_estimator import Candidates, ChanceEstimator
 from edgespec_engines.draft.vocab_bridge import make_bridge
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -13,7 +14,7 @@ from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
-from edgespec_protocols.wire.messages import ChatMessage, Commit
+from edgespec_protocols.wire.messages import ChatMessage, Commit, PassReport
 from tests import tiny
 from tests.harness import CHAT, Expanding, converse, make_drafter, plain_reply, spy_on
 
@@ -212,3 +213,23 @@ def test_several_of_the_draft_model_s_tokens_spell_one_of_the_target_s(open_engi
     line = drafter.main_line()
     assert [pieces[node.token] for node in line] == [b"abc", b"d"]
     assert line[0].chance > 0.9
+
+
+def test_the_more_the_verifier_guesses_by_itself_the_deeper_the_drafter_aims():
+    def deepest_share(local_hit_rate):
+        policy, chain = policy_over([0.9] * 6)
+        timing = DraftTiming(committed_at=0, pass_s=1, delay_s=2.5, local_hit_rate=local_hit_rate)
+        values = policy.value_nodes(timing, bool, PassCost({1: 0.1}))
+        return values[chain[-1]] / values[chain[2]]
+
+    assert deepest_share(0.5) > 1 > deepest_share(0)
+
+
+def test_a_crowded_verifier_is_sent_only_likely_nodes():
+    def sent(num_requests):
+        policy, _ = policy_over([0.3] * 4)
+        timing = VerifierTiming(LinkEstimator(), plain_s=0.02)
+        timing.observe(PassReport(0.02, 0.02, num_requests=num_requests))
+        return len(policy.to_send(DraftTiming(min_survival=timing.at(0, 0, 0, 1).min_survival)))
+
+    assert (sent(1), sent(64)) == (4, 2)

@@ -8,6 +8,7 @@ from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.draft.tuning import RecyclingTuning
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.wire.block import Block, BlockNode
 
 VOCAB_SIZE = 100
 
@@ -92,6 +93,16 @@ def test_it_goes_on_below_another_source_s_nodes_and_leaves_their_siblings_alone
 
 def test_it_guesses_nothing_that_a_pass_would_have_no_place_for(rows):
     assert guesses(begin(rows, [50, 1]), price=0.9) == []
+
+
+def test_the_device_s_late_drafts_stand_in_where_the_target_has_no_row(rows):
+    source = begin(rows, [50])
+    source.tree.commit(60, 61)
+    nodes = (0, 1, 0.9), (1, 70, 0.8), (2, 72, 0.2), (2, 71, 0.7)
+    source.overhear(Block(1, tuple(BlockNode(*node) for node in nodes)))
+    assert guesses(begin(rows, [9, 70])) == [71, 72]
+    assert guesses(begin(rows, [9, 1])) == [2]
+    assert set(guesses(begin(rows, [60, 1]))) == {2, 70}
 
 
 def test_under_sampling_the_reply_s_noise_ranks_the_guesses():

@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from edgespec_protocols.draft.matching import Match, Matcher
 from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
@@ -29,9 +30,21 @@ class Reader:
         return len(self.tree.root.follow(tokens))
 
 
+def test_the_prompt_is_searched_as_if_it_had_been_indexed():
+    rng = random.Random(0)
+    tokens = rng.choices(range(4), k=60)
+    for split in range(len(tokens)):
+        searched, indexed = Matcher(tokens[:split]), Matcher([])
+        for token in tokens[:split]:
+            indexed.append(token)
+        for token in range(4):
+            fresh = Match(indexed.match.tail)
+            assert searched.advance(fresh, token) == indexed.advance(fresh, token)
+
+
 def test_it_reaches_further_the_longer_a_copy_has_held():
     reader = Reader(TEXT).read(*TEXT[:2])
-    assert 0 < reader.depth_along(TEXT[2:]) < 5
+    assert reader.depth_along(TEXT[2:]) == 6
     assert reader.read(*TEXT[2:150]).depth_along(TEXT[150:]) > 60
     assert not reader.retrieval.propose(Demand())
 

@@ -68,7 +68,8 @@ def runs(source, chances, limit_s=float("inf")):
         before, request = source.num_runs, FakeRequest(source, chance)
         drafter.propose({request: 0}, limit_s)
         admitted = {node: survival for survival, node in request.offer() if survival > 0.1}
-        drafter.judge([admitted], price=0.1, seconds=1 + sum(admitted.values()))
+        seconds = 1 + sum(admitted.values())
+        drafter.judge([admitted], price=0.1, seconds=seconds, nodes_s=0.1 * len(admitted))
         drafter.start_over()
         seen.append(source.num_runs > before)
     return seen
@@ -90,6 +91,12 @@ def test_it_runs_where_the_device_has_nothing_and_rests_where_it_has_much():
     seen = runs(CountingNetwork(0.5), [0, 0.99] * 300)
     assert all(seen[::2])
     assert sum(seen[1::2]) < 20
+
+
+def test_a_network_that_seems_too_slow_is_tried_now_and_then():
+    source = CountingNetwork(0.5)
+    source.cost = PassCost({1: 50.0})
+    assert 1 <= sum(runs(source, [0] * 500)) <= 3
 
 
 def test_past_the_limit_on_latency_only_free_sources_run():

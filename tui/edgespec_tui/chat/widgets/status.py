@@ -61,7 +61,7 @@ def _describe(stats: Stats) -> tuple[str, str]:
     if stats.state == "resting":
         return f"plain: {stats.reason}", "$text-warning"
     if stats.state == "retrieving":
-        return f"retrieving: {stats.reason}", "$text-success"
+        return f"guessing: {stats.reason}", "$text-success"
     return "speculating" if stats.state == "drafting" else "probing", "$text-success"
 
 

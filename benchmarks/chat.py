@@ -123,7 +123,7 @@ def speed(path):
             terminal.read("○ done")
         return store.load(store.search()[0].id).messages[-1].details.tokens_per_s
 
-    command = [EDGESPEC, "serve", DEFAULT_TARGET, "--port", "0", "--threads", "1"]
+    command = [EDGESPEC, "serve", DEFAULT_TARGET, "--port=0", "--threads=1", "--local-draft=none"]
     with closing(Store(path)) as store, subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
         try:
             store.prefer("guess", True)  # the costlier way

@@ -77,7 +77,10 @@ if __name__ == "__main__":
         shop = [str(Path(__file__).with_name("shop.py"))]
         servers = {"shop": {"command": sys.executable, "args": shop, "env": {"DELAY": str(delay)}}}
         # Each mode has a key and a drafter of its own, so neither finds the other's tokens cached.
-        url, modes = stack.enter_context(serve(DEFAULT_TARGET, "--api-key", "off,on")), {}
+        url, modes = (
+            stack.enter_context(serve(DEFAULT_TARGET, "--api-key=off,on", "--local-draft=none")),
+            {},
+        )
         for name, budget in BUDGETS.items():
             client = Client(url, api_key=name, draft=DEFAULT_DRAFT, draft_threads=1)
             toolbox = Toolbox(mcp_servers=servers, early=EARLY, early_budget=budget)

@@ -12,9 +12,9 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from edgespec._network.dial import Address
-from edgespec_engines.loading import prepare
+from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import spare_cores
-from edgespec_engines.models.catalog import DEFAULT_TARGET, Dtype, EngineName
+from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
 from edgespec_engines.models.files import Progress
 from edgespec_protocols.errors import ModelError, RequestError, VerifierError
 
@@ -45,7 +45,9 @@ class EmbeddedVerifier:
     def __init__(self, settings: EmbeddedSettings, draft_threads: int, progress: Progress) -> None:
         """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
         model, engine, dtype, threads = settings
-        target = prepare(DEFAULT_TARGET if model is None else model, dtype, progress, engine=engine)
+        target = prepare_target(
+            DEFAULT_TARGET if model is None else model, AUTO, dtype, progress, engine
+        )
         if (model, dtype, target.engine) == (None, None, "cpu"):
             # Nearly twice as fast, for next to no loss: see docs/performance.md.
             target = prepare(DEFAULT_TARGET, "q8", progress, engine="cpu")

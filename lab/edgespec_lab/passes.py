@@ -71,7 +71,9 @@ def overheads(engine: Engine, num_steps: int = 8) -> Iterator[str]:
         return outputs
 
     engine.forward = timed  # type: ignore[method-assign]
-    verifier = Verifier(engine, _FlatCost({1: 1, _CAPACITY.max_batch: 1}), VerifierSettings())
+    verifier = Verifier(
+        engine, _FlatCost({1: 1, _CAPACITY.max_batch: 1}), VerifierSettings(sources=())
+    )
     (plain,) = _start(verifier, 1, max_tokens=(num_steps + 2) * (_NUM_ACCEPTED + 1))
     while verifier.step():
         pass

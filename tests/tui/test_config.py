@@ -2,6 +2,7 @@ import pytest
 
 from edgespec import RequestError
 from edgespec_tui.arguments import build_parser
+from edgespec_tui.arguments.shared import choose_local_draft
 from edgespec_tui.config import configure
 
 FILE = """
@@ -50,6 +51,12 @@ def test_flags_override_variables_which_override_the_file(settle):
     serve = settle("serve")
     assert (serve.model, serve.port, settle("gateway").port) == ("small", 9000, 8766)
     assert settle("serve big").model == "big"
+
+
+def test_either_name_for_the_verifier_s_drafts_overrides_both_further_down(settle):
+    assert choose_local_draft(settle("serve --local-draft none", dspark="head")) == "none"
+    assert choose_local_draft(settle("serve --local-draft auto", 'dspark = "head"')) == "auto"
+    assert choose_local_draft(settle("serve --dspark head", local_draft="none")) == "head"
 
 
 def test_a_profile_ranks_just_below_what_chose_it(settle):

@@ -26,6 +26,7 @@ _PREFIX = "EDGESPEC_"
 _FLAGS_ONLY = {"help", "prompt", "json", "logprobs", "config", "json_schema", "regex", "grammar"}
 _OTHER_VARIABLES = ("config", "cache_dir")
 _EMBEDDED = ("model", "engine", "dtype", "threads")
+_LOCAL_DRAFT = {"local_draft", "dspark"}
 _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 Actions = Mapping[str, Action]
@@ -56,6 +57,7 @@ def configure(args: Namespace, argv: Sequence[str], parsers: Mapping[str, Argume
     if "profile" in own:
         _insert_profile(layers, file.profiles)
         _keep_to_one_verifier(layers)
+    _keep_to_one_local_draft(layers)
     for layer in reversed(layers):
         vars(args).update({name: value for name, value in layer.items() if name in own})
 
@@ -98,6 +100,13 @@ def _keep_to_one_verifier(layers: list[Layer]) -> None:
         if "server" in chosen or layer.get("model", chosen.get("model")) != chosen.get("model"):
             for name in _EMBEDDED:
                 layer.pop(name, None)
+
+
+def _keep_to_one_local_draft(layers: list[Layer]) -> None:
+    """It has two names, and either overrides both in lower layers."""
+    for layer in [layer for layer in layers if layer.keys() & _LOCAL_DRAFT][1:]:
+        for name in _LOCAL_DRAFT:
+            layer.pop(name, None)
 
 
 def _read_variables(own: Actions, known: Actions) -> Layer:

@@ -173,7 +173,7 @@ class ModelSource(BatchedSource):
             start, stride = int(window * Tuning.START_SHARE), window // 2
             del self._ids[start : start + math.ceil(excess / stride) * stride]
             model.take_back(self)
-        if self not in model.trunks:
+        if self not in model.trunks and not self.has_ended:
             self._expanded = {}
             model.lend(self, self._ids, self.context.owner)
         self._room = model.node_room(self)

@@ -24,6 +24,8 @@ class BenchSettings(msgspec.Struct, frozen=True):
     links: tuple[str, ...]
     temperatures: tuple[float, ...]
     prompts: tuple[Prompt, ...]
+    local_draft: str = "none"
+    """Whether the verifier makes free guesses, as "auto" or "none". `target` names any more."""
 
 
 class Trial(msgspec.Struct, frozen=True):

@@ -46,16 +46,7 @@ class Rivals:
 class Bench:
     """Holds the models and the verifier's process from one trial to the next."""
 
-    def __init__(
-        self,
-        results: Results,
-        model: Model,
-        draft: DraftModel,
-        rivals: Rivals,
-        sources: Collection[SourceName] = ALL_SOURCES,
-    ) -> None:
-        """`sources` draft on the verifier, in the modes where any do."""
-        self._sources = sources
+    def __init__(self, results: Results, model: Model, draft: DraftModel, rivals: Rivals) -> None:
         self._rivals = rivals
         self._results = results
         self._settings = results.settings
@@ -106,7 +97,7 @@ class Bench:
     def _local_sources(self, mode: Mode) -> Collection[SourceName]:
         if mode == "dspark-only":
             return ["model"]
-        return self._sources if mode in LOCAL_MODES else ()
+        return ALL_SOURCES if mode in LOCAL_MODES and self._settings.local_draft != "none" else ()
 
     def _set_up(self, trial: Trial, chat: list[ChatMessage], options: Options) -> int | None:
         """Put both ends into the trial's mode. Returns the chain length, if the mode has one."""

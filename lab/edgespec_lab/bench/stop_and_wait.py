@@ -14,6 +14,7 @@ from edgespec_protocols.draft.source import CanExpand
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_server.request.request import Request
 from edgespec_server.verify.calibration import Calibration
+from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.scheduler import Admitted
 from edgespec_server.verify.verifier import Verifier
 
@@ -71,8 +72,11 @@ class SwitchableVerifier(Verifier):
     def unlearn(self) -> None:
         """Forget all that past replies have shown of their text, and of how well it was guessed."""
         self.calibration, self.sources.rows = Calibration(), RecycledRows()
+        self._drafter = LocalDrafter(self._clock, self.cost.seconds(1))
         if self.sources.model:
             self.sources.model.estimator = ChanceEstimator()
+        if head := getattr(self.engine, "head", None):
+            head.estimators = [ChanceEstimator() for _ in head.estimators]
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         if not self.waits:

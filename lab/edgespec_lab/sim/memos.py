@@ -58,6 +58,11 @@ class Memos:
 @contextmanager
 def open_memo(model: Model, num_prompts: int, folder: Path, threads: int) -> Iterator[Memo]:
     """Load a model with the logits that `folder` has of it, and leave the new ones there too."""
+    if model.engine == "llama":
+        raise RequestError(
+            f"llama.cpp has no room for the trees that --logits would run on {model.name}. Give "
+            "safetensors, and name another engine with --engine and --draft-engine."
+        )
     path = folder / f"v{FORMAT_VERSION}-{model.fingerprint}.npz"
     with closing(load(model, memo.capacity(num_prompts), threads)) as engine:
         opened = Memo(engine)

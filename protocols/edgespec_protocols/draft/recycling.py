@@ -47,7 +47,7 @@ class Recycling(Source):
         length = len(self.tree.committed)
         self._places = {self.tree.root: (self._gram_at(length), length)}
         """For the nodes that it has come to since: their gram, and the length of the reply."""
-        self._is_root_new = True
+        self._is_root_new, self._num_overheard = True, 0
         self._near_root: dict[int, float] = {}
         """The weight that the rows around the last rejection give to each token."""
 
@@ -70,6 +70,9 @@ class Recycling(Source):
         self._near_root = _weigh_rejection(accepted[-1], tokens[-1], rows)
 
     def overhear(self, block: Block) -> None:
+        self._num_overheard += len(block.nodes)
+        if self._num_overheard > Tuning.MAX_OVERHEARD or block.position > len(self.tree.committed):
+            return
         grams, children = [self._gram_at(block.position)], defaultdict[int, dict[int, float]](dict)
         for parent, token, chance in block.nodes:
             grams.append((*grams[parent], token)[-_MAX_GRAM:])

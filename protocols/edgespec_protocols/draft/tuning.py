@@ -82,6 +82,8 @@ class RecyclingTuning:
     """Tried. A node's best child seldom has more than a third of its survival."""
     MAX_DEPTH = 96
     """Judged. As for retrieval, below whose guesses it may go on."""
+    MAX_OVERHEARD = 128
+    """Judged. Of a device's nodes per pass, so that they cost others no more than scored ones."""
     MAX_GRAMS = 2**17
     """Judged. About 40 MB."""
 

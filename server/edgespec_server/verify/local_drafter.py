@@ -47,15 +47,13 @@ class LocalDrafter:
         }
         for kind, some in by_kind(requests).items():
             account, is_free = self._accounts[kind], next(iter(some)).is_free
-            if not account.is_resting and (is_free or may_run):
-                account.is_reading |= any(source.lag > Tuning.MAX_LAG for source in some)
-                demands = {
-                    source: self._demand(one, sequences[one], account)
-                    for source, one in some.items()
-                }
-                with self._working(kind, some):
-                    if kind.propose_together(demands):
-                        has_run, account.num_idle_passes = has_run or not is_free, 0
+            if account.is_resting:
+                continue
+            if is_free:  # one by one, so that a fault is one reply's alone
+                for source, request in some.items():
+                    self._give_turn(kind, {source: request}, sequences)
+            elif may_run:
+                has_run |= self._give_turn(kind, some, sequences)
         self.spent_s += self._clock() - started
         self._num_rounds += 1
         return has_run
@@ -108,6 +106,26 @@ class LocalDrafter:
             with self._working(type(source), {source: request}):
                 for block in () if self._accounts[type(source)].is_resting else blocks:
                     source.overhear(block)
+
+    def _give_turn(
+        self,
+        kind: type[Source],
+        requests: Mapping[Source, Request],
+        sequences: Mapping[Request, int],
+    ) -> bool:
+        account, has_worked = self._accounts[kind], False
+        behind = {source: source.lag for source in requests if source.lag > Tuning.MAX_LAG}
+        demands = {
+            source: self._demand(one, sequences[one], account) for source, one in requests.items()
+        }
+        before_s = account.spent_s
+        with self._working(kind, requests):
+            has_worked = kind.propose_together(demands)
+        if any(source.lag < lag for source, lag in behind.items()):
+            account.defer(account.spent_s - before_s)
+        if has_worked:
+            account.num_idle_passes = 0
+        return has_worked
 
     def _demand(self, request: Request, sequence: int, account: SourceAccount) -> Demand:
         price = min(self._prices)  # a source matters most in a pass that nobody else fills

@@ -16,11 +16,10 @@ class SourceAccount:
     def __init__(self) -> None:
         self.spent_s = 0.0
         """Its work since the target's last pass."""
-        self.is_reading = False
-        """Whether some of that went on a prompt, which says nothing of what its guesses cost."""
         self.num_idle_passes = 0
         self._credit = Credit(Tuning.PROBE_SHARE)
         self._times = deque([0.0], Tuning.NUM_TIMES)
+        self._deferred_s = 0.0
         self._elapsed_s = 0.0
         """The credit's clock, which runs only in passes."""
 
@@ -33,19 +32,26 @@ class SourceAccount:
         """Whether its network has not run for so long that its cost curve may be out of date."""
         return self.num_idle_passes > Tuning.MAX_IDLE_PASSES
 
+    def defer(self, seconds: float) -> None:
+        """Spread some of `spent_s` over later passes. Reading a prompt pays off only in those."""
+        self.spent_s -= seconds
+        self._deferred_s += seconds
+
     def judge(self, gain: float, tokens_per_s: float, pass_s: float) -> None:
         """Weigh the tokens that it has added to a pass against those that its time would have."""
-        if not (self.is_reading or self.is_resting):
+        due_s = self._deferred_s / Tuning.PAYBACK_PASSES
+        self._deferred_s -= due_s
+        if not self.is_resting:
             if self.num_idle_passes == 0:
                 self._times.append(self.spent_s)
-            work_s = min(self.spent_s, Tuning.MAX_STALL * median_low(self._times))
+            work_s = due_s + min(self.spent_s, Tuning.MAX_STALL * median_low(self._times))
             self._credit.count_work(work_s)
             self._credit.count_pass(gain, work_s * tokens_per_s)
         self._elapsed_s += pass_s
         self._credit.update(self._elapsed_s)
 
     def start_over(self) -> None:
-        self.spent_s, self.is_reading = 0, False
+        self.spent_s = 0
         self.num_idle_passes += 1
 
 

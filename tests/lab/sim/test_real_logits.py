@@ -116,6 +116,10 @@ def test_the_command_keeps_its_logits_for_the_next_run(
 
     damaged, _ = tmp_path.glob("*.npz")
     damaged.write_text("no logits")
-    for flags, complaint in [([], "Delete it"), (["--server", "ws://localhost:1"], "--server out")]:
+    for flags, complaint in [
+        ([], "Delete it"),
+        (["--engine", "llama"], "another engine"),
+        (["--server", "ws://localhost:1"], "--server out"),
+    ]:
         assert main([*command, *flags]) == 1
         assert complaint in capsys.readouterr().err

@@ -105,6 +105,15 @@ def test_the_device_s_late_drafts_stand_in_where_the_target_has_no_row(rows):
     assert set(guesses(begin(rows, [60, 1]))) == {2, 70}
 
 
+def test_a_device_can_add_few_rows_in_a_pass_and_none_for_text_that_is_yet_to_come():
+    source, nodes = begin(rows := RecycledRows(), [1]), [BlockNode(n, n, 1) for n in range(100)]
+    source.overhear(Block(5, tuple(nodes[:9])))
+    assert len(rows) == 0
+    for shift in range(0, 5000, 100):
+        source.overhear(Block(0, tuple(one._replace(token=one.token + shift) for one in nodes)))
+    assert 100 < len(rows) <= 3 * RecyclingTuning.MAX_OVERHEARD
+
+
 def test_under_sampling_the_reply_s_noise_ranks_the_guesses():
     rows, logits = RecycledRows(), np.zeros(VOCAB_SIZE, np.float32)
     logits[10:18] = 20

@@ -236,7 +236,7 @@ def test_only_a_client_that_reads_the_format_gets_slack_around_calls(roomy_verif
     }
     for reads_format in (False, True):
         message = Generate(0, CHAT, options, reads_format=reads_format)
-        request = roomy_verifier.make_request(message, None, None)
+        request = roomy_verifier.make_request(message, roomy_verifier.calibration, None)
         grammar = write_grammar(request.prompt.grammar_spec).text
         for text in (f"\n\n{call}", f"{call}\nSo."):
             ids = roomy_verifier.engine.tokenizer.encode(text)

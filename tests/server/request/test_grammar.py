@@ -11,6 +11,7 @@ import pytest
 
 from edgespec import Client, RequestError
 from edgespec._draft.verifier_timing import DraftTiming
+from edgespec_engines.draft.model_source import ModelSource
 from edgespec_engines.grammar import compile_check, constraint, sandbox
 from edgespec_engines.grammar.lark_writer import GrammarSpec, write_grammar
 from edgespec_engines.interface import SequenceInput
@@ -118,7 +119,7 @@ def test_forced_text_is_drafted_without_a_pass_of_the_model(open_engine, draft_p
     engine = open_engine(draft_path)
     drafter, inputs = make_drafter(engine), spy_on(engine)
     begin(drafter, regex="in the hall [0-9]")
-    block = drafter.propose(DraftTiming(), resting=[drafter.model])
+    (block,) = drafter.propose_together({drafter: DraftTiming()}, resting=[ModelSource])
     pieces = [engine.tokenizer.pieces[node.token] for node in block.nodes]
     assert (pieces[:2], b"".join(pieces), inputs) == ([b"in", b" the"], b"in the hall ", [])
 
@@ -127,7 +128,7 @@ def test_forced_text_is_drafted_without_a_pass_of_the_model(open_engine, draft_p
 def test_each_branch_of_the_drafter_has_a_fresh_matcher_s_mask(open_engine, draft_path, name):
     drafter = make_drafter(open_engine(draft_path), retrieves=True)
     grammar = begin(drafter, json_schema=json.dumps(SCHEMAS[name]), temperature=1)
-    texts = [drafter.model.bridge.text_of(token) for token in range(tiny.VOCAB_SIZE)]
+    texts = [drafter.model.engine.tokenizer.reply_bytes(token) for token in range(tiny.VOCAB_SIZE)]
     tokenizer = compile_check.make_tokenizer(texts, {tiny.END_TOKEN})
     tree, num_branches = drafter.tree, 0
     while tiny.END_TOKEN not in tree.committed and len(tree.committed) < 30:

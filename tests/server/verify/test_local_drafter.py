@@ -48,7 +48,7 @@ class CountingNetwork(Counting, BatchedSource):
 class FakeRequest:
     """Its device has drafted the likeliest chain with that chance, unless it is 0."""
 
-    max_draft_depth = 9
+    max_draft_depth, label = 9, ""
 
     def __init__(self, source, chance):
         self.sources, self.tree = [source], DraftTree()
@@ -97,6 +97,37 @@ def test_a_network_that_seems_too_slow_is_tried_now_and_then():
     source = CountingNetwork(0.5)
     source.cost = PassCost({1: 50.0})
     assert 1 <= sum(runs(source, [0] * 500)) <= 3
+
+
+def test_a_source_that_never_catches_up_is_judged_all_the_same():
+    class Behind(Counting):
+        lag = 1000
+
+    assert sum(runs(Behind(3), [0] * 500)) < 20
+
+
+def test_reading_a_prompt_starts_no_rest_and_reading_for_ever_does():
+    class Reading(Counting):
+        def __init__(self, num_reads):
+            super().__init__(seconds=5)
+            self.num_reads = num_reads
+
+        @property
+        def lag(self):
+            self.seconds = 5 if self.num_runs < self.num_reads else 0.1
+            return 100 * max(self.num_reads - self.num_runs, 0)
+
+    assert all(runs(Reading(4), [0] * 500))
+    assert not any(runs(Reading(1000), [0] * 500)[-100:])
+
+
+def test_a_free_source_s_fault_is_one_reply_s_alone():
+    broken, sound = Counting(0), Counting(0)
+    broken.is_free = sound.is_free = True
+    broken.propose = lambda _: 1 / 0
+    requests = [FakeRequest(source, 0) for source in (broken, sound)]
+    LocalDrafter(lambda: 0, 1).propose(dict.fromkeys(requests, 0), limit_s=1)
+    assert ([one.sources for one in requests], sound.num_runs) == ([[], [sound]], 1)
 
 
 def test_past_the_limit_on_latency_only_free_sources_run():

@@ -137,7 +137,8 @@ def _conclude(diagnosis: Diagnosis) -> None:
     paragraphs = (
         f"{verdict} This is simulated from the figures above and those few replies, in which the "
         f"draft model guessed {diagnosis.hit_rate:.0%} of the tokens. Code gains more than prose, "
-        "and edits more still, by retrieval.",
+        "and edits more still, by retrieval. The verifier's own guesses come on top, unless it "
+        "runs with --local-draft none.",
         f"The main limit is {diagnosis.limit}."
         + (f" Without it, expect up to {lifted:.1f}x." if lifted else ""),
     )

@@ -51,6 +51,7 @@ def main(args: Namespace) -> None:
         links=tuple(dict.fromkeys(args.link)),
         temperatures=tuple(dict.fromkeys(args.temperature)),
         prompts=tuple(draw(prompts, args.num_prompts, num_tokens)),
+        local_draft="none" if local_draft == "none" else AUTO,
     )
     if args.clients:
         longest = max(num_tokens(prompt.text) for prompt in settings.prompts)
@@ -91,10 +92,12 @@ def _check(args: Namespace) -> None:
             f"There is no mode {unknown[0]!r} {case} --clients. Use {', '.join(known)}."
         )
     has_model = choose_local_draft(args) not in (AUTO, "none")
-    if (args.clients and has_model) or ("dspark-only" in args.modes and not has_model):
+    if args.clients and has_model:
         raise RequestError(
-            "The dspark-only mode needs --dspark or --local-draft MODEL, and that a single client."
+            "Under load only the devices draft. Leave out --dspark and --local-draft."
         )
+    if "dspark-only" in args.modes and not has_model:
+        raise RequestError("The dspark-only mode needs --dspark, or --local-draft with a MODEL.")
     if args.draft in ("none", RETRIEVAL):
         raise RequestError("The benchmark compares drafting with none, so it needs a draft model.")
     if args.clients and args.peer:

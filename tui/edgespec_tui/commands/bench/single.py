@@ -16,7 +16,6 @@ from edgespec_lab.bench.records import BenchSettings, Results, open_results, sav
 from edgespec_lab.bench.runner import Bench, Rivals
 from edgespec_lab.bench.summary import Row, summarize
 from edgespec_lab.link.shape import label
-from edgespec_server.verify.settings import ALL_SOURCES
 from edgespec_tui.output.plotting import can_plot, save_plot_beside
 from edgespec_tui.output.progress import show_progress
 from edgespec_tui.output.terminal import say
@@ -27,7 +26,6 @@ def main(
 ) -> None:
     results = open_results(args.output, settings, Results)
     trials = plan(settings, args.modes, list(rivals.peers))
-    sources = () if args.local_draft == "none" else ALL_SOURCES
     done = {run.trial for run in results.runs}
     remaining = [trial for trial in trials if trial not in done]
     if done:
@@ -35,7 +33,7 @@ def main(
     if remaining:
         with (
             show_progress("Benchmark") as progress,
-            closing(Bench(results, target, draft, rivals, sources)) as bench,
+            closing(Bench(results, target, draft, rivals)) as bench,
         ):
             for number, trial in enumerate(remaining, len(trials) - len(remaining)):
                 name = f"{trial.name}, {label(trial.link)}, temperature {trial.temperature:g}"

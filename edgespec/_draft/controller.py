@@ -122,10 +122,9 @@ class DraftController:
 
     async def _work(self) -> None:
         started, loop, working = _now(), asyncio.get_running_loop(), self._working()
+        num_replies = len(self._drafters)
         turns = {
-            request: Turn(
-                drafter, len(request.token_ids), request.timing_at(started, len(self._drafters))
-            )
+            request: Turn(drafter, len(request.token_ids), request.timing_at(started, num_replies))
             for request, drafter in self._drafters.items()
         }
         resting = self.credits.keys() - working

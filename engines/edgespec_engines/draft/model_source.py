@@ -117,9 +117,7 @@ class ModelSource(BatchedSource):
         path, capacity = node.path(), self.model.engine.capacity
         num_new = sum(self.num_rows(one) for one in path if one not in self._expanded)
         own_depth = sum(map(self.num_rows, path))
-        is_on_chain = (
-            own_depth - num_new == self.num_cached_nodes if not capacity.has_branches else True
-        )
+        is_on_chain = capacity.has_branches or own_depth - num_new == self.num_cached_nodes
         return (
             is_on_chain
             and num_new <= self._room

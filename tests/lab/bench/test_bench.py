@@ -9,13 +9,15 @@ from edgespec import RequestError, Stats
 from edgespec_lab.bench.plan import plan
 from edgespec_lab.bench.records import BenchSettings, Results, Run, Trial
 from edgespec_lab.bench.runner import Bench
-from edgespec_lab.bench.stop_and_wait import best_chain
+from edgespec_lab.bench.stop_and_wait import SwitchableVerifier, best_chain
 from edgespec_lab.bench.summary import summarize
 from edgespec_lab.link.relay import relay
 from edgespec_lab.link.shape import LinkShape
 from edgespec_lab.prompts import BUILT_IN, Prompt, draw, read_prompts
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_server.verify.settings import VerifierSettings
 from edgespec_tui.cli import main
+from tests.harness import FlatCost, converse
 
 SETTINGS = BenchSettings(
     "t", "d", 1, 1, 64, ("50", "200"), (0.0,), (Prompt("a", "1"), Prompt("b", "2"))
@@ -138,7 +140,20 @@ def test_an_interrupted_benchmark_resumes_and_reports(
     saved = output.read_bytes()
     assert main([*command, "--max-tokens", "8"]) == 1
     assert "differs in max_tokens" in capsys.readouterr().err
+    assert main([*command, "--local-draft", "none"]) == 1
+    assert "differs in local_draft" in capsys.readouterr().err
     assert output.read_bytes() == saved
+
+
+def test_a_verifier_that_has_unlearnt_a_reply_guesses_it_as_badly_as_at_first(
+    open_engine, target_path
+):
+    verifier = SwitchableVerifier(
+        open_engine(target_path), FlatCost(24), VerifierSettings(), clock=lambda: 0.0
+    )
+    first, seen = (converse(verifier, temperature=0, max_tokens=40).num_accepted for _ in range(2))
+    verifier.unlearn()
+    assert converse(verifier, temperature=0, max_tokens=40).num_accepted == first < seen
 
 
 def test_other_systems_are_measured_beside_ours(

@@ -1,6 +1,7 @@
 """Running the verifier's own sources between passes. Every reply waits while they work."""
 
 import logging
+import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -75,10 +76,10 @@ class LocalDrafter:
             for node, survival in nodes.items():
                 source, share = finder_of(node)
                 gains[type(source)] += share * max(survival - node_cost, 0)
-        # By the request, so that credit lasts as many passes under any load.
-        rate = self._tokens_in(1) / len(admitted)
+        # More replies are surer evidence, as their number's root, and so use up credit sooner.
+        scale = 1 / math.sqrt(len(admitted))
         for kind, account in self._accounts.items():
-            account.judge(gains[kind] / len(admitted), rate, seconds)
+            account.judge(scale * gains[kind], scale * self._tokens_in(1), seconds)
 
     def start_over(self) -> None:
         """Call this after each pass of the target."""

@@ -11,8 +11,9 @@ one for each length of the run before the guess, and all clients share them.
 
 import copy
 from bisect import bisect
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
+from itertools import product
 from typing import Self
 
 import numpy as np
@@ -22,49 +23,62 @@ from edgespec_protocols.draft.pooling import Chances
 from edgespec_protocols.draft.tree import DEVICE, Node
 from edgespec_server.tuning import CalibrationTuning as Tuning
 
+Table = NDArray[np.float64]
+
 _LEVELS = 256  # as on the wire
 _MIN_CHANCE = 1e-3
 
 
 @cache
-def _grid(scales: Sequence[float], priors: Sequence[float]) -> tuple[NDArray[np.float64], ...]:
-    """Return the candidate curves `[curves, levels]`, their logs by level, and their log-priors."""
-    stated = (np.arange(_LEVELS) + 0.5) / _LEVELS
-    logits = np.log(stated / (1 - stated)) / np.array(Tuning.TEMPERATURES)[:, None, None]
-    shifted = 1 / (1 + np.exp(-logits - np.array(Tuning.SHIFTS)[:, None]))
-    chances = np.multiply.outer(scales, shifted).reshape(-1, _LEVELS)
-    prior = np.einsum("i,j,k->ijk", priors, Tuning.TEMPERATURE_PRIORS, Tuning.SHIFT_PRIORS)
-    return chances, np.log(np.maximum(chances.T, _MIN_CHANCE), order="C"), np.log(prior.ravel())
+def _grid(scales: Sequence[float], priors: Sequence[float]) -> tuple[Table, Table, Table]:
+    """Return the log-prior of each candidate curve, and two tables `[levels, curves]`.
+
+    By the best guess's level, they give its true chance, and the factor for its rivals' chances.
+    """
+    stated = ((np.arange(_LEVELS) + 0.5) / _LEVELS)[:, None]
+    settings = np.array([*product(scales, Tuning.TEMPERATURES, Tuning.SHIFTS)])
+    scale, temperature, shift = settings.T
+    best = 1 / (1 + np.exp(-np.log(stated / (1 - stated)) / temperature - shift))
+    prior = np.prod([*product(priors, Tuning.TEMPERATURE_PRIORS, Tuning.SHIFT_PRIORS)], axis=1)
+    return np.log(prior), scale * best, scale * (1 - best) / (1 - stated)
 
 
 class _Curve:
-    """The posterior mean of `scale * sigmoid(logit(stated) / temperature + shift)`, over a grid."""
+    """The posterior mean over a grid of corrections for some rival guesses.
+
+    The best guess's log-odds are divided by a temperature and shifted. The others share what that
+    leaves as they shared the rest before, and then all are scaled.
+    """
 
     def __init__(self, scales: Sequence[float], priors: Sequence[float], memory: float) -> None:
-        self._chances, self._log_chances, self._log_prior = _grid(scales, priors)
+        self._log_prior, self._best, self._factors = _grid(scales, priors)
         self._evidence = np.zeros_like(self._log_prior)
         self._memory = memory
-        self._mean: list[float] | None = None
+        self._mean: tuple[list[float], list[float]] | None = None
 
-    def apply(self, stated: Iterable[float]) -> list[float]:
-        mean = self._mean = self._mean or self._posterior_mean()
-        return [mean[_level(one)] for one in stated]
+    def apply(self, stated: Sequence[float]) -> list[float]:
+        best, factors = self._mean = self._mean or self._posterior_mean()
+        level = _level(highest := max(stated))
+        chances = [min(factors[level] * one, best[level]) for one in stated]
+        chances[stated.index(highest)] = best[level] if highest else 0
+        return chances
 
     def observe(self, stated: Sequence[float], winner: int | None) -> None:
         """Learn which of some rival guesses came true, if any."""
+        level = _level(highest := max(stated))
+        best, factors = self._best[level], self._factors[level]
         if winner is None:
-            chances = self._chances[:, [_level(one) for one in stated]]
-            log_likelihood = np.log(np.maximum(1 - chances.sum(1), _MIN_CHANCE))
+            likelihood = 1 - best - factors * (sum(stated) - highest)
         else:
-            log_likelihood = self._log_chances[_level(stated[winner])]
-        self._evidence = self._memory * self._evidence + log_likelihood
+            likelihood = best if winner == stated.index(highest) else factors * stated[winner]
+        self._evidence = self._memory * self._evidence + np.log(np.maximum(likelihood, _MIN_CHANCE))
         self._mean = None
 
-    def _posterior_mean(self) -> list[float]:
+    def _posterior_mean(self) -> tuple[list[float], list[float]]:
         log_weights = self._log_prior + self._evidence
         weights = np.exp(log_weights - log_weights.max())
-        mean: list[float] = (weights / weights.sum()).dot(self._chances).tolist()
-        return mean
+        weights /= weights.sum()
+        return self._best.dot(weights).tolist(), self._factors.dot(weights).tolist()
 
 
 class Calibration:
@@ -86,7 +100,7 @@ class Calibration:
 
     def chances(self, parent: Node) -> list[float]:
         """Return the chance of each child of `parent`."""
-        return _at_most_certain(self._after(parent).apply(_pooled_chances(parent)))
+        return self._after(parent).apply(_pooled_chances(parent))
 
     def observe(self, parent: Node, *tokens: int) -> None:
         """Learn that the target picked `tokens` after `parent`."""

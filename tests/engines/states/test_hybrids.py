@@ -124,12 +124,20 @@ def test_a_hybrid_drafts(open_engine, hybrid):
     """For itself, but sampling: it cannot be wrong, so any miss would be a stale state."""
     verifier, drafter = make_verifier(open_engine(hybrid[1])), make_drafter(open_engine(hybrid[1]))
     options = {"temperature": 1, "max_tokens": 40}
-    truth = converse(verifier, **options).tokens
+    truth, hits, update = converse(verifier, **options).tokens, [], drafter.update
+
+    def counting(tokens):
+        for node, token in drafter.tree.root.verdicts(tokens):
+            if children := node.children:
+                hits.append(token == max(children, key=lambda one: children[one].chance))
+        update(tokens)
+
+    drafter.update = counting
     for lag in (0, 2):
         transcript = converse(verifier, drafter, lag=lag, **options)
         assert transcript.tokens == truth
         assert transcript.num_accepted > 15
-    assert drafter.hit_rates[drafter.model] > 0.75
+    assert sum(hits) > 0.75 * len(hits) > 30
 
 
 def test_a_planted_error_in_the_rollback_is_caught(open_engine, hybrid, monkeypatch):

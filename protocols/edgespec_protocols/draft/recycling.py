@@ -55,10 +55,8 @@ class Recycling(Source):
         self, old_root: Node, tokens: Sequence[int], nodes: Sequence[Node], best: BestTokens
     ) -> None:
         rows = dict(zip([old_root, *nodes], pack_rows(*best(Tuning.ROW_LENGTH)), strict=True))
-        grams, scored = (
-            {old_root: self._gram_at(len(self.tree.committed) - len(tokens))},
-            [old_root],
-        )
+        grams = {old_root: self._gram_at(len(self.tree.committed) - len(tokens))}
+        scored = [old_root]
         for parent in scored:  # downwards, since the commit has cut some ways up
             for node in filter(rows.__contains__, parent.children.values()):
                 grams[node] = (*grams[parent], node.token)[-_MAX_GRAM:]

@@ -43,6 +43,8 @@ class DraftContext:
     """What the grammar reads before the reply's first token."""
     owner: object = None
     """On the verifier: whose reply it is. No text or cache of one owner may serve another."""
+    prediction_ids: Sequence[int] = ()
+    """What the caller expects much of the reply to be."""
 
     def wants_guess_after(self, token: int, reply_length: int) -> bool:
         """The verifier has no use for a draft of the reply's last token."""

@@ -8,6 +8,7 @@ from typing import Any, TypedDict
 
 import msgspec
 
+from edgespec._network.request import Prompt, RawPrompt
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.thinking import ThinkLevel
@@ -15,6 +16,8 @@ from edgespec_protocols.wire.messages import MAX_MESSAGES, MAX_TOOL_CALLS, ChatM
 
 Chat = str | Sequence[Mapping[str, Any]]
 """One user message, or a list of `{"role": ..., "content": ...}` as OpenAI has them."""
+Content = str | Sequence[Mapping[str, Any]]
+"""Text, or a list of `{"type": "text", "text": ...}`, which are joined by line breaks."""
 
 
 class ReplyOptions(TypedDict, total=False):
@@ -41,8 +44,21 @@ class ReplyOptions(TypedDict, total=False):
     max_thinking_tokens: int | None
     chat_template_kwargs: Mapping[str, Any] | str | None
     continue_final_message: bool | None
+    logit_bias: Mapping[int, float] | None
+    ignore_eos: bool | None
+    system: Content | None
+    """A system message to put before the chat."""
+    prediction: Content | None
+    """Text that much of the reply will repeat, such as a file before its edit. It only drafts."""
     timeout: float | None
     """Seconds for the whole reply. By default, the client's."""
+
+
+class _Part(msgspec.Struct):
+    """One part of a message's content."""
+
+    type: str
+    text: str = ""
 
 
 class _Function(msgspec.Struct):
@@ -63,7 +79,7 @@ class _Turn(msgspec.Struct, forbid_unknown_fields=True):
     """A turn of a chat, as a caller may write it."""
 
     role: str
-    content: str | None = None
+    content: str | list[Any] | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str = ""
     name: str | None = None
@@ -80,7 +96,7 @@ class _Turn(msgspec.Struct, forbid_unknown_fields=True):
         )
         return ChatMessage(
             self.role,
-            self.content or "",
+            parse_text(self.content, "content"),
             tuple(calls),
             self.tool_call_id,
             reasoning,
@@ -107,10 +123,30 @@ def parse_chat(chat: Chat) -> list[ChatMessage]:
     return [turn.to_message() for turn in turns]
 
 
-def check_text(text: object) -> str:
+def parse_text(content: object, name: str) -> str:
+    if content is None or isinstance(content, str):
+        return content or ""
+    try:
+        parts = msgspec.convert(content, list[_Part])
+    except msgspec.ValidationError as error:
+        raise RequestError(f"{name} must be text, or a list of text parts: {error}.") from None
+    if others := [part.type for part in parts if part.type != "text"]:
+        raise RequestError(f"Content of type {others[0][:64]!r} is not supported. Send text.")
+    return "\n".join(part.text for part in parts)
+
+
+def with_system(prompt: Prompt, system: object) -> Prompt:
+    if system is None:
+        return prompt
+    if isinstance(prompt, RawPrompt):
+        raise RequestError("Raw text has no system message. Use chat or stream, or leave it out.")
+    return [ChatMessage("system", parse_text(system, "system")), *prompt]
+
+
+def to_raw_prompt(text: object) -> RawPrompt:
     if not isinstance(text, str):
         raise RequestError("A completion continues a string. For messages, use chat or stream.")
-    return text
+    return RawPrompt(text)
 
 
 def parse_options(values: Mapping[str, Any], recommended: Mapping[str, float]) -> Options:
@@ -118,6 +154,8 @@ def parse_options(values: Mapping[str, Any], recommended: Mapping[str, float]) -
     given = {name: value for name, value in values.items() if value is not None}
     if isinstance(given.get("stop"), str):
         given["stop"] = [given["stop"]]
+    if not given.get("logit_bias", True):  # which an older verifier need not know of
+        del given["logit_bias"]
     if isinstance(given.get("think"), bool):
         given["think"] = "on" if given["think"] else "off"
     for name in given.keys() & {"json_schema", "chat_template_kwargs"}:

@@ -124,11 +124,26 @@ class _BaseClient:
         return None
 
     def _start(
-        self, kind: type[S], prompt: Prompt, options: ReplyOptions, *, wants_prompt: bool = False
+        self,
+        kind: type[S],
+        prompt: Prompt,
+        options: ReplyOptions,
+        *,
+        wants_prompt: bool = False,
+        reach_s: float | None = None,
     ) -> S:
+        """`Session.start` describes the last two, which are for the gateway."""
         timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
+        start = partial(
+            self._device.session.start,
+            arguments.with_system(prompt, options.pop("system", None)),
+            prediction=arguments.parse_text(options.pop("prediction", None), "prediction"),
+            timeout_s=timeout_s,
+            wants_prompt=wants_prompt,
+            reach_s=reach_s,
+        )
         checked = arguments.parse_options(options, self.model_options)
-        return kind(self._device, prompt, checked, timeout_s, wants_prompt=wants_prompt)
+        return kind(self._device.session, partial(start, checked))
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         return self._start(AsyncStream, arguments.parse_chat(chat), options)
@@ -170,7 +185,7 @@ class Client(_BaseClient):
 
     def stream_completion(self, text: str, **options: Unpack[ReplyOptions]) -> Stream:
         """Start continuing raw text, with no chat template."""
-        return self._start(Stream, arguments.check_text(text), options)
+        return self._start(Stream, arguments.to_raw_prompt(text), options)
 
     def complete(self, text: str, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole continuation of raw text, or raise an `EdgespecError`."""
@@ -239,7 +254,7 @@ class AsyncClient(_BaseClient):
 
     def stream_completion(self, text: str, **options: Unpack[ReplyOptions]) -> AsyncStream:
         """Start continuing raw text, with no chat template."""
-        return self._start(AsyncStream, arguments.check_text(text), options)
+        return self._start(AsyncStream, arguments.to_raw_prompt(text), options)
 
     async def complete(self, text: str, **options: Unpack[ReplyOptions]) -> Reply:
         """Return the whole continuation of raw text, or raise an `EdgespecError`."""
@@ -250,11 +265,6 @@ class AsyncClient(_BaseClient):
         opening, self._opening = self._opening, None
         if opening:  # one that is still loading is closed once it has loaded
             await asyncio.to_thread(opening.add_done_callback, _close_if_opened)
-
-    async def _render(self, chat: Chat, **options: Unpack[ReplyOptions]) -> str:
-        """Return the text of the prompt that a chat would get."""
-        stream = self._start(AsyncStream, arguments.parse_chat(chat), options, wants_prompt=True)
-        return (await _finish_async(stream)).text
 
     async def __aenter__(self) -> Self:
         try:

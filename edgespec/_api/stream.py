@@ -8,9 +8,8 @@ from contextlib import suppress
 from typing import Self
 
 from edgespec._api.reply import Chunk, Reply
-from edgespec._network.request import Event, Prompt
-from edgespec._runtime.device import Device
-from edgespec_protocols.sampling.options import Options
+from edgespec._network.request import Event, Request
+from edgespec._network.session import Session
 from edgespec_protocols.wire.messages import ToolCall
 
 
@@ -18,20 +17,13 @@ class BaseStream:
     """What both streams share: a queue of events from the session's thread to the reader."""
 
     def __init__(
-        self,
-        device: Device,
-        prompt: Prompt,
-        options: Options,
-        timeout_s: float | None,
-        *,
-        wants_prompt: bool = False,
+        self, session: Session, start: Callable[[Callable[[Event], None]], Request]
     ) -> None:
-        self._session = device.session
+        """`start` opens a request in the session, for a listener."""
+        self._session = session
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._is_over = False
-        self._request = self._session.start(
-            prompt, options, self._hear, timeout_s, wants_prompt=wants_prompt
-        )
+        self._request = start(self._hear)
 
     @property
     def reply(self) -> Reply:

@@ -21,8 +21,18 @@ from edgespec_protocols.wire.features import features_of, fit_to
 _MAX_REPLY_CHARS = 2**23
 _MIN_CALL_SURVIVAL = 0.1  # wilder guesses would use the budget up before a good one comes
 
-Prompt = Sequence[messages.ChatMessage] | str
-"""A chat, or raw text to continue."""
+
+@dataclass(frozen=True, slots=True)
+class RawPrompt:
+    """Text or ids to continue, with no chat template."""
+
+    text: str = ""
+    ids: tuple[int, ...] = ()
+    adds_start: bool = True
+    infill: messages.Infill | None = None
+
+
+Prompt = Sequence[messages.ChatMessage] | RawPrompt
 Event = Chunk | EdgespecError | None
 """What a request's listener hears: chunks, and then an error, or None for a proper end."""
 
@@ -49,8 +59,12 @@ class Request:
     """Held while the reply changes, so that any thread can end it between two commits."""
     is_over: bool = False
     wants_prompt: bool = False
-    """Whether the reply's text is to be the prompt's, with nothing generated."""
-    _started: messages.Started | None = None
+    """Whether it ends once it has `started`, with nothing generated."""
+    prediction: str = ""
+    started: messages.Started | None = None
+    """The first, since a reply that resumes must go on as it began."""
+    stop_string: str = ""
+    """The one that ended the reply, if one did."""
     _num_chars: int = 0
     _parser: ReplyParser | None = None
     _lead_text: str = ""
@@ -58,42 +72,53 @@ class Request:
 
     def to_message(self, request_id: int, target: messages.Welcome) -> messages.Generate:
         """Raises `RequestError` if the verifier is too old for it."""
-        text, chat = (self.prompt, ()) if isinstance(self.prompt, str) else (None, (*self.prompt,))
+        raw, chat = (self.prompt, ()) if isinstance(self.prompt, RawPrompt) else (None, self.prompt)
         if self.prompt_ids:  # rendered again, a template that holds the date might differ
-            text, chat = text and "", chat[-1:] if self.options.continue_final_message else ()
+            chat = chat[-1:] if self.options.continue_final_message else ()
+            raw = raw and RawPrompt(infill=raw.infill and messages.Infill())
         listed = features_of(target)
         reads_format = "generate.reads_format" in listed
-        if started := self._started:  # its markup must stay as it began, even on another release
+        if started := self.started:  # its markup must stay as it began, even on another release
             own = started.reply_format
             reads_format = own is not None and (reads_format or bool(own.tokens))
         message = messages.Generate(
             request_id,
-            chat,
+            tuple(chat),
             {},
-            self.prompt_ids,
+            self.prompt_ids or (raw.ids if raw else ()),
             tuple(self.reply.token_ids),
-            text,
+            raw.text if raw else None,
             reads_format=reads_format,
             checks_schema="generate.checks_schema" in listed,
             wants_prompt=self.wants_prompt,
+            adds_start=raw.adds_start if raw else True,
+            infill=raw.infill if raw else None,
+            prediction=self.prediction,
         )
         return fit_to(target, message, self.options)
 
     def to_context(self, target: messages.Welcome) -> DraftContext:
-        vocabulary = target.vocab_size, target.end_tokens, target.pieces
-        grammar = (self._started.grammar, self._started.lead_ids) if self._started else (None, ())
-        return DraftContext(self.prompt_ids, self.options, *vocabulary, *grammar)
+        assert self.started is not None
+        return DraftContext(
+            self.prompt_ids,
+            self.options,
+            target.vocab_size,
+            target.end_tokens,
+            target.pieces,
+            self.started.grammar,
+            self.started.lead_ids,
+            prediction_ids=self.started.prediction_ids,
+        )
 
     def start(self, started: messages.Started) -> None:
         stats = self.reply.stats
         stats.is_reconnecting = False
         if not self.prompt_ids:
-            self.prompt_ids, self._started = started.prompt_ids, started
+            self.prompt_ids, self.started = started.prompt_ids, started
             stats.prompt_tokens, stats.cached_tokens = len(started.prompt_ids), started.num_cached
             if self.wants_prompt:
-                self._deliver(Parsed(text=started.prompt_text))
                 self.end(None, "stop")
-            elif not isinstance(self.prompt, str):
+            elif not isinstance(self.prompt, RawPrompt):
                 self._begin_parsing(started)
 
     def check(self, commit: messages.Commit, target: messages.Welcome) -> None:
@@ -127,6 +152,7 @@ class Request:
 
     def finish(self, finished: messages.Finished, end_tokens: Collection[int]) -> None:
         self._add(finished.text)
+        self.stop_string = finished.stop_string
         is_calling = finished.reason == "stop" and self._parser and self._parser.has_whole_calls
         self._flush(is_cut=finished.reason != "stop")
         # A stop string cuts a reply where its caller wants it cut.
@@ -170,8 +196,8 @@ class Request:
 
     def _read_on(self, min_survival: float) -> ReplyParser:
         assert self._parser is not None
-        assert self._started is not None
-        reply_format, ahead = self._started.reply_format, self._parser.copy()
+        assert self.started is not None
+        reply_format, ahead = self.started.reply_format, self._parser.copy()
         if self.draft:
             ahead.add(
                 self.draft.guess(min_survival, reply_format.stand_ins if reply_format else {})

@@ -57,6 +57,7 @@ class Session:
         self.draft_problem: str | None = None
         """Why replies go without the draft model, if they do."""
         self._address = address
+        self._lost_at, self._why_lost = 0.0, ""
         self._id = session_id
         self._controller = controller
         self._loop = asyncio.get_running_loop()
@@ -86,13 +87,16 @@ class Session:
         timeout_s: float | None = None,
         *,
         wants_prompt: bool = False,
+        prediction: str = "",
+        reach_s: float | None = None,
     ) -> Request:
         """Ask for a reply, which fills in as the listener hears of each chunk.
 
+        With `reach_s`, it fails that soon if there is no link, as long as it has not started.
         Any thread may call this, and `cancel`. Neither waits for the session's loop.
         """
         request = Request(prompt, options, listener, Reply(options.seed), self._loop.time())
-        request.wants_prompt = wants_prompt
+        request.wants_prompt, request.prediction = wants_prompt, prediction
         codec.to_payload(request.to_message(0, self.target))  # refused now, link or no link
         stats = request.reply.stats
         stats.is_reconnecting, stats.draft_problem = self.connection is None, self.draft_problem
@@ -101,7 +105,7 @@ class Session:
         with self._lock:  # so that whatever gets in is ahead of the loop's closing
             if not self._tasks:
                 raise errors.LinkError(CLOSED)
-            self._loop.call_soon_threadsafe(self._open, request, timeout_s)
+            self._loop.call_soon_threadsafe(self._open, request, timeout_s, reach_s)
         return request
 
     async def chat(self, prompt: Prompt, options: Options) -> Request:
@@ -139,16 +143,29 @@ class Session:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _open(self, request: Request, timeout_s: float | None) -> None:
+    def _open(self, request: Request, timeout_s: float | None, reach_s: float | None) -> None:
         if not self._tasks or self._tasks[0].done():
             return request.end(errors.LinkError(CLOSED))
         if timeout_s is not None:
             problem = f"The reply took over {timeout_s:g} s. Allow it more time."
             error = errors.ReplyTimeoutError(problem)
             request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
+        if reach_s is not None:
+            self._loop.call_later(reach_s, self._check_reach, request, reach_s)
+            if self.connection:  # behind a long prompt, a ping would take long to be missed
+                self.connection.ping()
         self._requests.append(request)
         self._has_requests.set()
         return self._ask(request)
+
+    def _check_reach(self, request: Request, reach_s: float) -> None:
+        if request.started or request not in self._requests:
+            return
+        down_s = 0 if self.connection else self._loop.time() - self._lost_at
+        if down_s < reach_s:
+            self._loop.call_later(reach_s - down_s, self._check_reach, request, reach_s)
+        else:
+            self._end(request, errors.LinkError(self._why_lost))
 
     def _withdraw(self, request: Request, error: errors.EdgespecError | None = None) -> None:
         if request in self._requests:
@@ -169,6 +186,11 @@ class Session:
             if self.connection:
                 self.connection.abort()
                 self.connection = None
+            self._lost_at = self._loop.time()
+            self._why_lost = (
+                f"The verifier at {self._address.url} does not answer. Check the network, and "
+                "that `edgespec serve` is running there."
+            )
             if self._requests:
                 logger.info("The connection to the verifier was lost. Reconnecting.")
             for request in self._requests:
@@ -187,6 +209,7 @@ class Session:
             try:
                 connection = await Connection.open(self._address, None, self._id)
             except UnreachableError as error:
+                self._why_lost = str(error)
                 self._count_lost(waiting, self._loop.time() - started, str(error))
                 continue
             if connection.target.fingerprint != self.target.fingerprint:
@@ -268,7 +291,7 @@ class Session:
                 self._count_lost([request], delay_s, message.message)
                 self._loop.call_later(delay_s, self._ask, request)
             case messages.Refused():
-                self._end(request, errors.from_wire(message.code, message.message))
+                self._end(request, errors.from_wire(message.code, message.message, message.overflow))
 
     def _begin_drafting(self, request: Request, request_id: int, timing: VerifierTiming) -> None:
         if self._controller:

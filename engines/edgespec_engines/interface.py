@@ -14,12 +14,16 @@ from typing import Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from edgespec_engines.dialect.control_tokens import SEAM
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens
 from edgespec_protocols.wire.messages import ChatMessage, Placement
+
+Encode = Callable[[str], list[int]]
+"""Stands in for `Tokenizer.encode`, to answer from a cache."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,23 +143,45 @@ class Tokenizer(Protocol):
     def encode(self, text: str, *, with_start: bool = False) -> list[int]:
         """Return the ids of raw text. `with_start` adds the start token, if the model has one."""
 
-    def encode_within(self, text: str) -> list[int]:
+    def encode_within(self, text: str, encode: Encode | None = None) -> list[int]:
         """Return the ids of text that follows other text, so with no space put before it."""
-        ids = self.encode(text)
+        ids = (encode or self.encode)(text)
         if not self.adds_space or b"".join(self.pieces[one] for one in ids) != f" {text}".encode():
             return ids
         return [*self.encode_bytes(self.pieces[ids[0]][1:]), *ids[1:]]
+
+    def encode_plain(self, text: str, *, is_within: bool = False) -> list[int]:
+        """Return the ids of a user's text, in which the spelling of a control token is just text."""
+        first, *rest = self.template.tokens.shield.text(text).split(SEAM)
+        start = self.encode_within(first) if is_within else self.encode(first)
+        return [*start, *chain.from_iterable(map(self.encode_within, rest))]
 
     def encode_bytes(self, data: bytes) -> list[int]:
         """Return a token for each byte."""
         return [self._byte_tokens[byte] for byte in data if byte in self._byte_tokens]
 
     def encode_chat(
-        self, messages: Sequence[ChatMessage], options: Options | None = None
+        self,
+        messages: Sequence[ChatMessage],
+        options: Options | None = None,
+        encode: Encode | None = None,
     ) -> list[int]:
         """Return the prompt ids under the model's chat template, or raise `RequestError`."""
         first, *rest = self.template.render_parts(messages, options or Options(seed=0))
-        return [*self.encode(first), *chain.from_iterable(map(self.encode_within, rest))]
+        ids = (encode or self.encode)(first)
+        for part in rest:
+            ids += self.encode_within(part, encode)
+        return ids
+
+    @cached_property
+    def tags(self) -> dict[str, int]:
+        """The ids of the tokens that begin with a bracket, by their spelling."""
+        spellings = (piece.removeprefix(b" ") for piece in self.pieces)
+        return {
+            spelling.decode(errors="replace"): token
+            for token, spelling in enumerate(spellings)
+            if spelling.startswith((b"<", b"["))
+        }
 
     @cached_property
     def adds_space(self) -> bool:

@@ -1,6 +1,14 @@
 """Every error that edgespec raises on purpose. Messages name the cause and the remedy."""
 
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
+
+
+class Overflow(NamedTuple):
+    """By how much a prompt is too long."""
+
+    prompt_tokens: int | None
+    """None if it is so long that it was not tokenized."""
+    context_length: int
 
 
 class EdgespecError(Exception):
@@ -14,6 +22,8 @@ class RequestError(EdgespecError):
     """A prompt or a setting was refused. The connection stays usable."""
 
     code = "invalid_request"
+    overflow: Overflow | None = None
+    """Set if the prompt does not fit the context, which is an agent's cue to shorten its chat."""
 
 
 class BusyError(EdgespecError):
@@ -44,7 +54,13 @@ class ModelError(EdgespecError):
     """A model could not be found, converted, loaded or run."""
 
 
-def from_wire(code: str, message: str) -> EdgespecError:
+def too_long(message: str, overflow: Overflow) -> RequestError:
+    error = RequestError(message)
+    error.overflow = overflow
+    return error
+
+
+def from_wire(code: str, message: str, overflow: Overflow | None = None) -> EdgespecError:
     """Rebuild an error that a verifier reported. Codes from later versions count as its fault."""
     kinds = {kind.code: kind for kind in (RequestError, BusyError, ProtocolError)}
-    return kinds.get(code, VerifierError)(message)
+    return too_long(message, overflow) if overflow else kinds.get(code, VerifierError)(message)

@@ -17,7 +17,9 @@ def tools(*names):
     [
         ({"regex": "a", "grammar": "b"}, "only one"),
         ({"regex": "a" * (MAX_CONSTRAINT_CHARS + 1)}, "131073 characters"),
-        ({"tools": tools(*map(str, range(257)))}, "257 entries"),
+        ({"tools": tools(*map(str, range(1025)))}, "1025 entries"),
+        ({"tools": ["a" * (2**20 + 1)]}, "tools have 1048577 characters"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos cannot go with"),
         ({"tools": ["[" * 10**5]}, "Tool 1 needs a name"),
         ({"tools": [*tools("a"), "{}"]}, "Tool 2 needs a name"),
         ({"tools": tools("a", "a")}, "cannot be called 'a'"),

@@ -55,6 +55,11 @@ class AddedTokens:
     def special_pattern(self) -> str:
         return any_of(self.special)
 
+    @cached_property
+    def shield(self) -> "Shield":
+        """For text that goes through no template."""
+        return Shield([*self.special, *filter(_LIKE_MARKUP.fullmatch, self.ordinary)], "")
+
     def markup_in(self, text: str) -> set[str]:
         """Return the ordinary ones that are markup in `text`. DeepSeek's turns begin with such."""
         return {one for one in self.ordinary if _LIKE_MARKUP.fullmatch(one) and one in text}

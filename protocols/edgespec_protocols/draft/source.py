@@ -49,7 +49,8 @@ class DraftContext:
     def wants_guess_after(self, token: int, reply_length: int) -> bool:
         """The verifier has no use for a draft of the reply's last token."""
         limit = self.options.max_tokens
-        return token not in self.end_tokens and (limit is None or reply_length + 1 < limit)
+        goes_on = self.options.ignore_eos or token not in self.end_tokens
+        return goes_on and (limit is None or reply_length + 1 < limit)
 
 
 class Demand(NamedTuple):

@@ -12,8 +12,11 @@ from edgespec_protocols.thinking import THINK_LEVELS
 from edgespec_protocols.tools import TOOL_CHOICES, ToolSpec, parse_tools
 
 MAX_CONSTRAINT_CHARS = 2**17
-MAX_TOOLS = 256
-MAX_STOP_STRINGS = 16
+MAX_TOOLS = 1024
+MAX_TOOL_CHARS = 2**20
+MAX_BIASES = 1024
+MAX_BIAS = 100
+MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 256
 MAX_VARIABLES_CHARS = 2**17
 
@@ -44,6 +47,8 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     chat_template_kwargs: str | None = None
     """A JSON object."""
     continue_final_message: bool = False
+    logit_bias: dict[int, float] | None = None
+    ignore_eos: bool = False
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -56,6 +61,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
             )
         if not all(1 <= len(text) <= MAX_STOP_CHARS for text in self.stop):
             raise RequestError(f"Each stop string must have 1 to {MAX_STOP_CHARS} characters.")
+        self._check_bias()
         self._check_constraints()
         self._check_template_options()
 
@@ -97,6 +103,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
         except msgspec.ValidationError as error:
             raise RequestError(f"Bad option: {str(error).replace('$.', '')}.") from None
 
+    def _check_bias(self) -> None:
+        biases = self.logit_bias or {}
+        if len(biases) > MAX_BIASES:
+            raise RequestError(f"logit_bias has {len(biases)} tokens; use at most {MAX_BIASES}.")
+        for token, bias in biases.items():
+            if not (0 <= token < 2**32 and -MAX_BIAS <= bias <= MAX_BIAS):
+                raise RequestError(
+                    f"logit_bias has {bias} for {token}. Give it token ids, each with a number "
+                    f"between -{MAX_BIAS} and {MAX_BIAS}."
+                )
+
     def _check_template_options(self) -> None:
         if self.think not in (None, *THINK_LEVELS):
             raise RequestError(
@@ -116,11 +133,17 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     def _check_constraints(self) -> None:
         if len(self.constraints) > 1:
             raise RequestError("Give only one of json_schema, regex and grammar.")
-        if (size := sum(map(len, (*self.constraints, *self.tools)))) > MAX_CONSTRAINT_CHARS:
+        if self.ignore_eos and self.is_constrained:
             raise RequestError(
-                f"The schema, pattern, grammar and tools have {size} characters. "
-                f"Cut them to {MAX_CONSTRAINT_CHARS}."
+                "ignore_eos cannot go with a schema, pattern, grammar or tools, since those allow "
+                "nothing after the end token. Leave one of the two out."
             )
+        for what, texts, limit in (
+            ("The schema, pattern or grammar has", self.constraints, MAX_CONSTRAINT_CHARS),
+            ("The tools have", self.tools, MAX_TOOL_CHARS),
+        ):
+            if (size := sum(map(len, texts))) > limit:
+                raise RequestError(f"{what} {size} characters. Cut that to {limit}.")
         if len(self.tools) > MAX_TOOLS:
             raise RequestError(f"tools has {len(self.tools)} entries; use at most {MAX_TOOLS}.")
         names = [tool.name for tool in parse_tools(self.tools)]

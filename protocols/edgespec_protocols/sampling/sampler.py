@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec_protocols.sampling.noise import NOISE_SPAN, gumbel, noise_bits, noise_key
-from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.options import MAX_BIAS, Options
 
 Logits = NDArray[np.float32]
 Scores = NDArray[np.floating]
 
 _GROUPS_PER_TOKEN = 32
+_BAN = -1e9
+"""What the lowest bias stands for. It is finite, so that a grammar can still demand the token."""
 
 
 class Sampler:
@@ -26,6 +28,9 @@ class Sampler:
         self.options = options
         self.prompt_tokens = np.unique(np.asarray(prompt_ids, np.intp))
         self.key = noise_key(options.seed, prompt_ids)
+        biases = options.logit_bias or {}
+        self.biased_tokens = np.array([*biases], np.intp)
+        self.biases = np.array([_BAN if one == -MAX_BIAS else one for one in biases.values()])
 
     def pick(self, logits: Logits, reply: Sequence[int]) -> int:
         """Return the token that follows `reply`, given the logits `[vocab]` at its end."""
@@ -41,7 +46,7 @@ class Sampler:
         Drawing noise is slow, so a score more than `reach` below the best counts as truncated.
         """
         temperature = self.options.temperature
-        scores = self._penalize(logits, reply)
+        scores = self._penalize(self._bias(logits), reply)
         if temperature == 0:
             return scores
         lowest = np.float64(float(scores.max()) - reach)
@@ -51,7 +56,14 @@ class Sampler:
         perturbed[tokens] = scores[tokens] + temperature * noise
         return perturbed
 
-    def _penalize(self, logits: Logits, reply: Sequence[int]) -> Scores:
+    def _bias(self, logits: Logits) -> Scores:
+        if not len(self.biases):
+            return logits
+        scores, is_known = logits.astype(np.float64), self.biased_tokens < len(logits)
+        scores[self.biased_tokens[is_known]] += self.biases[is_known]
+        return scores
+
+    def _penalize(self, logits: Scores, reply: Sequence[int]) -> Scores:
         options = self.options
         repetition = options.repetition_penalty
         if not options.has_penalties:

@@ -51,6 +51,8 @@ def fit_to(verifier: Welcome, request: Generate, options: Options) -> Generate:
     if dropped := {name: "" for name in _OPTIONAL_KEYS if f"messages.{name}" not in listed}:
         turns = tuple(msgspec.structs.replace(turn, **dropped) for turn in request.messages)
         request = msgspec.structs.replace(request, messages=turns)
+    if "generate.prediction" not in listed:  # which changes no token
+        request = msgspec.structs.replace(request, prediction="")
     used = {*_used("generate", [request]), *_used("messages", request.messages)}
     used.update(_used("options", [options]))
     if missing := sorted(used - listed):

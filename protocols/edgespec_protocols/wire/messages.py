@@ -11,12 +11,14 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec import Meta, Struct
 
+from edgespec_protocols.errors import EdgespecError, Overflow, RequestError
 from edgespec_protocols.reply.format import ReplyFormat
 
 VERSION = 1
 MAX_CONTEXT_LENGTH = 2**21
 MAX_ERROR_CHARS = 4096
 MAX_GRAMMAR_CHARS = 2**19
+MAX_INFILL_FILES = 1024
 MAX_MESSAGES = 4096
 MAX_TOOL_CALLS = 1024
 
@@ -57,6 +59,16 @@ class ChatMessage(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults
     """What an assistant thought first. Only some templates show it."""
     name: str = ""
     """Of the speaker, or of a result's tool. Only some templates show it."""
+
+
+class Infill(Struct, frozen=True, array_like=True):
+    """What lies around a gap in a file, besides the text before it."""
+
+    suffix: str = ""
+    files: Annotated[tuple[tuple[str, str], ...], Meta(max_length=MAX_INFILL_FILES)] = ()
+    """The names and the texts of other files."""
+    begun: str = ""
+    """The start of what fills the gap."""
 
 
 class Candidate(Struct, frozen=True, array_like=True):
@@ -144,6 +156,8 @@ class Welcome(_Message, frozen=True):
     placement: Placement | None = None
     sampling: Annotated[dict[Name, int | float], Meta(max_length=64)] | None = None
     """The options that the model's makers recommend, for the client to fill in."""
+    capabilities: Annotated[tuple[Name, ...], Meta(max_length=64)] = ()
+    """Which of "thinking" and "infill" the model can do."""
 
 
 class Generate(_Message, frozen=True):
@@ -164,7 +178,13 @@ class Generate(_Message, frozen=True):
     checks_schema: bool = False
     """Whether it checks the finished reply, so that a grammar may enforce just a part."""
     wants_prompt: bool = False
-    """Whether it wants just the prompt's text, in `Started`, and no reply."""
+    """Whether it wants just the prompt, in `Started`, and no reply. That need not fit the context."""
+    adds_start: bool = True
+    """Whether `text` gets the model's start token."""
+    infill: Infill | None = None
+    """With this, the reply fills the gap after `text`. To resume it, any will do."""
+    prediction: str = ""
+    """Text that much of the reply is expected to repeat. It serves only drafts."""
 
 
 class Started(_Message, frozen=True):
@@ -185,6 +205,10 @@ class Started(_Message, frozen=True):
     lead_ids: Ids = ()
     """What the grammar must read before the reply's first token."""
     prompt_text: str = ""
+    """For `wants_prompt`, of a chat."""
+    prompt_pieces: Annotated[tuple[Piece, ...], Meta(max_length=MAX_CONTEXT_LENGTH)] = ()
+    """For `wants_prompt`, of raw text or ids."""
+    prediction_ids: Ids = ()
 
 
 class Draft(_Message, frozen=True):
@@ -225,6 +249,8 @@ class Finished(_Message, frozen=True):
     reason: FinishReason
     text: Text
     """Text that was held back until now."""
+    stop_string: Text = ""
+    """The one that ended the reply, if one did."""
 
 
 class Refused(_Message, frozen=True):
@@ -233,6 +259,12 @@ class Refused(_Message, frozen=True):
     request_id: Count
     code: Name
     message: Reason
+    overflow: Overflow | None = None
+
+    @classmethod
+    def of(cls, request_id: int, error: EdgespecError) -> Self:
+        overflow = error.overflow if isinstance(error, RequestError) else None
+        return cls(request_id, error.code, str(error)[:MAX_ERROR_CHARS], overflow)
 
 
 class Fatal(_Message, frozen=True):

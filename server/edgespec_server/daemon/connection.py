@@ -11,7 +11,6 @@ from websockets.exceptions import ConnectionClosed
 from websockets.frames import CloseCode
 
 from edgespec_protocols.errors import BusyError, EdgespecError, ProtocolError, RequestError
-from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire import codec, messages
 from edgespec_protocols.wire.block import Block
@@ -21,6 +20,7 @@ from edgespec_protocols.wire.states import ProtocolState, Role
 from edgespec_server.daemon import limits
 from edgespec_server.daemon.access import Account
 from edgespec_server.daemon.transport import Socket
+from edgespec_server.request.prompt import describe_prompt
 from edgespec_server.request.request import Request
 from edgespec_server.telemetry.metrics import Metrics
 from edgespec_server.telemetry.request_log import RequestLog
@@ -78,7 +78,7 @@ class Connection:
                 await asyncio.sleep(0)  # a full socket would otherwise keep the loop to itself
         except ProtocolError as error:
             self.socket.note_refusal("protocol")
-            self._outbox.put_nowait(messages.Fatal(*_to_wire(error)))
+            self._outbox.put_nowait(messages.Fatal(error.code, str(error)[: messages.MAX_ERROR_CHARS]))
             self.dismiss(CloseCode.PROTOCOL_ERROR, "")
             with suppress(ConnectionClosed):  # a client that is stuck in sending hears nothing
                 async for _ in self.socket:
@@ -170,6 +170,7 @@ class Connection:
             features=FEATURES,
             placement=self._engine.placement,
             sampling=dict(tokenizer.sampling),
+            capabilities=verifier.capabilities,
         )
 
     async def _generate(self, message: messages.Generate | UnreadableRequestError) -> None:
@@ -183,13 +184,14 @@ class Connection:
                 raise RequestError(str(message))
             if self._account.num_requests > self._max_requests:
                 raise BusyError(f"This key has {self._max_requests} requests open. Wait for some.")
-            request = await asyncio.to_thread(self._make_request, message, request_log)
             if message.wants_prompt:
-                await self._send_prompt(message, request, request_log)
+                await self._send_prompt(message, request_log)
                 return
+            request = await asyncio.to_thread(self._make_request, message, request_log)
             request.label = label
             self._requests[message.request_id] = request
-            self._metrics.resumes.inc(bool(message.prompt_ids))
+            # Raw text that comes as ids and has no reply yet is, most likely, a new request.
+            self._metrics.resumes.inc(bool(message.reply_ids if message.text is not None else message.prompt_ids))
             if self._is_dismissed:
                 request.cancel()
             if request.prompt.grammar_spec:  # the connection's other replies need their drafts read
@@ -199,14 +201,9 @@ class Connection:
             else:
                 self._worker.submit(request)
 
-    async def _send_prompt(
-        self, message: messages.Generate, request: Request, request_log: RequestLog
-    ) -> None:
-        render, options = self._engine.tokenizer.template.render, Options.parse(message.options)
-        text = await asyncio.to_thread(render, message.messages, options)
-        started = messages.Started(
-            message.request_id, tuple(request.prompt_ids), 0, prompt_text=text
-        )
+    async def _send_prompt(self, message: messages.Generate, request_log: RequestLog) -> None:
+        tokenizer, length = self._engine.tokenizer, self._engine.capacity.context_length
+        started = await asyncio.to_thread(describe_prompt, message, tokenizer, length)
         codec.to_payload(started)  # which refuses one that no frame can hold
         self._outbox.put_nowait(started)
         self._deliver(request_log, messages.Finished(message.request_id, "stop", ""))
@@ -232,7 +229,7 @@ class Connection:
                 label = facts["request"]
                 error = EdgespecError(f"The verifier failed on request {label}. See its log.")
             self._metrics.refusals.labels(error.code).inc()
-            self._deliver(request_log, messages.Refused(request_id, *_to_wire(error)))
+            self._deliver(request_log, messages.Refused.of(request_id, error))
 
     def _make_request(self, message: messages.Generate, request_log: RequestLog) -> Request:
         verifier = self._worker.verifier
@@ -271,7 +268,3 @@ class Connection:
         frame = self._state.send(message)
         self._metrics.sent_bytes.inc(len(frame))
         await self.socket.send(frame)
-
-
-def _to_wire(error: EdgespecError) -> tuple[str, str]:
-    return error.code, str(error)[: messages.MAX_ERROR_CHARS]

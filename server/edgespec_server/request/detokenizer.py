@@ -41,17 +41,21 @@ class Detokenizer:
 class StopStrings:
     """Holds back anything that may yet turn out to be a stop string."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
-        self.has_stopped = False
+    def __init__(self, stops: Mapping[str, str]) -> None:
+        """`stops` maps each text to stop at to the stop string that it stands for."""
+        self.found = ""
         self._stops, self._held = stops, ""
+        self._first_chars = {stop[0] for stop in stops}
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Return the text that this releases."""
-        text, stops = self._held + text, self._stops if may_stop else ()
-        if matches := [index for stop in stops if (index := text.find(stop)) >= 0]:
-            self.has_stopped, self._held = True, ""
-            return text[: min(matches)]
-        tails = (i for i in range(len(text)) if any(one.startswith(text[i:]) for one in stops))
+        text, self._held = self._held + text, ""
+        starts = [i for i, char in enumerate(text) if char in self._first_chars] if may_stop else []
+        for start in starts:
+            if stops := [stop for stop in self._stops if text.startswith(stop, start)]:
+                self.found = self._stops[min(stops, key=len)]
+                return text[:start]
+        tails = (i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops))
         end = next(tails, len(text))
         self._held = text[end:]
         return text[:end]
@@ -63,10 +67,10 @@ class StopStrings:
 
 def spell_stops(
     stops: Sequence[str], tokens: AddedTokens, stand_ins: Mapping[int, str]
-) -> tuple[list[str], dict[int, str]]:
+) -> tuple[dict[str, str], dict[int, str]]:
     """Let stop strings also match the special tokens that they spell, which have no text.
 
-    Returns all strings to stop at, and the stand-ins that they need beyond the given ones.
+    Returns the stop string behind each text to stop at, and the further stand-ins that those need.
     """
     more: dict[int, str] = {}
 
@@ -74,5 +78,5 @@ def spell_stops(
         token = tokens.special[special[0]]
         return stand_ins.get(token) or more.setdefault(token, chr(_FIRST_SURROGATE + len(more)))
 
-    variants = [re.sub(tokens.special_pattern, stand_in, stop) for stop in stops]
-    return list(dict.fromkeys([*stops, *variants])), more
+    variants = {re.sub(tokens.special_pattern, stand_in, stop): stop for stop in stops}
+    return variants | {stop: stop for stop in stops}, more

@@ -40,9 +40,9 @@ class ReplyText:
         self._close_spent_thinking()
 
     @property
-    def has_stopped(self) -> bool:
-        """Whether a stop string has come."""
-        return self._stops.has_stopped
+    def stop_string(self) -> str:
+        """The one that has come, if any has."""
+        return self._stops.found
 
     @property
     def forced_token(self) -> int | None:
@@ -63,7 +63,7 @@ class ReplyText:
 
     def flush(self, *, is_cut: bool) -> str:
         """Return what is still held when the reply ends."""
-        rest = "" if self.has_stopped else self._stops.add(self._detokenizer.flush())
+        rest = "" if self.stop_string else self._stops.add(self._detokenizer.flush())
         text = self._show(rest + self._stops.flush())
         return text + (self._respeller.flush(is_cut=is_cut) if self._respeller else "")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from edgespec_engines.grammar.constraint import Constraint, mask
-from edgespec_engines.interface import Output, SequenceInput, Tokenizer
+from edgespec_engines.interface import Encode, Output, SequenceInput, Tokenizer
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree
 from edgespec_protocols.errors import EdgespecError, RequestError
@@ -43,6 +43,7 @@ class Request:
         send: Callable[[messages.ReplyMessage], None],
         sources: Iterable[Source] = (),
         owner: object = None,
+        encode: Encode | None = None,
     ) -> None:
         """Check and tokenize a request, or raise `RequestError`. `sources` draft on this side."""
         self.request_id = message.request_id
@@ -53,7 +54,7 @@ class Request:
         self._has_started = False
         self._tokenizer = tokenizer
         self._options = Options.parse(message.options)
-        self.prompt = Prompt.read(message, self._options, tokenizer, context_length)
+        self.prompt = Prompt.read(message, self._options, tokenizer, context_length, encode)
         self.prompt_ids = self.prompt.ids
         self._grammar: str | None = None
         self._constraint: Constraint | None = None
@@ -168,25 +169,27 @@ class Request:
         for source in self.sources:
             source.end()
         if problem := error or self._problem:
-            self._send(messages.Refused(self.request_id, problem.code, str(problem)))
+            self._send(messages.Refused.of(self.request_id, problem))
         else:
             assert self.finish_reason is not None
             text = self._text.flush(is_cut=self.finish_reason != "stop")
-            self._send(messages.Finished(self.request_id, self.finish_reason, text))
+            stop_string = self._text.stop_string
+            self._send(messages.Finished(self.request_id, self.finish_reason, text, stop_string))
 
     def _begin_sources(self) -> None:
         pieces, end_tokens = self._tokenizer.pieces, self._tokenizer.end_tokens
         facts = len(pieces), end_tokens, pieces, self._grammar, self.prompt.lead_ids, self.owner
-        context = DraftContext(self.prompt_ids, self._options, *facts)
+        context = DraftContext(self.prompt_ids, self._options, *facts, self.prompt.prediction_ids)
         for source in self.sources:
             source.begin(context, self.tree)
 
     def _to_started(self, num_cached: int) -> messages.Started:
         prompt = self.prompt
         facts = self.request_id, tuple(prompt.ids), num_cached, prompt.is_thinking, self._grammar
+        started = partial(messages.Started, *facts, prediction_ids=prompt.prediction_ids)
         if self._reads_format:
-            return messages.Started(*facts, None, prompt.reply_format, prompt.lead, prompt.lead_ids)
-        return messages.Started(*facts, name_for_client(prompt.reply_format or ReplyFormat()))
+            return started(None, prompt.reply_format, prompt.lead, prompt.lead_ids)
+        return started(name_for_client(prompt.reply_format or ReplyFormat()))
 
     def _pick(self, output: Output, row: int) -> int:
         """The grammar sees only the target's own picks, so no draft can reach its state."""
@@ -208,9 +211,9 @@ class Request:
     def _append(self, token: int) -> str:
         """Add a token to the reply, and return the text that it releases."""
         self.tree.commit(token)
-        is_end = token in self._tokenizer.end_tokens
+        is_end = token in self.prompt.end_tokens
         text = "" if is_end else self._text.add(token)
-        if is_end or self._text.has_stopped:
+        if is_end or self._text.stop_string:
             self.finish_reason = "stop"
         elif len(self.tree.committed) == self._max_tokens:
             self.finish_reason = "length"

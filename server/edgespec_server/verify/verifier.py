@@ -14,11 +14,12 @@ from typing import Self
 
 from edgespec_engines.draft.draft_model import VERIFIER_CAPACITY, DraftModel
 from edgespec_engines.grammar.constraint import GrammarCompiler
-from edgespec_engines.interface import Capacity, Engine, SequenceInput
+from edgespec_engines.interface import Capacity, Engine, SequenceInput, Tokenizer
 from edgespec_engines.loading import load
 from edgespec_engines.models.catalog import AUTO, recommend_draft
 from edgespec_engines.models.files import Model
 from edgespec_engines.profiling import profile
+from edgespec_engines.tokenizer.infill import InfillFormat
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.errors import RequestError, VerifierError
@@ -61,8 +62,7 @@ class Verifier:
         if source := settings.chat_template:
             tokenizer.template = tokenizer.template.with_source(source)
             self.fingerprint += f"-{hashlib.sha256(source.encode()).hexdigest()[:16]}"
-        with suppress(RequestError):  # or the first request would wait for its probes
-            tokenizer.template.dialect()
+        self.capabilities = _find_capabilities(tokenizer)
         texts = [tokenizer.reply_bytes(token) for token in range(len(tokenizer.pieces))]
         self.compiler = GrammarCompiler(texts, tokenizer.end_tokens)
         self.sources = LocalSources(settings.sources, engine, self.compiler, draft_model)
@@ -284,3 +284,11 @@ class Verifier:
         self.batch.remove(request)
         message = f"The verifier failed on this request{cause}. See its log, under {request.label}."
         request.finish(VerifierError(message))
+
+
+def _find_capabilities(tokenizer: Tokenizer) -> tuple[str, ...]:
+    """This also probes the template, which the first request would otherwise wait for."""
+    found = ["infill"] if InfillFormat.find(tokenizer) else []
+    with suppress(RequestError):
+        found += ["thinking"] * tokenizer.template.dialect().may_think
+    return tuple(found)

@@ -8,7 +8,11 @@ from edgespec_protocols.sampling.options import Options, usable_defaults
     ("values", "message"),
     [
         ({"temperture": 1}, "'temperture' is not supported. Did you mean temperature?"),
-        ({"logit_bias": {}}, "'logit_bias' is not supported"),
+        ({"mirostat": 2}, "'mirostat' is not supported"),
+        ({"logit_bias": {5: 101}}, "logit_bias has 101.0 for 5"),
+        ({"logit_bias": {5: float("nan")}}, "logit_bias has nan"),
+        ({"logit_bias": {-1: 1}}, "Give it token ids"),
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "logit_bias has 1025 tokens"),
         ({"temperature": -1}, "temperature is -1"),
         ({"temperature": float("nan")}, "temperature is nan"),
         ({"top_p": float("inf")}, "top_p is inf"),
@@ -16,7 +20,7 @@ from edgespec_protocols.sampling.options import Options, usable_defaults
         ({"max_tokens": 0}, "max_tokens is 0"),
         ({"seed": -1}, "seed is -1"),
         ({"stop": [""]}, "stop string"),
-        ({"stop": ["x"] * 17}, "stop has 17"),
+        ({"stop": ["x"] * 257}, "stop has 257"),
     ],
 )
 def test_a_bad_option_is_refused_by_name(values, message):

@@ -8,11 +8,11 @@ from edgespec_server.request.detokenizer import Detokenizer, StopStrings
 
 def stream(pieces, stops=()):
     detokenizer = Detokenizer(SimpleNamespace(reply_bytes=pieces.__getitem__), {})
-    text, deltas = StopStrings(stops), []
+    text, deltas = StopStrings({stop: stop for stop in stops}), []
     for token in range(len(pieces)):
-        if not text.has_stopped:
+        if not text.found:
             deltas.append(text.add(detokenizer.add(token)))
-    return [*deltas, "" if text.has_stopped else text.add(detokenizer.flush()) + text.flush()]
+    return [*deltas, "" if text.found else text.add(detokenizer.flush()) + text.flush()]
 
 
 def test_a_character_is_held_until_it_is_whole():

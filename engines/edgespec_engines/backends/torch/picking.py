@@ -57,8 +57,7 @@ def pick_on_device(inputs: Sequence[SequenceInput], logits: Tensor) -> list[Outp
     samplers = {
         index: seq_input.sampler
         for index, (seq_input, _) in enumerate(rows)
-        if seq_input.sampler
-        and (seq_input.sampler.options.temperature or seq_input.sampler.options.has_penalties)
+        if seq_input.sampler and not _takes_best(seq_input.sampler.options)
     }
     if samplers:
         replies = [
@@ -71,8 +70,15 @@ def pick_on_device(inputs: Sequence[SequenceInput], logits: Tensor) -> list[Outp
     return [_DeviceOutput(whole, slice(*bounds)) for bounds in pairwise(starts)]
 
 
+def _takes_best(options: Options) -> bool:
+    return not (options.temperature or options.has_penalties or options.logit_bias)
+
+
 def _sample(scores: Tensor, samplers: list[Sampler], replies: list[list[int]]) -> Tensor:
     options = [sampler.options for sampler in samplers]
+    if any(one.logit_bias for one in options):
+        tokens, biases = zip(*((one.biased_tokens, one.biases) for one in samplers), strict=True)
+        scores = scores + _count(tokens, scores, np.concatenate(biases))
     if any(one.has_penalties for one in options):
         scores = _penalize(scores, samplers, replies)
     states = [
@@ -131,11 +137,11 @@ def _column(options: list[Options], name: str, like: Tensor) -> Tensor:
     return like.new_tensor([[getattr(one, name)] for one in options])
 
 
-def _count(rows: Sequence[ArrayLike], like: Tensor) -> Tensor:
-    """Return how often each row has each token."""
+def _count(rows: Sequence[ArrayLike], like: Tensor, weights: ArrayLike | None = None) -> Tensor:
+    """Return how often each row has each token, or the sum of their weights."""
     offsets = np.concatenate(
         [np.asarray(tokens, np.int64) + row * like.shape[1] for row, tokens in enumerate(rows)]
     )
     indices = torch.from_numpy(offsets).to(like.device)
-    counts = like.new_zeros(like.numel()).index_add_(0, indices, like.new_ones(len(offsets)))
-    return counts.view_as(like)
+    added = like.new_ones(len(offsets)) if weights is None else like.new_tensor(weights)
+    return like.new_zeros(like.numel()).index_add_(0, indices, added).view_as(like)

@@ -291,7 +291,9 @@ class Session:
                 self._count_lost([request], delay_s, message.message)
                 self._loop.call_later(delay_s, self._ask, request)
             case messages.Refused():
-                self._end(request, errors.from_wire(message.code, message.message, message.overflow))
+                self._end(
+                    request, errors.from_wire(message.code, message.message, message.overflow)
+                )
 
     def _begin_drafting(self, request: Request, request_id: int, timing: VerifierTiming) -> None:
         if self._controller:

@@ -69,16 +69,19 @@ class Shield:
     """Puts seams into some spellings, with an eye to what a template would make of them."""
 
     def __init__(self, spellings: Iterable[str], source: str) -> None:
-        # A look-ahead also finds one that begins within another.
-        self._first_char = re.compile(f"(?={any_of(spellings)}).", re.DOTALL)
+        self._spelling = re.compile(any_of(spellings))
+        # A look-ahead also finds one that begins within another, but is many times slower.
+        self._first_char = re.compile(f"(?={self._spelling.pattern}).", re.DOTALL)
         self._deleted = [word for _, word, _ in _DELETION.findall(source)]
         self._makes_tags = bool(_TAG_FROM_DATA.search(source))
 
     def text(self, text: str) -> str:
+        if not text:  # as most fields of most messages are
+            return text
         whole = left = self._seamed(text)
         for word in self._deleted:  # "<|im_/thinkend|>" would grow together
             left = left.replace(word, "")
-        return self._seamed(left) if left != whole and self._first_char.search(left) else whole
+        return self._seamed(left) if left != whole and self._spelling.search(left) else whole
 
     def value(self, value: Any) -> Any:
         """For JSON, whose keys some templates put between angle brackets."""
@@ -93,7 +96,7 @@ class Shield:
         return self.text(f"<{key}>")[1:-1] if is_tag else self.text(key)
 
     def _seamed(self, text: str) -> str:
-        return self._first_char.sub(rf"\g<0>{SEAM}", text)
+        return self._first_char.sub(rf"\g<0>{SEAM}", text) if self._spelling.search(text) else text
 
 
 def any_of(spellings: Iterable[str]) -> str:

@@ -36,6 +36,8 @@ class Dialect:
     lists_tools: bool
     shows_calls: bool
     shows_results: bool
+    shows_every_system: bool
+    """If not, it drops or refuses all system messages but the first."""
 
     @classmethod
     def of(cls, jinja: Jinja, tokens: AddedTokens) -> Self:
@@ -61,6 +63,7 @@ class Dialect:
             shows_results=bool(
                 derived.calls or (calls and RESULT in prober.render([call, result]))
             ),
+            shows_every_system=prober.shows_every_system,
         )
 
     def as_begun(self, message: ChatMessage) -> ChatMessage | None:

@@ -45,6 +45,13 @@ class Prober:
     def takes_tools(self) -> bool:
         return bool(self._render((), "on", TOOLS))
 
+    @property
+    def shows_every_system(self) -> bool:
+        words = [f"{TEXT}{number}" for number in range(3)]
+        *before, after = (ChatMessage("system", word) for word in words)
+        prompt = self._render([after], "on", (), before)
+        return all(word in prompt for word in words)
+
     def render(self, after: Sequence[ChatMessage] = (), think: str = "on") -> str:
         """Return the whole prompt for a question and some more turns. It is empty if refused."""
         return self._render(after, think, TOOLS if self.takes_tools else ())
@@ -70,8 +77,14 @@ class Prober:
         same = takewhile(lambda one: len(set(one)) == 1, columns)
         return "".join(reversed([one[0] for one in same]))
 
-    def _render(self, after: Sequence[ChatMessage], think: str, tools: Sequence[Json]) -> str:
-        turns = to_turns([ChatMessage("user", QUESTION), *after], self.shape)
+    def _render(
+        self,
+        after: Sequence[ChatMessage],
+        think: str,
+        tools: Sequence[Json],
+        before: Sequence[ChatMessage] = (),
+    ) -> str:
+        turns = to_turns([*before, ChatMessage("user", QUESTION), *after], self.shape)
         is_open = not after or after[-1].role != "assistant"
         variables = {**self.controls.variables(think), "add_generation_prompt": is_open}
         with suppress(RequestError):

@@ -97,6 +97,27 @@ def with_text_as_reasoning(messages: Sequence[ChatMessage]) -> list[ChatMessage]
     ]
 
 
+def with_one_system(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Join the system messages that open a chat. Later ones stay in place, as the user's."""
+    opening = [one.content for one in takewhile(lambda one: one.role == "system", messages)]
+    rest = (
+        replace(one, role="user") if one.role == "system" else one
+        for one in messages[len(opening) :]
+    )
+    return [*([ChatMessage("system", "\n\n".join(opening))] if opening else []), *rest]
+
+
+def with_joined_questions(messages: Sequence[ChatMessage]) -> list[ChatMessage]:
+    """Mistral's templates let the user speak only after the assistant, which agents do not heed."""
+    joined: list[ChatMessage] = []
+    for message in messages:
+        if joined and message.role == "user" and joined[-1].role in ("user", "tool"):
+            joined[-1] = replace(joined[-1], content=f"{joined[-1].content}\n\n{message.content}")
+        else:
+            joined.append(message)
+    return joined
+
+
 def _with_ids(
     messages: Sequence[ChatMessage], make_id: Callable[[ToolCall, int], str]
 ) -> list[ChatMessage]:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from edgespec_engines.dialect.control_tokens import SEAM, AddedTokens, Shield
 from edgespec_engines.dialect.dialect import Dialect
 from edgespec_engines.dialect.jinja import Jinja, Json
-from edgespec_engines.dialect.turns import REPAIRS, to_turns
+from edgespec_engines.dialect.turns import REPAIRS, to_turns, with_joined_questions, with_one_system
 from edgespec_engines.tokenizer import tool_prompt
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.reply.schemas import properties_of, types_of
@@ -151,6 +151,8 @@ class _Renderer:
         """Yield the chat and the tools as the template might take them, the least changed first."""
         dialect = self.dialect
         assert dialect.spelled.calls is not None
+        if not dialect.shows_every_system:
+            chat = with_one_system(chat)
         has_calls = any(one.tool_calls or one.role == "tool" for one in chat)
         if has_calls and not dialect.shows_calls:
             chat = tool_prompt.with_written_calls(chat, dialect.spelled.calls, self._shields[0])
@@ -161,7 +163,8 @@ class _Renderer:
                 "The chat template shows no way to call tools, so our own tool prompt is used."
             )
             for role in ("system", "user"):  # some have no system role
-                yield tool_prompt.with_brief(chat, tools, role), ()
+                yield (briefed := tool_prompt.with_brief(chat, tools, role)), ()
+                yield with_joined_questions(briefed), ()
             return
         if tools and not dialect.lists_tools:
             self._warn(
@@ -171,7 +174,7 @@ class _Renderer:
         yield chat, tools
         if tools:
             yield chat, (tools := [*map(self._listable, tools)])
-        for repair in REPAIRS if has_calls else ():
+        for repair in (*(REPAIRS if has_calls else ()), with_joined_questions):
             yield (chat := repair(chat)), tools
 
     def _listable(self, tool: Json) -> Json:

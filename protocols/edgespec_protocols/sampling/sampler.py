@@ -26,7 +26,9 @@ class Sampler:
 
     def __init__(self, options: Options, prompt_ids: Sequence[int]) -> None:
         self.options = options
-        self.prompt_tokens = np.unique(np.asarray(prompt_ids, np.intp))
+        self.prompt_tokens = np.unique(
+            np.asarray(prompt_ids if options.has_penalties else (), np.intp)
+        )
         self.key = noise_key(options.seed, prompt_ids)
         biases = options.logit_bias or {}
         self.biased_tokens = np.array([*biases], np.intp)

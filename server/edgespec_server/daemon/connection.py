@@ -78,7 +78,9 @@ class Connection:
                 await asyncio.sleep(0)  # a full socket would otherwise keep the loop to itself
         except ProtocolError as error:
             self.socket.note_refusal("protocol")
-            self._outbox.put_nowait(messages.Fatal(error.code, str(error)[: messages.MAX_ERROR_CHARS]))
+            self._outbox.put_nowait(
+                messages.Fatal(error.code, str(error)[: messages.MAX_ERROR_CHARS])
+            )
             self.dismiss(CloseCode.PROTOCOL_ERROR, "")
             with suppress(ConnectionClosed):  # a client that is stuck in sending hears nothing
                 async for _ in self.socket:
@@ -191,7 +193,9 @@ class Connection:
             request.label = label
             self._requests[message.request_id] = request
             # Raw text that comes as ids and has no reply yet is, most likely, a new request.
-            self._metrics.resumes.inc(bool(message.reply_ids if message.text is not None else message.prompt_ids))
+            self._metrics.resumes.inc(
+                bool(message.reply_ids if message.text is not None else message.prompt_ids)
+            )
             if self._is_dismissed:
                 request.cancel()
             if request.prompt.grammar_spec:  # the connection's other replies need their drafts read

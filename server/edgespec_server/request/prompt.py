@@ -13,7 +13,14 @@ from edgespec_engines.tokenizer.infill import InfillFormat
 from edgespec_protocols.errors import Overflow, RequestError, too_long
 from edgespec_protocols.reply.format import ReplyFormat
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.wire.messages import MAX_CONTEXT_LENGTH, MAX_MESSAGES, ChatMessage, Generate, Infill, Started
+from edgespec_protocols.wire.messages import (
+    MAX_CONTEXT_LENGTH,
+    MAX_MESSAGES,
+    ChatMessage,
+    Generate,
+    Infill,
+    Started,
+)
 from edgespec_server.request.lead import continue_from, decode_marked, encode_marked, find_lead
 
 _MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt

@@ -10,6 +10,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Self
 
 from edgespec_engines.draft.draft_model import VERIFIER_CAPACITY, DraftModel
@@ -25,6 +26,7 @@ from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
+from edgespec_server.request.turn_cache import TurnCache
 from edgespec_server.verify.batch import Batch
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.local_drafter import LocalDrafter
@@ -62,6 +64,7 @@ class Verifier:
         if source := settings.chat_template:
             tokenizer.template = tokenizer.template.with_source(source)
             self.fingerprint += f"-{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+        self._turns = TurnCache(tokenizer)
         self.capabilities = _find_capabilities(tokenizer)
         texts = [tokenizer.reply_bytes(token) for token in range(len(tokenizer.pieces))]
         self.compiler = GrammarCompiler(texts, tokenizer.end_tokens)
@@ -101,7 +104,8 @@ class Verifier:
     ) -> Request:
         """Check and tokenize a request, or raise `RequestError`. Any thread may call this."""
         tokenizer, length = self.engine.tokenizer, self.engine.capacity.context_length
-        return Request(message, tokenizer, length, calibration, send, self.sources.make(), owner)
+        sources, encode = self.sources.make(), partial(self._turns.encode, owner)
+        return Request(message, tokenizer, length, calibration, send, sources, owner, encode)
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""

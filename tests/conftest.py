@@ -163,12 +163,12 @@ def start_gateway(start_daemon, draft_path):
     """Serves a gateway with a draft model, from a thread of this process, and returns its port."""
     with ExitStack() as stack:
 
-        def start(url, key=None, origins=()):
+        def start(url, key=None, origins=(), **settings):
             client = asyncio.run(AsyncClient(url, draft=str(draft_path), draft_threads=1).connect())
             stack.callback(lambda: asyncio.run(client.close()))
             assert client.draft_problem is None
             listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-            app = make_app(client, {}, key, origins)
+            app = make_app(client, {}, key, origins, **settings)
             server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()

@@ -12,7 +12,7 @@ _LEVELS = {"none": "off", "minimal": "low", "xhigh": "high", "max": "high"}
 
 
 class _Reasoning(Struct):
-    """OpenRouter's `reasoning`."""
+    """The Responses API's and OpenRouter's `reasoning`."""
 
     effort: Effort | None = None
     enabled: bool | None = None
@@ -22,7 +22,7 @@ class _Reasoning(Struct):
 class _Thinking(Struct):
     """Anthropic's and DeepSeek's `thinking`."""
 
-    type: Literal["enabled", "disabled", "adaptive"] = "enabled"
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"] = "enabled"
     budget_tokens: int | None = None
 
 
@@ -32,7 +32,7 @@ class ThinkingFields(Struct, kw_only=True):
     reasoning_effort: Effort | None = None
     reasoning: _Reasoning | None = None
     thinking: _Thinking | None = None
-    think: bool | ThinkLevel | None = None
+    think: bool | ThinkLevel | Effort | None = None
     enable_thinking: bool | None = None
     max_thinking_tokens: int | None = None
     thinking_budget: int | None = None
@@ -40,9 +40,10 @@ class ThinkingFields(Struct, kw_only=True):
     thinking_token_budget: int | None = None
     reasoning_budget: int | None = None
 
-    def to_options(self) -> dict[str, Any]:
+    def thinking_options(self) -> dict[str, Any]:
         reasoning, thinking = self.reasoning or _Reasoning(), self.thinking
-        switches = self.think, self.enable_thinking, reasoning.enabled
+        think = _LEVELS.get(self.think, self.think) if isinstance(self.think, str) else self.think
+        switches = think, self.enable_thinking, reasoning.enabled
         switch = _first(*switches, thinking and thinking.type != "disabled")
         effort = _first(self.reasoning_effort, reasoning.effort)
         cap = _first(

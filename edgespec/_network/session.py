@@ -182,7 +182,7 @@ class Session:
                 await self.connection.listen(self._handle, lambda: bool(self._requests))
             except Exception as error:  # a reply that never ends would be worse
                 self.is_lost = self.connection is None
-                self._fail(_as_ours(error))
+                self._fail(as_ours(error))
             if self.connection:
                 self.connection.abort()
                 self.connection = None
@@ -258,7 +258,7 @@ class Session:
                 if not request.is_over:
                     self._apply(request, message, num_bytes)
         except Exception as error:  # the other replies are none the worse for it
-            self._withdraw(request, _as_ours(error))
+            self._withdraw(request, as_ours(error))
 
     def _apply(self, request: Request, message: messages.ReplyMessage, num_bytes: int) -> None:
         assert self.connection is not None
@@ -326,7 +326,7 @@ class Session:
 
     def _give_up(self, error: BaseException) -> None:
         self.is_lost = True
-        self._fail(_as_ours(error))
+        self._fail(as_ours(error))
 
     def _stop_drafting(self, error: BaseException) -> None:
         self._controller, self.draft_problem = None, describe_draft_failure(error)
@@ -335,7 +335,7 @@ class Session:
             stats.draft_problem = self.draft_problem
 
 
-def _as_ours(error: BaseException) -> errors.EdgespecError:
+def as_ours(error: BaseException) -> errors.EdgespecError:
     if isinstance(error, errors.EdgespecError):
         return error
     logger.error("The session met a fault", exc_info=error)

@@ -151,7 +151,7 @@ class Tokenizer(Protocol):
         return [*self.encode_bytes(self.pieces[ids[0]][1:]), *ids[1:]]
 
     def encode_plain(self, text: str, *, is_within: bool = False) -> list[int]:
-        """Return the ids of a user's text, in which the spelling of a control token is just text."""
+        """Return the ids of a user's text, in which a control token's spelling is just text."""
         first, *rest = self.template.tokens.shield.text(text).split(SEAM)
         start = self.encode_within(first) if is_within else self.encode(first)
         return [*start, *chain.from_iterable(map(self.encode_within, rest))]

@@ -117,3 +117,11 @@ def test_an_unknown_variable_gets_a_warning(settle, capsys):
     assert (
         "EDGESPEC_SEVER is not a setting. Did you mean EDGESPEC_SERVER?" in capsys.readouterr().err
     )
+
+
+def test_the_gateway_takes_no_host_that_was_meant_for_the_verifier(settle):
+    shared = 'host = "0.0.0.0"\n'
+    assert settle("serve", shared).host == "0.0.0.0"
+    assert settle("gateway", shared, host="0.0.0.0").host == "127.0.0.1"
+    assert settle("gateway", shared + '[gateway]\nhost = "::"', host="0.0.0.0").host == "::"
+    assert settle("gateway --host 10.0.0.1", shared).host == "10.0.0.1"

@@ -54,6 +54,9 @@ def configure(args: Namespace, argv: Sequence[str], parsers: Mapping[str, Argume
     )
     layers = [given, _read_variables(own, _merged(flags.values())), file.commands[args.command]]
     layers.append(file.top)
+    if args.command == "gateway":  # a host that is set for all commands is meant for `serve`
+        for layer in (layers[1], file.top):
+            layer.pop("host", None)
     if "profile" in own:
         _insert_profile(layers, file.profiles)
         _keep_to_one_verifier(layers)

@@ -178,7 +178,7 @@ class Generate(_Message, frozen=True):
     checks_schema: bool = False
     """Whether it checks the finished reply, so that a grammar may enforce just a part."""
     wants_prompt: bool = False
-    """Whether it wants just the prompt, in `Started`, and no reply. That need not fit the context."""
+    """Whether it wants no reply, but just the prompt, in `Started`. That may exceed the context."""
     adds_start: bool = True
     """Whether `text` gets the model's start token."""
     infill: Infill | None = None

@@ -12,29 +12,20 @@ import openai
 import pytest
 
 from edgespec import Client
+from edgespec_tui.cli import main
 from tests.daemons import run_daemon
+from tests.edgespec.gateway.sdks import fetch
 from tests.harness import CHAT, script, spy_on, wait_until
+from tests.tiny import SPECIALS
 
 MESSAGES = [{"role": "user", "content": CHAT[0].content}]
 ASK = {"model": "any", "messages": MESSAGES, "seed": 3, "max_tokens": 20}
 
 
 @pytest.fixture
-def port(start_gateway, url):
-    return start_gateway(url, "key", ["app://editor"])
-
-
-@pytest.fixture
 def api(port):
     with openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="key", max_retries=0) as api:
         yield api
-
-
-def fetch(port, method, path, body=None, **headers):
-    connection = http.client.HTTPConnection("127.0.0.1", port)
-    connection.request(method, path, body, {"Authorization": "Bearer key"} | headers)
-    response = connection.getresponse()
-    return response.status, response.read(), response.headers
 
 
 def test_whole_and_streamed_replies_are_the_client_s(api, url):
@@ -44,7 +35,9 @@ def test_whole_and_streamed_replies_are_the_client_s(api, url):
     (choice,) = whole.choices
     assert (choice.message.content, choice.finish_reason) == (truth.text, "length")
     assert [bytes(one.bytes) for one in choice.logprobs.content] == [
-        one.piece for one in truth.logprobs
+        one.piece
+        for one in truth.logprobs
+        if one.token_id >= len(SPECIALS)  # which have no text
     ]
     assert choice.logprobs.content[0].top_logprobs[1].logprob == pytest.approx(
         truth.logprobs[0].top[1].logprob, abs=1e-3
@@ -84,7 +77,8 @@ def test_the_streaming_helper_gets_reasoning_apart_from_content(api, verifier):
     for message in (streamed.message, whole.message):
         assert (message.role, message.content) == ("assistant", "Yes.")
         assert message.reasoning == message.reasoning_content == "Hm."
-    assert len(streamed.logprobs.content) == len(whole.logprobs.content)
+    for choice in (streamed, whole):
+        assert [one.token for one in choice.logprobs.content] == [*"Yes."]
 
 
 def test_completions_and_models(api, verifier):
@@ -122,8 +116,9 @@ def test_bad_requests_get_a_400_that_names_the_cause(api, stream):
         ({"messages": []}, "messages is empty"),
         ({"messages": [{"role": "user", "content": image}]}, "'image_url' is not supported"),
         ({"messages": [{"role": "user", "content": "x" * 300}]}, "318 tokens"),
-        ({"n": 2}, "'n' is not supported"),
-        ({"logit_bias": {"5": 1}}, "'logit_bias' is not supported"),
+        ({"n": 129}, "n is 129"),
+        ({"functions": [{"name": "f"}]}, "'functions' is not supported"),
+        ({"logit_bias": {"5000": 1}}, "no token 5000. Take it out of logit_bias"),
         ({"temperature": -1}, "temperature is -1"),
         ({"max_tokens": "many"}, "max_tokens"),
         ({"top_logprobs": 2}, "needs logprobs"),
@@ -188,5 +183,37 @@ def test_the_command_serves_with_its_flags_as_defaults(url, verifier):
             reply = api.chat.completions.create(model="any", messages=MESSAGES)
         finally:
             gateway.send_signal(signal.SIGINT)
-        assert (gateway.wait(), gateway.stderr.read()) == (130, "")
+        assert gateway.wait() == 130
+        assert re.fullmatch(
+            r"[\d:]{8} POST /v1/chat/completions 200 \d+ tokens in \(0 cached\), first after "
+            r"[\d.]+ s, 2 out( at [\d.]+ tokens/s, [\d.]+x plain streaming)?\n",
+            gateway.stderr.read(),
+        )
     assert reply.choices[0].message.content == "ab"
+
+
+def test_beyond_loopback_it_answers_to_any_name_but_to_no_page_and_not_without_its_key(
+    start_gateway, url
+):
+    port = start_gateway(url, "key", is_public=True)
+    name = {"Host": f"host.docker.internal:{port}"}
+    for status, path, headers in [
+        (200, "/v1/models", {}),
+        (200, "/api/tags", {"Authorization": "", "x-api-key": "key"}),
+        (401, "/v1/models", {"Authorization": ""}),
+        (403, "/v1/models", {"Origin": f"http://host.docker.internal:{port}"}),
+        (200, "/health", {"Authorization": ""}),
+    ]:
+        assert fetch(port, "GET", path, **name, **headers)[0] == status
+
+
+def test_the_command_needs_a_key_beyond_loopback(capsys):
+    assert main(["gateway", "--host", "0.0.0.0", "--port", "0"]) != 0
+    assert (
+        "anyone who reaches this machine could use the model. Add --key." in capsys.readouterr().err
+    )
+
+
+@pytest.mark.parametrize("path", ["/models", "/v1/models/", "/v1/v1/models", "//v1//models"])
+def test_a_base_url_may_have_the_version_or_not(port, path):
+    assert json.loads(fetch(port, "GET", path)[1])["data"][0]["id"] == "tiny"

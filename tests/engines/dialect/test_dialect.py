@@ -233,3 +233,21 @@ def test_markup_that_cannot_be_followed_leaves_a_reply_as_text(turn):
     parser = ReplyParser(reply_format, TOOLS.offered_tools)
     parser.skip(find_lead(reply_format, "<|im_start|>assistant\n").markers)
     assert parser.add("It is wet.")[:2] == ("", "It is wet.")
+
+
+@pytest.mark.parametrize(
+    ("guard", "turns"),
+    [
+        ("", "system A|system B|user C|user D|system E|"),
+        ("{% if m.role == 'system' and not loop.first %}{% continue %}{% endif %}", None),
+        ("{{ raise_exception('First') if m.role == 'system' and not loop.first }}", None),
+        (
+            "{{ raise_exception('Alternate') if not loop.first and loop.previtem.role == m.role }}",
+            "system A\n\nB|user C\n\nD\n\nE|",
+        ),
+    ],
+)
+def test_an_agent_s_further_system_messages_are_never_lost(guard, turns):
+    template = load("{% for m in messages %}" + guard + "{{ m.role }} {{ m.content }}|{% endfor %}")
+    chat = [*map(ChatMessage, ["system", "system", "user", "user", "system"], "ABCDE")]
+    assert template.render(chat) == (turns or "system A\n\nB|user C|user D|user E|")

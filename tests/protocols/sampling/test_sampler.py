@@ -22,6 +22,7 @@ CASES = [
     {"temperature": 1.0, "repetition_penalty": 2.0},
     {"temperature": 1.0, "presence_penalty": 1.0},
     {"temperature": 1.0, "frequency_penalty": 0.5},
+    {"temperature": 1.0, "logit_bias": {0: -100, 5: 2.5, 99: 1}, "repetition_penalty": 2.0},
     {"temperature": 1.5, "top_k": 4, "top_p": 0.75, "min_p": 0.1, "frequency_penalty": 0.2},
 ]
 
@@ -30,6 +31,8 @@ def distribution(temperature, top_k=None, top_p=1.0, min_p=0.0, **penalties):
     """The textbook definition in probabilities, sharing no code with the rule."""
     weights = {}
     for token, logit in enumerate(LOGITS.tolist()):
+        bias = penalties.get("logit_bias", {}).get(token, 0)
+        logit += -math.inf if bias == -100 else bias
         if token in PROMPT + REPLY:
             penalty = penalties.get("repetition_penalty", 1)
             logit = logit / penalty if logit > 0 else logit * penalty
@@ -107,3 +110,9 @@ def test_best_tokens_are_the_start_of_a_full_sort(seed):
     scores[rng.random(size) < rng.choice([0, 0.5, 0.998])] = -np.inf
     finite = [token for token in range(size) if scores[token] > -np.inf]
     assert best_tokens(scores, count).tolist() == sorted(finite, key=lambda t: -scores[t])[:count]
+
+
+def test_a_ban_outweighs_any_lead_but_not_a_grammar():
+    sampler = Sampler(Options(seed=0, temperature=100, logit_bias={0: -100}), [])
+    assert sampler.pick(np.array([1e4, 0], np.float32), []) == 1
+    assert sampler.pick(np.array([0, -np.inf], np.float32), []) == 0

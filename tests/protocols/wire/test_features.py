@@ -1,10 +1,11 @@
 import msgspec
 import pytest
 
-from edgespec_protocols.errors import RequestError
+from edgespec_protocols.errors import BusyError, Overflow, RequestError, from_wire, too_long
 from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.wire.codec import decode, encode
 from edgespec_protocols.wire.features import FEATURES, FIRST_FEATURES, fit_to
-from edgespec_protocols.wire.messages import ChatMessage, Generate, Placement, Welcome
+from edgespec_protocols.wire.messages import ChatMessage, Generate, Placement, Refused, Welcome
 
 HELLO = Generate(0, (ChatMessage("user", "Hello"),), {})
 
@@ -50,3 +51,16 @@ def test_earlier_reasoning_is_left_out_for_a_verifier_that_knows_none():
     request = Generate(0, (ChatMessage("assistant", "Yes", reasoning="Hm", name="Kit"),), {})
     (sent,) = fit_to(verifier(without="messages.reasoning"), request, Options(seed=1)).messages
     assert sent == ChatMessage("assistant", "Yes", name="Kit")
+
+
+def test_a_prediction_is_left_out_for_a_verifier_that_knows_none():
+    request = msgspec.structs.replace(HELLO, prediction="Hi")
+    for missing, sent in (("generate.prediction", ""), (None, "Hi")):
+        assert fit_to(verifier(without=missing), request, Options(seed=1)).prediction == sent
+
+
+def test_a_refusal_carries_an_overflow_under_the_code_that_every_release_knows():
+    for error in (too_long("Long.", Overflow(20, 16)), RequestError("Bad."), BusyError("Full.")):
+        refused = decode(encode(Refused.of(0, error)))
+        heard = from_wire(refused.code, refused.message, refused.overflow)
+        assert (type(heard), heard.args, vars(heard)) == (type(error), error.args, vars(error))

@@ -6,10 +6,10 @@ import pytest
 
 from edgespec_engines.loading import prepare
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.wire.messages import Generate, Started
+from edgespec_protocols.wire.messages import Generate, Infill, Started
 from edgespec_server.request.request import Request
 from tests import tiny
-from tests.harness import Transcript, converse
+from tests.harness import Transcript, converse, make_verifier, script
 
 OPTIONS = {"seed": 0, "temperature": 1.5, "max_tokens": 24, "presence_penalty": 1.0}
 
@@ -66,3 +66,17 @@ def test_a_fingerprint_follows_the_weights_and_not_their_place(target_folder, tm
     assert (
         len({of(copy), of(tuned), of(copy, "bf16"), of(copy, "q8"), of(copy, "q8", "llama")}) == 5
     )
+
+
+def test_a_gap_that_is_being_filled_still_ends_at_a_marker(open_engine, make_gguf):
+    markers = dict.fromkeys(["<PRE>", "<SUF>", "<MID>"], False)
+    verifier, transcript = make_verifier(open_engine(make_gguf(added=markers))), Transcript([])
+    script(verifier, "ab<PRE>cd")
+    begun = tuple(verifier.engine.tokenizer.encode("a"))
+    message = Generate(0, (), {"seed": 0}, (5, 6), begun, "", infill=Infill())
+    verifier.submit(
+        verifier.make_request(message, verifier.calibration, transcript.messages.append)
+    )
+    while verifier.step():
+        pass
+    assert (transcript.text, transcript.reason) == ("b", "stop")

@@ -68,7 +68,7 @@ def build_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.Argument
     for name, summary, add_flags in (
         ("chat", "chat in the terminal", _add_chat),
         ("run", "answer one prompt", _add_run),
-        ("gateway", "offer OpenAI's API to the tools on this machine", _add_gateway),
+        ("gateway", "offer OpenAI's, Anthropic's and Ollama's APIs to your tools", _add_gateway),
         ("serve", "serve a model to devices", _add_serve),
         ("models", "list the pairs of models that we recommend", lambda _: None),
         ("bench", "measure the speed-up over plain streaming", add_bench),
@@ -121,6 +121,7 @@ def _add_chat(parser: argparse.ArgumentParser) -> None:
 
 def _add_gateway(parser: argparse.ArgumentParser) -> None:
     add = Flags(parser)
+    add("--host", "0.0.0.0 admits containers and other machines, with --key", default="127.0.0.1")
     add("--port", kind=between(0, 65535), default=GATEWAY_PORT)
     add("--key", "admit only tools with this API key", nonempty_key)
     add("--allow-origin ORIGIN", _ORIGINS, action="append")

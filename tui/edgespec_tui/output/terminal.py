@@ -24,7 +24,11 @@ def write_reply(text: str) -> None:
 
 
 class Notices(logging.Handler):
-    """Shows what the client logs, on a new line, since a reply may be half way through one."""
+    """Shows what the client logs. By default it starts a line, as a reply may be within one."""
+
+    def __init__(self, layout: str = "\nedgespec: %(message)s") -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(layout, "%H:%M:%S"))
 
     def emit(self, record: logging.LogRecord) -> None:
-        say(f"\nedgespec: {self.format(record)}")
+        say(self.format(record))

@@ -1,0 +1,1 @@
+"""One adapter for each API: its routes, its requests and its responses."""

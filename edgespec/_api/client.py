@@ -123,27 +123,13 @@ class _BaseClient:
         """Return the device, if this kind of client opens it as it is made."""
         return None
 
-    def _start(
-        self,
-        kind: type[S],
-        prompt: Prompt,
-        options: ReplyOptions,
-        *,
-        wants_prompt: bool = False,
-        reach_s: float | None = None,
-    ) -> S:
-        """`Session.start` describes the last two, which are for the gateway."""
+    def _start(self, kind: type[S], prompt: Prompt, options: ReplyOptions, **further: object) -> S:
+        """Any further arguments are those of `Session.start`."""
         timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
-        start = partial(
-            self._device.session.start,
-            arguments.with_system(prompt, options.pop("system", None)),
-            prediction=arguments.parse_text(options.pop("prediction", None), "prediction"),
-            timeout_s=timeout_s,
-            wants_prompt=wants_prompt,
-            reach_s=reach_s,
-        )
+        prompt = arguments.with_system(prompt, options.pop("system", None))
+        prediction = arguments.parse_text(options.pop("prediction", None), "prediction")
         checked = arguments.parse_options(options, self.model_options)
-        return kind(self._device.session, partial(start, checked))
+        return kind(self._device, prompt, checked, timeout_s, prediction=prediction, **further)
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         return self._start(AsyncStream, arguments.parse_chat(chat), options)

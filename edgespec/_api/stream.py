@@ -5,11 +5,12 @@ import queue
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from edgespec._api.reply import Chunk, Reply
-from edgespec._network.request import Event, Request
-from edgespec._network.session import Session
+from edgespec._network.request import Event, Prompt
+from edgespec._runtime.device import Device
+from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ToolCall
 
 
@@ -17,13 +18,18 @@ class BaseStream:
     """What both streams share: a queue of events from the session's thread to the reader."""
 
     def __init__(
-        self, session: Session, start: Callable[[Callable[[Event], None]], Request]
+        self,
+        device: Device,
+        prompt: Prompt,
+        options: Options,
+        timeout_s: float | None,
+        **further: Any,
     ) -> None:
-        """`start` opens a request in the session, for a listener."""
-        self._session = session
+        """Any further arguments are those of `Session.start`."""
+        self._session = device.session
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._is_over = False
-        self._request = start(self._hear)
+        self._request = self._session.start(prompt, options, self._hear, timeout_s, **further)
 
     @property
     def reply(self) -> Reply:

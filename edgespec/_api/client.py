@@ -11,7 +11,7 @@ from edgespec._api import arguments
 from edgespec._api.arguments import Chat, ReplyOptions
 from edgespec._api.reply import Reply
 from edgespec._api.stream import AsyncStream, BaseStream, Stream
-from edgespec._network.request import Prompt
+from edgespec._network.request import NO_EXTRAS, Extras, Prompt
 from edgespec._runtime.background_loop import BackgroundLoop, in_thread
 from edgespec._runtime.device import ClientSettings, Device
 from edgespec._runtime.embedded_verifier import EmbeddedSettings
@@ -123,13 +123,16 @@ class _BaseClient:
         """Return the device, if this kind of client opens it as it is made."""
         return None
 
-    def _start(self, kind: type[S], prompt: Prompt, options: ReplyOptions, **further: object) -> S:
-        """Any further arguments are those of `Session.start`."""
+    def _start(
+        self, kind: type[S], prompt: Prompt, options: ReplyOptions, extras: Extras = NO_EXTRAS
+    ) -> S:
         timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
         prompt = arguments.with_system(prompt, options.pop("system", None))
         prediction = arguments.parse_text(options.pop("prediction", None), "prediction")
         checked = arguments.parse_options(options, self.model_options)
-        return kind(self._device, prompt, checked, timeout_s, prediction=prediction, **further)
+        return kind(
+            self._device, prompt, checked, timeout_s, extras._replace(prediction=prediction)
+        )
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         return self._start(AsyncStream, arguments.parse_chat(chat), options)

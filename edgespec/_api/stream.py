@@ -5,10 +5,10 @@ import queue
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Self
 
 from edgespec._api.reply import Chunk, Reply
-from edgespec._network.request import Event, Prompt
+from edgespec._network.request import NO_EXTRAS, Event, Extras, Prompt
 from edgespec._runtime.device import Device
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ToolCall
@@ -23,13 +23,12 @@ class BaseStream:
         prompt: Prompt,
         options: Options,
         timeout_s: float | None,
-        **further: Any,
+        _extras: Extras = NO_EXTRAS,
     ) -> None:
-        """Any further arguments are those of `Session.start`."""
         self._session = device.session
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._is_over = False
-        self._request = self._session.start(prompt, options, self._hear, timeout_s, **further)
+        self._request = self._session.start(prompt, options, self._hear, timeout_s, _extras)
 
     @property
     def reply(self) -> Reply:

@@ -7,7 +7,7 @@ from typing import Any, cast
 from edgespec._api.arguments import ReplyOptions
 from edgespec._api.client import AsyncClient
 from edgespec._api.stream import AsyncStream
-from edgespec._network.request import Prompt, RawPrompt
+from edgespec._network.request import Extras, Prompt, RawPrompt
 from edgespec_protocols.wire.messages import Started, Welcome
 
 REACH_S = 4.0
@@ -32,7 +32,7 @@ class Backend:
         """`connect` must come first."""
         given = cast(ReplyOptions, {**self.defaults, **options})
         return self._client._start(
-            AsyncStream, prompt, given, wants_prompt=wants_prompt, reach_s=REACH_S
+            AsyncStream, prompt, given, Extras(wants_prompt=wants_prompt, reach_s=REACH_S)
         )
 
     async def tokenize(self, prompt: Prompt, options: Mapping[str, Any] | None = None) -> Started:

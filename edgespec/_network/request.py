@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from edgespec._api.reply import Chunk, ParseError, Reply
 from edgespec._api.validation import find_fault
@@ -32,6 +32,17 @@ class RawPrompt:
     infill: messages.Infill | None = None
 
 
+class Extras(NamedTuple):
+    """What else a request may say. None of it changes a token."""
+
+    prediction: str = ""
+    wants_prompt: bool = False
+    """Whether it ends once it has started, with nothing generated."""
+    reach_s: float | None = None
+    """Until it has started, it fails after this long without a link."""
+
+
+NO_EXTRAS = Extras()
 Prompt = Sequence[messages.ChatMessage] | RawPrompt
 Event = Chunk | EdgespecError | None
 """What a request's listener hears: chunks, and then an error, or None for a proper end."""
@@ -58,9 +69,7 @@ class Request:
     lock: threading.RLock = field(default_factory=threading.RLock)
     """Held while the reply changes, so that any thread can end it between two commits."""
     is_over: bool = False
-    wants_prompt: bool = False
-    """Whether it ends once it has `started`, with nothing generated."""
-    prediction: str = ""
+    extras: Extras = NO_EXTRAS
     started: messages.Started | None = None
     """The first, since a reply that resumes must go on as it began."""
     stop_string: str = ""
@@ -90,10 +99,10 @@ class Request:
             raw.text if raw else None,
             reads_format=reads_format,
             checks_schema="generate.checks_schema" in listed,
-            wants_prompt=self.wants_prompt,
+            wants_prompt=self.extras.wants_prompt,
             adds_start=raw.adds_start if raw else True,
             infill=raw.infill if raw else None,
-            prediction=self.prediction,
+            prediction=self.extras.prediction,
         )
         return fit_to(target, message, self.options)
 
@@ -116,7 +125,7 @@ class Request:
         if not self.prompt_ids:
             self.prompt_ids, self.started = started.prompt_ids, started
             stats.prompt_tokens, stats.cached_tokens = len(started.prompt_ids), started.num_cached
-            if self.wants_prompt:
+            if self.extras.wants_prompt:
                 self.end(None, "stop")
             elif not isinstance(self.prompt, RawPrompt):
                 self._begin_parsing(started)

@@ -24,7 +24,7 @@ from edgespec._draft.draft_request import DraftRequest
 from edgespec._draft.verifier_timing import VerifierTiming
 from edgespec._network.connection import Connection
 from edgespec._network.dial import Address, UnreachableError
-from edgespec._network.request import Event, Prompt, Request
+from edgespec._network.request import NO_EXTRAS, Event, Extras, Prompt, Request
 from edgespec_protocols import errors
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.tasks import spawn
@@ -85,18 +85,14 @@ class Session:
         options: Options,
         listener: Callable[[Event], None],
         timeout_s: float | None = None,
-        *,
-        wants_prompt: bool = False,
-        prediction: str = "",
-        reach_s: float | None = None,
+        extras: Extras = NO_EXTRAS,
     ) -> Request:
         """Ask for a reply, which fills in as the listener hears of each chunk.
 
-        With `reach_s`, it fails that soon if there is no link, as long as it has not started.
         Any thread may call this, and `cancel`. Neither waits for the session's loop.
         """
         request = Request(prompt, options, listener, Reply(options.seed), self._loop.time())
-        request.wants_prompt, request.prediction = wants_prompt, prediction
+        request.extras = extras
         codec.to_payload(request.to_message(0, self.target))  # refused now, link or no link
         stats = request.reply.stats
         stats.is_reconnecting, stats.draft_problem = self.connection is None, self.draft_problem
@@ -105,7 +101,7 @@ class Session:
         with self._lock:  # so that whatever gets in is ahead of the loop's closing
             if not self._tasks:
                 raise errors.LinkError(CLOSED)
-            self._loop.call_soon_threadsafe(self._open, request, timeout_s, reach_s)
+            self._loop.call_soon_threadsafe(self._open, request, timeout_s)
         return request
 
     async def chat(self, prompt: Prompt, options: Options) -> Request:
@@ -143,14 +139,14 @@ class Session:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _open(self, request: Request, timeout_s: float | None, reach_s: float | None) -> None:
+    def _open(self, request: Request, timeout_s: float | None) -> None:
         if not self._tasks or self._tasks[0].done():
             return request.end(errors.LinkError(CLOSED))
         if timeout_s is not None:
             problem = f"The reply took over {timeout_s:g} s. Allow it more time."
             error = errors.ReplyTimeoutError(problem)
             request.deadline = self._loop.call_later(timeout_s, self.cancel, request, error)
-        if reach_s is not None:
+        if (reach_s := request.extras.reach_s) is not None:
             self._loop.call_later(reach_s, self._check_reach, request, reach_s)
             if self.connection:  # behind a long prompt, a ping would take long to be missed
                 self.connection.ping()

@@ -8,6 +8,7 @@ import pytest
 
 from edgespec import LinkError, RequestError
 from edgespec._network.dial import Address
+from edgespec._network.request import Extras
 from edgespec._network.session import PATIENCE_S
 from edgespec_lab.link.shape import LinkShape
 from edgespec_lab.sim.engine import TraceTokenizer
@@ -238,3 +239,18 @@ def test_a_run_is_repeatable():
     first, second = (play(LONG, gpu("lte,cut=1,stall=2"), scene) for _ in range(2))
     assert first == second
     assert first.stats.reconnects
+
+
+@pytest.mark.parametrize("is_down", [False, True])
+def test_a_hurried_request_outlives_a_dead_socket_but_not_a_dead_verifier(is_down):
+    async def scene(world):
+        async with world.connect(drafts=False) as session:
+            session.connection._socket.transport.pause_reading()
+            if is_down:
+                await world.kill_daemon()
+            events, started = asyncio.Queue(), now()
+            session.start(chat_of(0), Options(seed=0), events.put_nowait, None, Extras(reach_s=4))
+            assert isinstance(await events.get(), LinkError) == is_down
+            assert now() - started < 12
+
+    play(SHORT, cpu(), scene)

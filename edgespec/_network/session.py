@@ -159,7 +159,9 @@ class Session:
             return
         down_s = 0 if self.connection else self._loop.time() - self._lost_at
         if down_s < reach_s:
-            self._loop.call_later(reach_s - down_s, self._check_reach, request, reach_s)
+            self._loop.call_later(
+                max(reach_s - down_s, _MIN_BACKOFF_S), self._check_reach, request, reach_s
+            )
         else:
             self._end(request, errors.LinkError(self._why_lost))
 

@@ -72,8 +72,8 @@ class _Prediction(Struct):
 class Body(ThinkingFields, kw_only=True):
     """The fields that every API takes, and their translation into our options."""
 
-    gains_fields: ClassVar[bool] = False
-    """Whether its agents send new fields with each release, which then must not shut them out."""
+    ignores_unknown: ClassVar[bool] = False
+    """For an API whose clients gain fields with each release, which must not shut them out."""
 
     stream: bool = False
     temperature: float | None = None
@@ -161,7 +161,7 @@ class Body(ThinkingFields, kw_only=True):
                 raise _unsupported(name, "Leave it out.")
         elif close := difflib.get_close_matches(name[:64], cls.__struct_fields__, 1, cutoff=0.85):
             raise _unsupported(name, f"Did you mean {close[0]}?")
-        elif cls.gains_fields:
+        elif cls.ignores_unknown:
             warn_once(f"The parameter {name[:64]!r} is unknown, and is ignored.")
         else:
             raise _unsupported(name, "Leave it out.")

@@ -141,7 +141,7 @@ class _OutputConfig(Struct):
 class _MessagesBody(Body, kw_only=True):
     """The body of a request to /v1/messages."""
 
-    gains_fields = True
+    ignores_unknown = True
 
     messages: list[_Message]
     system: str | list[Json] = ""

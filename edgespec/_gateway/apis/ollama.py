@@ -98,6 +98,8 @@ def _describe(target: Welcome) -> Json:
 class _OllamaBody(Body, kw_only=True):
     """The fields of both routes that reply."""
 
+    ignores_unknown = True
+
     stream: bool = True
     format: Literal["", "json"] | Json = ""
     logprobs: bool = False

@@ -99,7 +99,7 @@ class _ToolChoice(Struct):
 class _ResponsesBody(Body, kw_only=True):
     """The body of a request to /v1/responses."""
 
-    gains_fields = True
+    ignores_unknown = True
 
     input: str | list[Json] = []
     instructions: str = ""

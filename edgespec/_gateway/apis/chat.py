@@ -22,9 +22,7 @@ def make_routes(backend: Backend) -> list[Route]:
     async def create(request: Request) -> Answer:
         body = ChatBody.parse(await read_json(request))
         asked = body.to_request()
-        writer = _ChatWriter(
-            (await backend.connect()).model, body, has_logprobs=bool(body.logprobs)
-        )
+        writer = _ChatWriter(await backend.connect(), body, has_logprobs=bool(body.logprobs))
         return Answer(backend, asked, writer)
 
     return [Route("/chat/completions", create, methods=["POST"])]

@@ -29,7 +29,7 @@ def make_routes(backend: Backend) -> list[Route]:
             is_streamed=body.stream,
         )
         has_logprobs = "logprobs" in asked.options
-        writer = _TextWriter((await backend.connect()).model, body, has_logprobs=has_logprobs)
+        writer = _TextWriter(await backend.connect(), body, has_logprobs=has_logprobs)
         return Answer(backend, asked, writer)
 
     return [Route("/completions", create, methods=["POST"])]

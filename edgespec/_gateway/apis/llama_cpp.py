@@ -204,6 +204,7 @@ class _RawWriter(Writer):
             "stopping_word": choice.stop_string,
             "model": self._model,
             "truncated": False,
+            "has_new_line": "\n" in choice.text_of("text"),
             "tokens": choice.token_ids,
             "tokens_predicted": count,
             "tokens_evaluated": stats.prompt_tokens,

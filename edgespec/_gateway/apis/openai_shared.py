@@ -13,6 +13,7 @@ from edgespec._gateway.events import Choice, Usage
 from edgespec._gateway.parameters import Body, ResponseFormat
 from edgespec._gateway.request import Json
 from edgespec._gateway.writer import Writer
+from edgespec_protocols.wire.messages import Welcome
 
 
 class _StreamOptions(Struct):
@@ -40,13 +41,14 @@ class CompletionWriter(Writer):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, body: CompletionBody, *, has_logprobs: bool) -> None:
+    def __init__(self, target: Welcome, body: CompletionBody, *, has_logprobs: bool) -> None:
         self._has_usage, self._has_logprobs = body.stream_options.include_usage, has_logprobs
         self._head = {
             "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
             "object": self.chunk_object,
             "created": int(time.time()),
-            "model": model,
+            "model": target.model,
+            "system_fingerprint": target.fingerprint,
         }
 
     @abstractmethod

@@ -105,7 +105,8 @@ class Generation:
     async def _follow(self, choice: Choice, stream: AsyncStream, is_cached: asyncio.Event) -> None:
         make_trim, step = self._request.make_trim, partial(Step, choice)
         trim, is_trimmed = make_trim and make_trim(), False
-        logprobs = TextLogprobs() if self._request.options.get("logprobs") is not None else None
+        asked = stream._request
+        logprobs = None if asked.options.logprobs is None else TextLogprobs(asked)
         async for chunk in stream:
             is_cached.set()
             text, is_trimmed = trim(chunk.text) if trim else (chunk.text, False)
@@ -117,4 +118,4 @@ class Generation:
         reason = "length" if is_trimmed else stream.reply.finish_reason
         assert reason is not None
         assert reason != "cancelled"
-        self._steps.put_nowait(step(rest, reason, stream._request.stop_string))
+        self._steps.put_nowait(step(rest, reason, asked.stop_string))

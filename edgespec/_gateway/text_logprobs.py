@@ -1,17 +1,19 @@
 """Log-probabilities that spell exactly the text that they go out with.
 
 A reply has one for every token: also for its markup, its thinking, a stop string and the end token.
-And its text lags behind its tokens. So the text is looked up among the tokens that have come.
+So each token is found in what the verifier has written, of which the parser knows what was text.
 """
 
 import codecs
 import re
+from collections import deque
 from dataclasses import dataclass, field, replace
-from difflib import SequenceMatcher
+from itertools import compress
 
 import msgspec
 
 from edgespec._api.reply import Chunk
+from edgespec._network.request import Request
 from edgespec_protocols.wire.messages import Logprobs
 
 _CONTINUATION = re.compile(rb"[\x80-\xbf]")  # of a character in UTF-8
@@ -34,26 +36,37 @@ class _Word:
 class TextLogprobs:
     """Rewrites one reply's chunks. Text waits until the fate of its whole token is known."""
 
-    def __init__(self) -> None:
+    def __init__(self, request: Request) -> None:
+        self._request = request
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._words, self._unfinished = list[_Word](), _Word()
+        self._words, self._unfinished = deque[_Word](), _Word()
+        self._place = 0
+        """Of the first of those words, in what is written."""
         self._text = ""
+        """That which waits."""
 
     def align(self, chunk: Chunk, *, is_last: bool = False) -> Chunk:
         for token in chunk.logprobs:
-            if not _CONTINUATION.match(token.piece):
-                self._end_word()
-            self._unfinished.tokens.append(token)
-            self._unfinished.text += self._decoder.decode(token.piece)
-            if not self._decoder.getstate()[0]:
-                self._end_word()
+            self._add(token)
         if is_last:
             self._end_word()
-        self._text += chunk.text
-        text, logprobs = self._release(may_wait=not (is_last or chunk.tool_calls))
-        if chunk.tool_calls or (chunk.reasoning and not chunk.text):
-            self._words.clear()
+        waiting, logprobs = self._text + chunk.text, list[Logprobs]()
+        self._text = waiting
+        with self._request.lock:
+            while self._words and self._text and (found := self._find_next(is_last)):
+                size, text = found
+                logprobs += self._words.popleft().cut_to(text[: len(self._text)])
+                self._place, self._text = self._place + size, self._text[len(text) :]
+        text = waiting if is_last else waiting.removesuffix(self._text)
         return replace(chunk, text=text, logprobs=tuple(logprobs))
+
+    def _add(self, token: Logprobs) -> None:
+        if not _CONTINUATION.match(token.piece):
+            self._end_word()
+        self._unfinished.tokens.append(token)
+        self._unfinished.text += self._decoder.decode(token.piece)
+        if not self._decoder.getstate()[0]:
+            self._end_word()
 
     def _end_word(self) -> None:
         if self._unfinished.tokens:
@@ -61,26 +74,19 @@ class TextLogprobs:
             self._words.append(self._unfinished)
             self._unfinished = _Word()
 
-    def _release(self, *, may_wait: bool) -> tuple[str, list[Logprobs]]:
-        places, start = self._find_text(), 0
-        last, spelled, logprobs = max(places, default=-1), "", list[Logprobs]()
-        while start <= last:
-            word = self._words[0]
-            if may_wait and start + len(word.text) - 1 > last:
-                break
-            own = "".join(char for i, char in enumerate(word.text, start) if i in places)
-            logprobs += word.cut_to(own)
-            spelled, start = spelled + own, start + len(word.text)
-            del self._words[0]
-        size = len(spelled) if may_wait else len(self._text)
-        text, self._text = self._text[:size], self._text[size:]
-        return text, logprobs
-
-    def _find_text(self) -> set[int]:
-        """Return where its characters are among those of the words."""
-        spelled, text = "".join(word.text for word in self._words), self._text
-        if spelled.startswith(text):
-            return set(range(len(text)))
-        # Backwards, since whatever else could match, such as thinking, comes before the text.
-        blocks = SequenceMatcher(None, spelled[::-1], text[::-1], False).get_matching_blocks()
-        return {len(spelled) - 1 - block.a - i for block in blocks for i in range(block.size)}
+    def _find_next(self, is_last: bool) -> tuple[int, str] | None:
+        """Return how much the next word has written, and its text. None if that is still open."""
+        request, word, start = self._request, self._words[0], self._place
+        if stand_in := request.stand_ins.get(word.tokens[0].token_id):
+            return int(request.written.startswith(stand_in, start)), ""
+        spelled = word.text
+        if start == 0 and not request.written.startswith(" "):  # as SentencePiece drops it
+            spelled = spelled.removeprefix(" ")
+        written = request.written[start : start + len(spelled)]
+        if not spelled.startswith(written):  # it is a special token, which writes nothing
+            return 0, ""
+        is_text = request.is_text
+        flags = b"\1" * len(written) if is_text is None else is_text[start : start + len(written)]
+        text = "".join(compress(written, flags))
+        is_settled = len(flags) == len(spelled) and len(text) <= len(self._text)
+        return (len(written), text) if is_settled or is_last else None

@@ -2,7 +2,7 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -74,10 +74,20 @@ class Request:
     """The first, since a reply that resumes must go on as it began."""
     stop_string: str = ""
     """The one that ended the reply, if one did."""
+    written: str = ""
+    """The reply with its markup. It is kept only for matching log-probabilities to the text."""
+    is_text: bytearray | None = None
+    """Which of its characters the parser has passed on as text. Without a parser, all are."""
     _num_chars: int = 0
     _parser: ReplyParser | None = None
     _lead_text: str = ""
     """That of a message which the reply continues."""
+
+    @property
+    def stand_ins(self) -> Mapping[int, str]:
+        """The characters that the special tokens of its markup write."""
+        reply_format = self.started and self.started.reply_format
+        return reply_format.stand_ins if reply_format else {}
 
     def to_message(self, request_id: int, target: messages.Welcome) -> messages.Generate:
         """Raises `RequestError` if the verifier is too old for it."""
@@ -200,17 +210,14 @@ class Request:
         tools, allows_text = options.offered_tools, not options.constraints
         self._parser = ReplyParser(reply_format, tools, id_prefix, allows_text=allows_text)
         begun = self._parser.skip(lead)
-        self._lead_text = begun.text
+        self._lead_text, self.is_text = begun.text, self._parser.is_text
         self._deliver(Parsed(calls=begun.calls))
 
     def _read_on(self, min_survival: float) -> ReplyParser:
         assert self._parser is not None
-        assert self.started is not None
-        reply_format, ahead = self.started.reply_format, self._parser.copy()
+        ahead = self._parser.copy()
         if self.draft:
-            ahead.add(
-                self.draft.guess(min_survival, reply_format.stand_ins if reply_format else {})
-            )
+            ahead.add(self.draft.guess(min_survival, self.stand_ins))
         return ahead
 
     def _add(
@@ -222,6 +229,8 @@ class Request:
         is_drafted: bool = False,
     ) -> None:
         self._num_chars += len(text)
+        if self.options.logprobs is not None:
+            self.written += text
         parsed = self._parser.add(text) if self._parser else Parsed(text=text)
         self._deliver(parsed, tokens, logprobs, is_drafted=is_drafted)
 

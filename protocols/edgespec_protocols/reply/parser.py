@@ -39,6 +39,8 @@ class ReplyParser:
         """`allows_text` says whether text may come before calls, or is an answer in itself."""
         self.phase: Phase = "between"
         self.held = ""
+        self.is_text = bytearray()
+        """For each character after the lead that is no longer held: whether it was text."""
         thinking, texts = reply_format.thinking, (reply_format.text, reply_format.preamble)
         spelling = reply_format.calls if tools else None
         self._calls = CallParser(spelling, tools, id_prefix) if spelling else None
@@ -88,6 +90,7 @@ class ReplyParser:
     def copy(self) -> Self:
         """Return a parser that can read on by itself."""
         twin = copy.copy(self)
+        twin.is_text = bytearray()
         twin._calls = self._calls.copy() if self._calls else None
         return twin
 
@@ -95,6 +98,7 @@ class ReplyParser:
         """Read the start of the reply, which is in its prompt, and return what that holds."""
         parsed = self.add(lead)
         self._num_known = len(self.held)
+        self.is_text.clear()
         return parsed._replace(text=parsed.text + self.held)
 
     def add(self, text: str) -> Parsed:
@@ -124,10 +128,10 @@ class ReplyParser:
             has_special = begun != begun.translate(self._stand_ins)
             if (is_cut and is_markup) or has_special or markers.has(begun):
                 length = found.match.start()
-        words = self._take(length)
         if self.phase == "thinking":
-            return Parsed(reasoning=words.rstrip())
-        return Parsed(text=words.lstrip() if self._follows_marker else words)
+            return Parsed(reasoning=self._take(length).rstrip())
+        self._take(gap := length - len(self.held[:length].lstrip()) if self._follows_marker else 0)
+        return Parsed(text=self._take(length - gap, is_text=True))
 
     def _open(self) -> None:
         found = self._markers["between"].at_start(self.held)
@@ -143,7 +147,8 @@ class ReplyParser:
         markers = self._markers[self.phase]
         found = markers.first_in(self.held)
         before = self.held[: found.match.start()] if found else self.held
-        words = self._take(length := len(before.rstrip() if markers else before))
+        length = len(before.rstrip() if markers else before)
+        words = self._take(length, is_text=self.phase != "thinking")
         if found and not found.match.partial:
             self._enter(found.meaning, found.match.end() - length)
         return words
@@ -161,7 +166,8 @@ class ReplyParser:
         self._take(0 if phase == "calls" else marker_end)
         self.phase, self._follows_marker = phase, True
 
-    def _take(self, length: int) -> str:
+    def _take(self, length: int, *, is_text: bool = False) -> str:
         taken, self.held = self.held[self._num_known : length], self.held[length:]
         self._num_known = max(self._num_known - length, 0)
+        self.is_text += bytes([is_text]) * len(taken)
         return taken.translate(self._stand_ins)

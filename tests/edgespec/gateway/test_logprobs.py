@@ -2,9 +2,9 @@
 
 import pytest
 
-from edgespec import Chunk, Logprobs
-from edgespec._gateway.text_logprobs import TextLogprobs
+from edgespec import Client
 from tests.edgespec.gateway.sdks import WEATHER, post
+from tests.styles import STYLES
 
 CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "the in"}}\n</tool_call>'
 
@@ -41,8 +41,28 @@ def test_offsets_count_characters(scripted):
     assert (choice["text"], choice["logprobs"]["text_offset"]) == ("aéb", [0, 1, 1, 2])
 
 
-def test_a_run_that_crosses_from_thinking_to_text_keeps_the_text_s_own_tokens():
-    pieces = [b"Yes", b"</think>", b"\n\nYes", b"<|x|>", b" sir", b"<|end|>"]
-    tokens = tuple(Logprobs(number, piece, 0, ()) for number, piece in enumerate(pieces))
-    chunk = TextLogprobs().align(Chunk("Yes sir", "Yes", logprobs=tokens), is_last=True)
-    assert [(one.token_id, one.piece) for one in chunk.logprobs] == [(2, b"Yes"), (4, b" sir")]
+@pytest.mark.parametrize(
+    ("said", "more", "places"),
+    [
+        ("\n</think>\n\nd", {}, [10]),
+        ("k\n</think>k<|im_start|>kk!", {"stop": "k!"}, [9, 11]),
+        (f"\n</think>\n\ncall\n{CALL}", {"tools": [WEATHER]}, [10, 11, 12, 13]),
+    ],
+)
+def test_each_is_that_of_the_token_that_wrote_the_text(serve, start_gateway, said, more, places):
+    url, _ = serve(STYLES["json"], said, delay_s=0.002)
+    ask = {"messages": [{"role": "user", "content": said}], **more}
+    with Client(url, draft=None) as client:
+        every = client.chat(ask["messages"], logprobs=2, **more).logprobs
+    (choice,) = post(start_gateway(url), "/chat/completions", **ask, logprobs=2)["choices"]
+    rivals = [one["top_logprobs"][1]["logprob"] for one in choice["logprobs"]["content"]]
+    assert rivals == pytest.approx([every[i].top[1].logprob for i in places], abs=1e-3)
+
+
+def test_markup_in_special_tokens_has_none(scripted):
+    added = dict.fromkeys(["<|lane|>", "<|body|>", "<|next|>"], True)
+    said = "<|lane|>plan<|body|>say<|next|><|lane|>say<|body|>say"
+    port, _ = scripted(said, template=STYLES["channels"], added=added)
+    ask = {"messages": [{"role": "user", "content": "Go."}], "logprobs": True}
+    (choice,) = post(port, "/chat/completions", **ask)["choices"]
+    assert choice["message"]["content"] == spelled(choice["logprobs"]) == "say"

@@ -46,6 +46,7 @@ class ReplyOptions(TypedDict, total=False):
     continue_final_message: bool | None
     logit_bias: Mapping[int, float] | None
     ignore_eos: bool | None
+    repeat_last_n: int | None
     system: Content | None
     """A system message to put before the chat."""
     prediction: Content | None

@@ -21,7 +21,7 @@ HEARTBEAT_S = 2.0
 """The longest silence once the status has gone."""
 WHOLE_PREFILL_S = 5.0
 """After this much prefill, a response that is not streamed gets its status too."""
-REFUSAL_S = 12.0
+REFUSAL_S = 15.0
 """A request that the verifier has not begun on by now is in its queue, and will not be refused."""
 _POLL_S = 0.25
 _JSON = "application/json"

@@ -16,7 +16,7 @@ _POLL_S = 0.05
 
 
 class Backend:
-    """Starts replies with the gateway's defaults, and gives up soon if the verifier is down."""
+    """Starts replies that fail soon if the verifier is down. It also has the gateway's defaults."""
 
     def __init__(self, client: AsyncClient, defaults: Mapping[str, Any]) -> None:
         self._client, self.defaults = client, defaults
@@ -30,7 +30,7 @@ class Backend:
         self, prompt: Prompt, options: Mapping[str, Any], *, wants_prompt: bool = False
     ) -> AsyncStream:
         """`connect` must come first."""
-        given = cast(ReplyOptions, {**self.defaults, **options})
+        given = cast(ReplyOptions, dict(options))
         return self._client._start(
             AsyncStream, prompt, given, Extras(wants_prompt=wants_prompt, reach_s=REACH_S)
         )
@@ -38,7 +38,7 @@ class Backend:
     async def tokenize(self, prompt: Prompt, options: Mapping[str, Any] | None = None) -> Started:
         """Return what the verifier makes of a prompt, however long. No model runs."""
         await self.connect()
-        options = {**(options or {}), "max_tokens": None, "prediction": None}
+        options = {**self.defaults, **(options or {}), "max_tokens": None, "prediction": None}
         stream = self.start(prompt, options, wants_prompt=True)
         async for _ in stream:
             pass

@@ -13,7 +13,6 @@ import msgspec
 
 from edgespec._api.reply import Chunk
 from edgespec._api.stats import Stats
-from edgespec._gateway.request import Json
 from edgespec_protocols.wire.messages import Logprobs, ToolCall
 
 PartKind = Literal["reasoning", "text", "call"]
@@ -35,10 +34,10 @@ class Part:
     """Whether the reply reached its limit here."""
 
     @property
-    def arguments(self) -> Json | None:
-        """Those of a call, unless they were cut short."""
+    def arguments(self) -> msgspec.Raw | None:
+        """Those of a call, as the model wrote them but on one line. None if they were cut short."""
         with suppress(ValueError, RecursionError):
-            return msgspec.json.decode(self.text, type=Json)
+            return msgspec.Raw(msgspec.json.format(self.text, indent=-1))
         return None
 
 
@@ -64,6 +63,8 @@ class Choice:
     num_reasoning_tokens: int = 0
     finish_reason: FinishReason | None = None
     stop_string: str = ""
+    is_truncated: bool = False
+    """Whether some of the files around a gap found no room in its prompt."""
 
     def of_kind(self, kind: PartKind) -> list[Part]:
         return [part for part in self.parts if part.kind == kind]

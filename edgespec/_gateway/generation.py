@@ -118,4 +118,5 @@ class Generation:
         reason = "length" if is_trimmed else stream.reply.finish_reason
         assert reason is not None
         assert reason != "cancelled"
+        choice.is_truncated = bool(asked.started and asked.started.num_files_left_out)
         self._steps.put_nowait(step(rest, reason, asked.stop_string))

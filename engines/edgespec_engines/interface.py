@@ -22,6 +22,8 @@ from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens
 from edgespec_protocols.wire.messages import ChatMessage, Placement
 
+MAX_CHARS_PER_TOKEN = 16
+"""Generous. It only spares a tokenizer a text that could never fit."""
 Encode = Callable[[str], list[int]]
 """Stands in for `Tokenizer.encode`, to answer from a cache."""
 

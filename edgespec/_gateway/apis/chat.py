@@ -10,9 +10,10 @@ from starlette.routing import Route
 
 from edgespec._gateway.answer import Answer
 from edgespec._gateway.apis.openai_shared import CompletionBody, CompletionWriter
+from edgespec._gateway.apis.tool_lists import keep_allowed
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.events import Choice, Event, Part
-from edgespec._gateway.parameters import read_json
+from edgespec._gateway.parameters.decoding import read_json
 from edgespec._gateway.request import GatewayRequest, Json, to_chat
 from edgespec._gateway.writer import describe_logprobs
 from edgespec_protocols.errors import RequestError
@@ -28,33 +29,68 @@ def make_routes(backend: Backend) -> list[Route]:
     return [Route("/chat/completions", create, methods=["POST"])]
 
 
+class _Function(Struct):
+    """A function's name, and in an earlier call its arguments."""
+
+    name: str
+    arguments: str | Json = "{}"
+
+
+class _Call(Struct):
+    """An earlier call, or a tool that `tool_choice` names."""
+
+    function: _Function
+    id: str = ""
+
+
+class _Part(Struct):
+    """One part of a message's content."""
+
+    type: str
+    text: str = ""
+    refusal: str = ""
+
+    def to_part(self) -> Json:
+        kind = "text" if self.type == "refusal" else self.type
+        return {"type": kind, "text": self.text or self.refusal}
+
+
 class _Message(Struct):
     """One of a body's `messages`. Its other keys are a client's own notes."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[Json] | None = None
-    tool_calls: list[Json] | None = None
-    tool_call_id: str | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
+    content: str | list[_Part] = ""
+    tool_calls: list[_Call] = []
+    tool_call_id: str = ""
+    name: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""
+    function_call: Json = {}
 
     def to_turn(self) -> Json:
-        filled = {"content": self.content or "", "tool_call_id": self.tool_call_id or ""}
-        return msgspec.structs.asdict(self) | filled
+        turn: Json = msgspec.to_builtins(self)
+        if turn.pop("function_call"):
+            raise RequestError("A message's function_call is not supported. Use tool_calls.")
+        if isinstance(self.content, list):
+            turn["content"] = [part.to_part() for part in self.content]
+        return turn
 
 
-class _Named(Struct):
-    """The function that a `tool_choice` names."""
-
-    name: str
-
-
-class _ToolChoice(Struct):
+class _OneTool(_Call, tag="function"):
     """A `tool_choice` that forces one function."""
 
-    type: Literal["function"]
-    function: _Named
+
+class _Allowed(Struct):
+    """The tools that may be called, and whether one must."""
+
+    mode: Literal["auto", "required"]
+    tools: list[_Call]
+
+
+class _SomeTools(Struct, tag="allowed_tools"):
+    """A `tool_choice` that narrows the tools down."""
+
+    allowed_tools: _Allowed
 
 
 class ChatBody(CompletionBody, kw_only=True):
@@ -64,8 +100,8 @@ class ChatBody(CompletionBody, kw_only=True):
     logprobs: bool | int = False
     """Some servers take the number of rivals here."""
     top_logprobs: int = 0
-    tools: list[Json] | None = None
-    tool_choice: Literal["auto", "required", "any", "none"] | _ToolChoice = "auto"
+    tools: list[Json] = []
+    tool_choice: Literal["auto", "required", "any", "none"] | _OneTool | _SomeTools = "auto"
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
     add_generation_prompt: bool = True
@@ -82,7 +118,6 @@ class ChatBody(CompletionBody, kw_only=True):
         if self.top_logprobs and not self.logprobs:
             raise RequestError("top_logprobs needs logprobs. Set that to true.")
         num_rivals = self.top_logprobs or (0 if self.logprobs is True else self.logprobs)
-        choice = "required" if self.tool_choice == "any" else self.tool_choice
         variables = self.chat_template_kwargs or {}
         if not (self.add_generation_prompt or self.continue_final_message):
             variables = variables | {"add_generation_prompt": False}
@@ -90,10 +125,19 @@ class ChatBody(CompletionBody, kw_only=True):
             "chat_template_kwargs": variables or None,
             "continue_final_message": self.continue_final_message,
             "logprobs": num_rivals if self.logprobs else None,
-            "tools": self.tools,
-            "tool_choice": choice if isinstance(choice, str) else choice.function.name,
+            **self._tools(),
             "parallel_tool_calls": self.parallel_tool_calls,
         }
+
+    def _tools(self) -> Json:
+        match self.tool_choice:
+            case _SomeTools(allowed):
+                names = [tool.function.name for tool in allowed.tools]
+                return {"tools": keep_allowed(self.tools, names), "tool_choice": allowed.mode}
+            case _OneTool(function):
+                return {"tools": self.tools, "tool_choice": function.name}
+            case mode:
+                return {"tools": self.tools, "tool_choice": "required" if mode == "any" else mode}
 
 
 class _ChatWriter(CompletionWriter):

@@ -10,7 +10,7 @@ from edgespec._gateway.answer import Answer
 from edgespec._gateway.apis.openai_shared import CompletionBody, CompletionWriter
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.events import Choice, Event
-from edgespec._gateway.parameters import read_json
+from edgespec._gateway.parameters.decoding import read_json
 from edgespec._gateway.request import GatewayRequest, Json, RawPrompts, to_raw_prompts
 from edgespec._gateway.writer import spell
 from edgespec_protocols.wire.messages import Infill, Logprobs
@@ -24,7 +24,8 @@ def make_routes(backend: Backend) -> list[Route]:
         infill = Infill(body.suffix) if body.suffix else None
         asked = GatewayRequest(
             prompts=to_raw_prompts(body.prompt, infill, adds_start=body.add_special_tokens),
-            options={"max_tokens": _DEFAULT_TOKENS, **backend.defaults, **body.options()},
+            options={"max_tokens": backend.defaults.get("max_tokens", _DEFAULT_TOKENS)}
+            | body.options(),
             num_replies=body.n,
             is_streamed=body.stream,
         )

@@ -15,7 +15,8 @@ from edgespec._gateway.answer import Answer
 from edgespec._gateway.apis.chat import ChatBody
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.events import Choice, Event
-from edgespec._gateway.parameters import Body, convert, read_json
+from edgespec._gateway.parameters.body import Body
+from edgespec._gateway.parameters.decoding import convert, read_json
 from edgespec._gateway.request import GatewayRequest, Json, RawPrompts, to_raw_prompts
 from edgespec._gateway.writer import Writer, describe_logprobs
 from edgespec._network.request import RawPrompt
@@ -62,7 +63,13 @@ def make_routes(backend: Backend) -> list[Route]:
     async def tokenize(request: Request) -> Response:
         fields = await read_json(request)
         body = convert(fields, _TokenizeBody)
-        read = await (read_chat(fields) if "messages" in fields else read_raw(body.to_prompt()))
+        if "messages" in fields:
+            read = await read_chat(
+                {k: v for k, v in fields.items() if k not in body.__struct_fields__}
+            )
+            read = await read_raw(RawPrompt(ids=read.prompt_ids)) if body.with_pieces else read
+        else:
+            read = await read_raw(body.to_prompt())
         tokens: Sequence[object] = read.prompt_ids
         if body.with_pieces:
             tokens = [*map(_describe_piece, read.prompt_ids, read.prompt_pieces)]
@@ -117,16 +124,9 @@ class _RawBody(Body, kw_only=True):
     n_probs: int = 0
     n_indent: int = 0
     t_max_predict_ms: float = 0
-    samplers: list[str] | None = None
-    """Those that it leaves out are off. Their order is ours."""
 
     def _translated(self) -> Json:
-        listed = self.samplers
-        off = {} if listed is None else {k: v for k, v in _SAMPLERS_OFF.items() if k not in listed}
-        return super()._translated() | off | {"logprobs": self.n_probs or None}
-
-
-_SAMPLERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
+        return super()._translated() | {"logprobs": self.n_probs or None}
 
 
 class _CompletionBody(_RawBody, kw_only=True):
@@ -203,7 +203,7 @@ class _RawWriter(Writer):
             "stop_type": "limit" if choice.finish_reason == "length" else ended_by,
             "stopping_word": choice.stop_string,
             "model": self._model,
-            "truncated": False,
+            "truncated": choice.is_truncated,
             "has_new_line": "\n" in choice.text_of("text"),
             "tokens": choice.token_ids,
             "tokens_predicted": count,

@@ -11,14 +11,18 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from edgespec._api.arguments import parse_text
 from edgespec._gateway.answer import Answer
+from edgespec._gateway.apis.tool_lists import keep_own_tools
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.errors import Failure
 from edgespec._gateway.events import Choice, Event, Part, Usage
-from edgespec._gateway.parameters import Body, convert, keep_own_tools, read_json
+from edgespec._gateway.parameters.body import Body
+from edgespec._gateway.parameters.decoding import convert, read_json
+from edgespec._gateway.parameters.thinking_fields import Effort
 from edgespec._gateway.request import GatewayRequest, Json, ends_in_reply, to_call, to_chat
-from edgespec._gateway.thinking_fields import Effort
 from edgespec._gateway.writer import Writer, named_frame
+from edgespec_protocols.wire.messages import Welcome
 
 _SIGNATURE = "edgespec"  # nothing checks it, but clients drop thinking that has none
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -32,7 +36,7 @@ _DELTAS = {
 def make_routes(backend: Backend) -> list[Route]:
     async def create(request: Request) -> Answer:
         asked = _MessagesBody.parse(await read_json(request)).to_request()
-        return Answer(backend, asked, _MessageWriter((await backend.connect()).model))
+        return Answer(backend, asked, _MessageWriter(await backend.connect()))
 
     async def count_tokens(request: Request) -> Response:
         asked = _MessagesBody.parse(await read_json(request)).to_request()
@@ -56,12 +60,16 @@ class _Block(Struct):
     input: Json = {}
     tool_use_id: str = ""
     content: Any = None
+    is_error: bool = False
     tool_name: str = ""
+    source: Json = {}
 
     def to_part(self) -> Json:
         """Any kind but these is refused, by its name, when the chat is checked."""
         if self.type == "tool_reference":
             return {"type": "text", "text": f"The tool {self.tool_name} can be called."}
+        if self.type == "document" and self.source.get("type") == "text":
+            return {"type": "text", "text": self.source.get("data")}
         return {"type": self.type, "text": self.text}
 
 
@@ -86,9 +94,10 @@ class _Message(Struct):
 
 def _assistant_turn(blocks: Sequence[_Block]) -> Json:
     others = ("thinking", "redacted_thinking", "tool_use")
+    parts = [one.to_part() for one in blocks if one.type not in others]
     return {
         "role": "assistant",
-        "content": [one.to_part() for one in blocks if one.type not in others],
+        "content": "".join(parse_text([part], "content") for part in parts),
         "reasoning": "".join(one.thinking for one in blocks),
         "tool_calls": [
             to_call(one.id, one.name, one.input) for one in blocks if one.type == "tool_use"
@@ -99,7 +108,9 @@ def _assistant_turn(blocks: Sequence[_Block]) -> Json:
 def _result_turn(result: _Block) -> Json:
     content = result.content or ""
     if not isinstance(content, str):
-        content = [one.to_part() for one in convert(content, list[_Block])]
+        content = parse_text([one.to_part() for one in convert(content, list[_Block])], "content")
+    if result.is_error:  # for which no template has a place
+        content = f"Error: {content}"
     return {"role": "tool", "tool_call_id": result.tool_use_id, "content": content}
 
 
@@ -174,14 +185,15 @@ class _MessagesBody(Body, kw_only=True):
 class _MessageWriter(Writer):
     """Each part of the choice is a block of the message."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, target: Welcome) -> None:
+        self._context_length, model = target.context_length, target.model
         identity = f"msg_{secrets.token_hex(12)}"
         self._head = {"id": identity, "type": "message", "role": "assistant", "model": model}
 
     def whole(self, choices: Sequence[Choice]) -> Json:
         (choice,) = choices
         content = [*map(_describe_block, choice.parts)]
-        return self._head | {"content": content, **_ending(choice), "usage": _usage(choice)}
+        return self._head | {"content": content, **self._ending(choice), "usage": _usage(choice)}
 
     def open(self, choices: Sequence[Choice]) -> Iterable[Json]:
         return [{"type": "message_start", "message": self.whole(choices)}]
@@ -201,7 +213,7 @@ class _MessageWriter(Writer):
             yield {"type": "content_block_stop", **place}
 
     def finish(self, choice: Choice) -> Iterable[Json]:
-        yield {"type": "message_delta", "delta": _ending(choice), "usage": _usage(choice)}
+        yield {"type": "message_delta", "delta": self._ending(choice), "usage": _usage(choice)}
         yield {"type": "message_stop"}
 
     def fail(self, failure: Failure) -> Iterable[Json]:
@@ -213,20 +225,23 @@ class _MessageWriter(Writer):
     def frame(self, data: Json) -> bytes:
         return named_frame(data)
 
+    def _ending(self, choice: Choice) -> Json:
+        reason, stop = _STOP_REASONS.get(choice.finish_reason or ""), None
+        length = choice.stats.prompt_tokens + len(choice.token_ids)
+        if reason == "end_turn" and choice.stop_string:
+            reason, stop = "stop_sequence", choice.stop_string
+        elif reason == "max_tokens" and length == self._context_length:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": stop}
+
 
 def _describe_block(part: Part) -> Json:
     if part.kind == "call":
-        arguments = part.arguments or {}
+        arguments: object = part.arguments or {}
         return {"type": "tool_use", "id": part.call_id, "name": part.name, "input": arguments}
     if part.kind == "reasoning":
         return {"type": "thinking", "thinking": part.text, "signature": _SIGNATURE}
     return {"type": "text", "text": part.text}
-
-
-def _ending(choice: Choice) -> Json:
-    if choice.stop_string and choice.finish_reason == "stop":
-        return {"stop_reason": "stop_sequence", "stop_sequence": choice.stop_string}
-    return {"stop_reason": _STOP_REASONS.get(choice.finish_reason or ""), "stop_sequence": None}
 
 
 def _usage(choice: Choice) -> Json:

@@ -15,7 +15,8 @@ from edgespec._gateway.answer import Answer
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.errors import Failure
 from edgespec._gateway.events import Choice, Event, Part
-from edgespec._gateway.parameters import Body, convert, read_json
+from edgespec._gateway.parameters.body import Body
+from edgespec._gateway.parameters.decoding import read_json
 from edgespec._gateway.request import GatewayRequest, Json, ends_in_reply, to_call, to_chat
 from edgespec._gateway.writer import Writer, describe_logprobs
 from edgespec._network.request import Prompt, RawPrompt
@@ -107,10 +108,9 @@ class _OllamaBody(Body, kw_only=True):
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
-        options = convert(fields.pop("options", None) or {}, Json)
-        if options.get("num_predict") == 0:  # which is no limit there
-            options["num_predict"] = -1
-        return super().parse(fields | {k: v for k, v in options.items() if v is not None})
+        body = super().parse(fields)
+        body.max_tokens = -1 if body.max_tokens == 0 else body.max_tokens  # no limit there
+        return body
 
     def _translated(self) -> Json:
         schema = {"type": "object"} if self.format == "json" else self.format
@@ -137,12 +137,13 @@ class _Call(Struct):
 class _Message(Struct):
     """One of a body's `messages`."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str
     content: str | None = None
     thinking: str | None = None
     images: list[object] | None = None
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None
+    tool_name: str | None = None
 
 
 class _ChatBody(_OllamaBody, kw_only=True):
@@ -157,19 +158,23 @@ class _ChatBody(_OllamaBody, kw_only=True):
         return to_chat([*self._turns()]) if self.messages else None
 
     def _turns(self) -> Iterator[Json]:
-        """Without ids, results belong to the calls in their order."""
-        unanswered: list[str] = []
+        """A result with no id belongs to the first open call of its tool."""
+        open_calls: dict[str, str] = {}
         for number, message in enumerate(self.messages):
-            turn: Json = {"role": message.role, "content": message.content or ""}
-            if calls := message.tool_calls:
-                unanswered = [one.id or f"call_{number}_{i}" for i, one in enumerate(calls)]
+            turn: Json = {"role": message.role.lower(), "content": message.content or ""}
+            if message.tool_calls:
+                calls = {
+                    one.id or f"call_{number}_{index}": one.function
+                    for index, one in enumerate(message.tool_calls)
+                }
                 turn["tool_calls"] = [
-                    to_call(call_id, one.function.name, one.function.arguments)
-                    for call_id, one in zip(unanswered, calls, strict=True)
+                    to_call(k, one.name, one.arguments) for k, one in calls.items()
                 ]
-            elif message.role == "tool":
-                next_id = unanswered.pop(0) if unanswered else ""
-                turn["tool_call_id"] = message.tool_call_id or next_id
+                open_calls = {call_id: one.name for call_id, one in calls.items()}
+            elif turn["role"] == "tool":
+                own = (key for key, name in open_calls.items() if message.tool_name in (None, name))
+                turn["tool_call_id"] = message.tool_call_id or next(own, "")
+                open_calls.pop(turn["tool_call_id"], None)
             yield turn | {"reasoning": message.thinking}
 
     def _translated(self) -> Json:

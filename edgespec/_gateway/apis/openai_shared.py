@@ -4,13 +4,13 @@ import secrets
 import time
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import msgspec
 from msgspec import Struct
 
 from edgespec._gateway.events import Choice, Usage
-from edgespec._gateway.parameters import Body, ResponseFormat
+from edgespec._gateway.parameters.body import Body
 from edgespec._gateway.request import Json
 from edgespec._gateway.writer import Writer
 from edgespec_protocols.wire.messages import Welcome
@@ -27,11 +27,12 @@ class CompletionBody(Body, kw_only=True):
 
     n: int = 1
     stream_options: _StreamOptions = msgspec.field(default_factory=_StreamOptions)
-    response_format: ResponseFormat = msgspec.field(default_factory=ResponseFormat)
 
-    def _translated(self) -> Json:
-        schema = self.response_format.to_schema()
-        return super()._translated() | ({} if schema is None else {"json_schema": schema})
+    @classmethod
+    def parse(cls, fields: Json) -> Self:
+        if fields.get("best_of") == fields.get("n"):  # which keeps them all
+            fields.pop("best_of", None)
+        return super().parse(fields)
 
 
 class CompletionWriter(Writer):

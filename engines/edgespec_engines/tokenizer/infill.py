@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple, Self
 
-from edgespec_engines.interface import Tokenizer
+from edgespec_engines.interface import MAX_CHARS_PER_TOKEN, Tokenizer
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.wire.messages import Infill
 
@@ -70,28 +70,35 @@ class InfillFormat:
         """A model that has filled the gap may go straight on to another file or another gap."""
         return set(self._ids(*self.markers.spellings, *_REPOSITORY, *_NEXT_FILE, *_ENDS))
 
-    def encode(self, prefix: str, infill: Infill) -> list[int]:
-        """Return the prompt's ids. Only the markers are control tokens."""
+    def encode(self, prefix: str, infill: Infill, room: int) -> tuple[list[int], int]:
+        """Return the prompt's ids, and how many files are left out to keep them within `room`.
+
+        Only the markers are control tokens. Files come first, to stay cached as the user types.
+        """
         markers, encode = self.markers, self.tokenizer.encode_plain
         before = [*self._ids(markers.prefix), *encode(prefix)]
         after = [*self._ids(markers.suffix), *encode(infill.suffix, is_within=True)]
         around = after + before if markers.has_suffix_first else before + after
         begun = [*self._ids(markers.middle), *encode(infill.begun, is_within=True)]
         start = self.tokenizer.encode("", with_start=True)
-        return [*start, *self._encode_files(infill), *around, *begun]
-
-    def _encode_files(self, infill: Infill) -> list[int]:
-        """They come first, so that they stay cached as the user types."""
-        if not infill.files:
-            return []
-        encode = self.tokenizer.encode_plain
-        if not (next_file := self._ids(*_NEXT_FILE)[:1]):
-            return encode("".join(f"{name}\n{text}\n\n" for name, text in infill.files))
         repository = self._ids(*_REPOSITORY)[:1]
-        files = (*infill.files, ("file", ""))  # editors do not name the one with the gap
-        texts = (next_file + encode(f"{name}\n{text}", is_within=True) for name, text in files)
         head = repository and repository + encode("project\n", is_within=True)
-        return [*head, *chain.from_iterable(texts)]
+        own = self._encode_file("file", "")  # editors do not name the one with the gap
+        room -= sum(map(len, (start, head, own, around, begun)))
+        files: list[list[int]] = []
+        for name, text in reversed(infill.files):
+            if len(name + text) > MAX_CHARS_PER_TOKEN * room:
+                break
+            if (room := room - len(ids := self._encode_file(name, text))) < 0:
+                break
+            files.insert(0, ids)
+        others = chain(head, *files, own) if files else ()
+        return [*start, *others, *around, *begun], len(infill.files) - len(files)
+
+    def _encode_file(self, name: str, text: str) -> list[int]:
+        marker = self._ids(*_NEXT_FILE)[:1]
+        spelled = f"{name}\n{text}" if marker else text and f"{name}\n{text}\n\n"
+        return marker + self.tokenizer.encode_plain(spelled, is_within=True)
 
     def _ids(self, *spellings: str) -> list[int]:
         return [self.tokenizer.tags[one] for one in spellings if one in self.tokenizer.tags]

@@ -49,6 +49,7 @@ class Options(msgspec.Struct, frozen=True, kw_only=True):
     continue_final_message: bool = False
     logit_bias: dict[int, float] | None = None
     ignore_eos: bool = False
+    repeat_last_n: int | None = None
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -184,6 +185,7 @@ _RANGES = {
     "repetition_penalty": (0.01, 100),
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
+    "repeat_last_n": (0, 2**31 - 1),
     "max_tokens": (1, 2**31 - 1),
     "max_thinking_tokens": (0, 2**31 - 1),
     "logprobs": (0, 20),

@@ -26,9 +26,8 @@ class Sampler:
 
     def __init__(self, options: Options, prompt_ids: Sequence[int]) -> None:
         self.options = options
-        self.prompt_tokens = np.unique(
-            np.asarray(prompt_ids if options.has_penalties else (), np.intp)
-        )
+        self._prompt_ids = np.asarray(prompt_ids if options.has_penalties else (), np.intp)
+        self._prompt_tokens = np.unique(self._prompt_ids)
         self.key = noise_key(options.seed, prompt_ids)
         biases = options.logit_bias or {}
         self.biased_tokens = np.array([*biases], np.intp)
@@ -58,6 +57,13 @@ class Sampler:
         perturbed[tokens] = scores[tokens] + temperature * noise
         return perturbed
 
+    def penalized(self, reply: Sequence[int]) -> tuple[NDArray[np.intp], Sequence[int]]:
+        """Return the tokens of the prompt and of the reply that the penalties go by."""
+        if (window := self.options.repeat_last_n) is None:
+            return self._prompt_tokens, reply
+        start = max(len(self._prompt_ids) + len(reply) - window, 0)
+        return self._prompt_ids[start:], reply[max(len(reply) - window, 0) :]
+
     def _bias(self, logits: Logits) -> Scores:
         if not len(self.biases):
             return logits
@@ -70,12 +76,13 @@ class Sampler:
         repetition = options.repetition_penalty
         if not options.has_penalties:
             return logits
+        prompt, reply = self.penalized(reply)
         # A drafter's output layer may be shorter than the target's, so ids can lie beyond it.
         counts = np.bincount(np.asarray(reply, np.intp), minlength=len(logits))[: len(logits)]
         seen = counts > 0
         scores = logits.astype(np.float64)
         repeated = seen.copy()
-        repeated[self.prompt_tokens[self.prompt_tokens < len(logits)]] = True
+        repeated[prompt[prompt < len(logits)]] = True
         scores[repeated] *= np.where(scores[repeated] > 0, 1 / repetition, repetition)
         scores[seen] -= options.presence_penalty + options.frequency_penalty * counts[seen]
         return scores

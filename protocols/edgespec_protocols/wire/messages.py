@@ -66,7 +66,7 @@ class Infill(Struct, frozen=True, array_like=True):
 
     suffix: str = ""
     files: Annotated[tuple[tuple[str, str], ...], Meta(max_length=MAX_INFILL_FILES)] = ()
-    """The names and the texts of other files."""
+    """The names and the texts of other files. The first are left out if room is short."""
     begun: str = ""
     """The start of what fills the gap."""
 
@@ -209,6 +209,8 @@ class Started(_Message, frozen=True):
     prompt_pieces: Annotated[tuple[Piece, ...], Meta(max_length=MAX_CONTEXT_LENGTH)] = ()
     """For `wants_prompt`, of raw text or ids."""
     prediction_ids: Ids = ()
+    num_files_left_out: Count = 0
+    """Of those of an `Infill`, for want of room."""
 
 
 class Draft(_Message, frozen=True):

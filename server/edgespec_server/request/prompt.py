@@ -8,7 +8,7 @@ from typing import Self
 from msgspec.structs import replace
 
 from edgespec_engines.grammar.lark_writer import GrammarSpec
-from edgespec_engines.interface import Encode, Tokenizer
+from edgespec_engines.interface import MAX_CHARS_PER_TOKEN, Encode, Tokenizer
 from edgespec_engines.tokenizer.infill import InfillFormat
 from edgespec_protocols.errors import Overflow, RequestError, too_long
 from edgespec_protocols.reply.format import ReplyFormat
@@ -23,7 +23,7 @@ from edgespec_protocols.wire.messages import (
 )
 from edgespec_server.request.lead import continue_from, decode_marked, encode_marked, find_lead
 
-_MAX_CHARS_PER_TOKEN = 16  # generous; it only spares the tokenizer a hopeless prompt
+_GAP_TOKENS = 256  # what other files leave to a reply that fills a gap, unless it asks for less
 _MIN_COUNTED_TOKENS = 2**16  # a client may count a prompt to learn how much of it to cut
 _NUM_LEAD_TOKENS = 256  # enough for the longest marker
 
@@ -43,6 +43,7 @@ class Prompt:
     lead_ids: tuple[int, ...] = ()
     max_thinking_tokens: int | None = None
     drops_space: bool = False
+    num_files_left_out: int = 0
 
     @classmethod
     def read(
@@ -54,20 +55,22 @@ class Prompt:
         encode: Encode | None = None,
     ) -> Self:
         """Raises `RequestError`."""
-        _check_size(message, _MAX_CHARS_PER_TOKEN * context_length, context_length)
-        ids = _encode(message, options, tokenizer, encode)
+        _check_size(message, MAX_CHARS_PER_TOKEN * context_length, context_length)
+        ids, num_left_out = _encode(message, options, tokenizer, context_length, encode)
         if len(ids) >= context_length:
             raise _too_long(f"{len(ids)} tokens", Overflow(len(ids), context_length))
         _check_tokens(options.logit_bias or (), tokenizer, "logit_bias")
         ends = tokenizer.end_tokens | (InfillFormat.of(tokenizer).ends if message.infill else set())
-        prediction = message.prediction[: _MAX_CHARS_PER_TOKEN * context_length]
+        prediction = message.prediction[: MAX_CHARS_PER_TOKEN * context_length]
         predicted = tokenizer.encode_plain(prediction, is_within=True) if prediction else ()
         basics = ids, frozenset() if options.ignore_eos else ends, tuple(predicted[:context_length])
         spec = GrammarSpec(
             options.just_constraints(), ReplyFormat(), "raw", is_checked=message.checks_schema
         )
         if message.text is not None:
-            return cls(*basics, spec if options.is_constrained else None)
+            return cls(
+                *basics, spec if options.is_constrained else None, num_files_left_out=num_left_out
+            )
         dialect = tokenizer.template.dialect(options)
         whole = dialect.reply_format
         end = decode_marked(ids[-_NUM_LEAD_TOKENS:], whole, tokenizer)
@@ -100,9 +103,9 @@ class Prompt:
 def describe_prompt(message: Generate, tokenizer: Tokenizer, context_length: int) -> Started:
     """Answer a request that wants just its prompt, or raise `RequestError`."""
     options = Options.parse(message.options)
-    max_chars = _MAX_CHARS_PER_TOKEN * max(context_length, _MIN_COUNTED_TOKENS)
+    max_chars = MAX_CHARS_PER_TOKEN * max(context_length, _MIN_COUNTED_TOKENS)
     _check_size(message, max_chars, context_length)
-    ids = _encode(message, options, tokenizer)
+    ids, _ = _encode(message, options, tokenizer, context_length)
     if len(ids) > MAX_CONTEXT_LENGTH:
         raise _too_long(f"{len(ids)} tokens", Overflow(len(ids), context_length))
     started = Started(message.request_id, tuple(ids), num_cached=0)
@@ -126,16 +129,22 @@ def _check_size(message: Generate, max_chars: int, context_length: int) -> None:
     if (count := len(message.messages)) > MAX_MESSAGES:
         raise RequestError(f"The chat has {count} messages. Send at most {MAX_MESSAGES}.")
     infill = message.infill or Infill()
-    texts = message.text or "", infill.suffix, infill.begun, *chain.from_iterable(infill.files)
+    texts = message.text or "", infill.suffix, infill.begun
     num_chars = sum(map(len, texts)) + sum(map(_count_chars, message.messages))
     if num_chars > max_chars:
         raise _too_long(f"{num_chars} characters", Overflow(None, context_length))
 
 
 def _encode(
-    message: Generate, options: Options, tokenizer: Tokenizer, encode: Encode | None = None
-) -> list[int]:
+    message: Generate,
+    options: Options,
+    tokenizer: Tokenizer,
+    context_length: int,
+    encode: Encode | None = None,
+) -> tuple[list[int], int]:
+    """Return the ids, and how many of the files around a gap are left out."""
     _check_last_message(message, options)
+    num_left_out = 0
     if message.text is not None and options.tools:
         raise RequestError("Tools need a chat. Send messages instead of raw text.")
     if message.prompt_ids:
@@ -143,13 +152,14 @@ def _encode(
     elif message.text is None:
         ids = tokenizer.encode_chat(message.messages, options, encode) if message.messages else []
     elif message.infill:
-        ids = InfillFormat.of(tokenizer).encode(message.text, message.infill)
+        room = context_length - min(options.max_tokens or _GAP_TOKENS, _GAP_TOKENS)
+        ids, num_left_out = InfillFormat.of(tokenizer).encode(message.text, message.infill, room)
     else:
         ids = tokenizer.encode(message.text, with_start=message.adds_start)
     _check_tokens(chain(ids, message.reply_ids), tokenizer, "the prompt")
     if not ids:
         raise RequestError("The prompt is empty. Send at least one message, or some text.")
-    return ids
+    return ids, num_left_out
 
 
 def _check_tokens(tokens: Iterable[int], tokenizer: Tokenizer, place: str) -> None:

@@ -186,7 +186,12 @@ class Request:
     def _to_started(self, num_cached: int) -> messages.Started:
         prompt = self.prompt
         facts = self.request_id, tuple(prompt.ids), num_cached, prompt.is_thinking, self._grammar
-        started = partial(messages.Started, *facts, prediction_ids=prompt.prediction_ids)
+        started = partial(
+            messages.Started,
+            *facts,
+            prediction_ids=prompt.prediction_ids,
+            num_files_left_out=prompt.num_files_left_out,
+        )
         if self._reads_format:
             return started(None, prompt.reply_format, prompt.lead, prompt.lead_ids)
         return started(name_for_client(prompt.reply_format or ReplyFormat()))

@@ -32,11 +32,13 @@ def test_the_same_request_gives_the_same_tokens_with_drafts(port, url, verifier)
 
 
 def test_a_tool_loop_gives_the_same_prompts(scripted):
-    port, prompts = scripted(*[f"Hm.\n</think>\n\nI look.{CALLS}", "So.\n</think>\n\nWet."] * 8)
+    port, prompts = scripted(
+        *[f"Hm.\n</think>\n\nI look.{CALLS}\nWait.", "So.\n</think>\n\nWet."] * 8
+    )
     for kind, stream in WAYS:
         sdk = kind(port).say("Where is it wet?")
         first = sdk.ask(stream, tools=True, max_tokens=400)
-        assert (first.text, first.reasoning, first.is_cut) == ("I look.", "Hm.", False)
+        assert (first.text, first.reasoning, first.is_cut) == ("I look.Wait.", "Hm.", False)
         assert [call[1:] for call in first.calls] == [
             ("weather", {"city": city}) for city in ("Oslo", "Köln")
         ]
@@ -72,7 +74,7 @@ def failures(port, question=QUESTION, key="key", **options):
 
 def code_of(kind, error):
     if kind is Ollama:
-        return error.status_code, error.error
+        return error.status_code, None
     if kind is Messages:
         return error.status_code, error.body["error"]["type"]
     return error.status_code, error.code
@@ -83,7 +85,7 @@ def test_each_refusal_has_its_status_and_its_code(port, monkeypatch):
         for kind, error in found:
             assert words in str(error)
             codes = {Chat: openai_code, Responses: openai_code, Messages: anthropic_type}
-            assert code_of(kind, error) == (status, codes.get(kind, getattr(error, "error", 0)))
+            assert code_of(kind, error) == (status, codes.get(kind))
 
     check(failures(port, key="no"), 401, "key is wrong", "invalid_api_key", "authentication_error")
     invalid = "invalid_request_error"

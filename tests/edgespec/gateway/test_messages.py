@@ -1,11 +1,13 @@
 """What is particular to Anthropic's Messages API."""
 
+import json
+
 import anthropic
 import pydantic
 import pytest
 from anthropic.types import Message, ModelInfo, RawMessageStreamEvent
 
-from tests.edgespec.gateway.sdks import SCHEMA, Messages, post
+from tests.edgespec.gateway.sdks import SCHEMA, Messages, fetch, post
 
 GO = [{"role": "user", "content": "Go."}]
 ASK = {"model": "any", "max_tokens": 200, "messages": GO}
@@ -81,8 +83,8 @@ def test_results_may_be_blocks_and_images_are_refused_by_name(scripted):
     port, prompts = scripted("Yes.")
     use = {"type": "tool_use", "id": "toolu_1", "name": "weather", "input": {"city": "Oslo"}}
 
-    def ask(*blocks):
-        result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": blocks}
+    def ask(*blocks, **more):
+        result = {"type": "tool_result", "tool_use_id": "toolu_1", "content": blocks, **more}
         after = {"role": "user", "content": [result, {"type": "text", "text": "And?"}]}
         chat = [*GO, {"role": "assistant", "content": [use]}, after]
         Messages(port).api.messages.create(**ASK | {"messages": chat}, tools=[TOOL])
@@ -92,5 +94,20 @@ def test_results_may_be_blocks_and_images_are_refused_by_name(scripted):
         "tool\nrain\nThe tool weather can be called.<|im_end|>\n<|im_start|>user\nAnd?"
         in prompts[0]
     )
+    ask({"type": "document", "source": {"type": "text", "data": "No sky."}}, is_error=True)
+    assert "tool\nError: No sky." in prompts[1]
     with pytest.raises(anthropic.BadRequestError, match="'image' is not supported"):
         ask({"type": "image", "source": {}})
+
+
+def test_a_full_context_is_told_from_the_limit(port):
+    reply = post(port, "/v1/messages", **ASK | {"max_tokens": 64_000}, seed=1)
+    assert reply["stop_reason"] == "model_context_window_exceeded"
+
+
+def test_arguments_go_out_as_the_model_wrote_them(scripted):
+    port, _ = scripted(CALL.replace('"Oslo"', "1e999"))
+    body = json.dumps(
+        ASK | OFF | {"tools": [{"name": "weather", "input_schema": {"type": "object"}}]}
+    )
+    assert b'"input":{"city":1e999}' in fetch(port, "POST", "/v1/messages", body)[1]

@@ -1,12 +1,14 @@
 """What is particular to Ollama's API."""
 
 import json
+import re
 
 import ollama
 import pytest
 
 from tests.edgespec.gateway.sdks import Ollama, fetch
 from tests.harness import script
+from tests.styles import STYLES
 
 
 def test_generate_takes_a_question_or_raw_text(port, verifier):
@@ -56,3 +58,18 @@ def test_what_it_cannot_do_is_refused_by_name(port):
             api.generate("any", "Go.", **change)
     with pytest.raises(ollama.ResponseError, match="'images' is not supported"):
         api.chat("any", [{"role": "user", "content": "See.", "images": [b"x"]}])
+
+
+def test_results_find_their_calls_by_the_tool_s_name(scripted):
+    template = STYLES["list with ids"].replace("{% else %}", "{% else %}{{ m.tool_call_id }}")
+    port, prompts = scripted("Yes.", template=template)
+    calls = [{"function": {"name": name, "arguments": {}}} for name in "ab"]
+    results = [{"role": "tool", "tool_name": name, "content": f"={name}"} for name in "ba"]
+    chat = [
+        {"role": "User", "content": "Go."},
+        {"role": "assistant", "tool_calls": calls},
+        *results,
+    ]
+    Ollama(port).api.chat("any", chat)
+    pairs = re.findall(r'"tool": "(.)", "with": {}, "id": "(\w+)"', prompts[0])
+    assert [f"{call_id}={name}" in prompts[0] for name, call_id in pairs] == [True, True]

@@ -1,11 +1,14 @@
 """A parameter is honoured under any of its usual names, ignored if harmless, or refused."""
 
+import json
+
 import pytest
 
 from edgespec import Client
-from edgespec._gateway.parameter_names import ALIASES, IGNORED, OFF
-from tests.edgespec.gateway.sdks import post
-from tests.harness import script, spy_on
+from edgespec._gateway.parameters.names import ALIASES, IGNORED, OFF
+from tests.edgespec.gateway.sdks import WEATHER, post
+from tests.harness import make_verifier, script, spy_on
+from tests.styles import STYLES
 from tests.tiny import END_TOKEN
 
 GO = [{"role": "user", "content": "Tell me the time."}]
@@ -26,6 +29,10 @@ def test_what_asks_for_nothing_changes_nothing(port):
     off = {"mirostat": 0, "mirostat_tau": 5, "typical_p": 1.0, "dry_multiplier": 0, "min_tokens": 0}
     none = {"stop": [""], "top_k": -1, "grammar": "", "tools": [], "repeat_penalty": 0}
     predicted = {"prediction": {"type": "content", "content": [{"type": "text", "text": plain}]}}
+    sglang = {"separate_reasoning": True, "no_stop_trim": False, "vllm_xargs": {}, "top_k": 0.0}
+    nested = {"options": {"num_ctx": 9}, "structured_outputs": {"whitespace_pattern": None}}
+    for changes in (sglang, nested, {"best_of": 1, "reasoning_effort": "default"}):
+        assert say(port, **changes) == plain
     for changes in (hints, off, none, predicted, {"repeat_penalty": 2, "repeat_last_n": 0}):
         assert say(port, **changes) == plain
 
@@ -39,6 +46,7 @@ def test_other_servers_names_give_the_reply_of_ours(port):
     for ours, *others in [
         [{"repetition_penalty": 3}, {"repeat_penalty": 3}, {"rep_pen": 3, "repeat_last_n": -1}],
         [{"max_tokens": 3}, {"n_predict": 3}, {"max_new_tokens": 3}],
+        [{"rep_pen": 3, "repeat_last_n": 9}, {"options": {"rep_pen": 3, "repeat_last_n": 9}}],
         [{"seed": 9}, {"random_seed": 9}],
         [
             {"regex": r"a\.b"},
@@ -59,7 +67,7 @@ def test_other_servers_names_give_the_reply_of_ours(port):
 def test_what_could_change_the_reply_is_refused_by_name(port):
     for changes in [
         *({"typical_p": 0.5}, {"min_tokens": 3}, {"stop_token_ids": [5]}, {"best_of": 2}),
-        *({"skip_special_tokens": False}, {"top_h": 0.5}, {"repeat_last_n": 64, "rep_pen": 2}),
+        *({"skip_special_tokens": False}, {"top_h": 0.5}, {"n_probs": 2}),
     ]:
         assert ask(port, 400, **changes)["error"]["param"] == next(iter(changes))
 
@@ -76,11 +84,51 @@ def test_no_limit_none_and_no_seed(port):
     assert say(port, seed=-1, temperature=5) != say(port, seed=-1, temperature=5)
 
 
-def test_limits_lie_above_what_editors_and_agents_send(port, verifier):
-    script(verifier, "abcd")
-    assert say(port, stop=[f"<stop {number}>" for number in range(100)] + ["c"]) == "ab"
-    tools = [{"name": f"tool_{number}", "description": "x" * 1000} for number in range(400)]
-    assert post(port, "/tokenize", messages=GO, tools=tools)["count"] > 400_000
+def test_limits_lie_above_what_editors_and_agents_send(
+    make_gguf, open_engine, start_daemon, start_gateway
+):
+    template = "{# It lists no tools, to keep the prompt short. #}" + STYLES["json"].replace(
+        "{{ tools | tojson }}", ""
+    )
+    verifier = make_verifier(open_engine(make_gguf(template=template)))
+    script(verifier, "</think>abcd")
+    stop = [f"<stop {number}>" for number in range(100)] + ["c"]
+    tools = [WEATHER | {"name": f"tool_{i}", "description": "x" * 1000} for i in range(400)]
+    assert say(start_gateway(start_daemon(verifier)), stop=stop, tools=tools) == "ab"
+
+
+def test_a_body_past_a_limit_is_refused_at_once(port):
+    deep = json.loads("[" * 300 + "]" * 300)
+    assert "nested over 200" in ask(port, 400, metadata=deep)["error"]["message"]
+    assert (
+        "over 256 parameters"
+        in ask(port, 400, **dict.fromkeys(map(str, range(300)), 1))["error"]["message"]
+    )
+
+
+def test_nulls_count_as_absent_except_within_a_schema_or_arguments(scripted):
+    port, prompts = scripted("</think>Yes.")
+    calls = [
+        {"id": None, "function": {"name": "f", "arguments": arguments}}
+        for arguments in (None, {"kept": None})
+    ]
+    earlier = {"role": "assistant", "content": None, "tool_calls": calls, "function_call": None}
+    tools = [{"name": "f", "parameters": {"default": None}}]
+    assert (
+        say(port, messages=[*GO, earlier, *GO], tools=tools, prediction={"content": None}) == "Yes."
+    )
+    assert ('"default": null' in prompts[0], '"kept": null' in prompts[0]) == (True, True)
+
+
+def test_allowed_tools_narrow_the_tools_down(scripted):
+    port, prompts = scripted("</think>Yes.")
+    tools = [{"type": "function", "name": name} for name in ("kept", "dropped")]
+    wrapped = [{"type": "function", "function": {"name": tool["name"]}} for tool in tools]
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": wrapped[:1]}}
+    ask(port, tools=wrapped, tool_choice=choice)
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": tools[:1]}
+    post(port, "/responses", input=GO, tools=tools, tool_choice=choice)
+    assert (prompts[0] == prompts[1], "kept" in prompts[0], "dropped" in prompts[0]) == (1, 1, 0)
 
 
 def test_several_choices_share_one_prefill(port, verifier):

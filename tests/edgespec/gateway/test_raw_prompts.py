@@ -92,6 +92,16 @@ def test_infill_takes_what_llama_vim_sends(scripted):
     )
 
 
+def test_the_first_files_around_a_gap_give_way_and_that_is_reported(scripted):
+    port, prompts = scripted("x", added=QWEN)
+    gap = {"input_prefix": "a", "input_suffix": "b"}
+    files = [{"filename": f"{number}.py", "text": "y" * 800} for number in range(50)]
+    for count, is_truncated in ((2, False), (3, True), (50, True)):
+        assert post(port, "/infill", **gap, input_extra=files[-count:])["truncated"] == is_truncated
+    assert prompts == prompts[:1] * 3
+    assert prompts[0].startswith("<|file_sep|>48.py")
+
+
 def test_llama_cpp_s_own_completion(port, verifier):
     script(verifier, "abcd")
     first, second = post(port, "/completion", prompt=["x", [5, 6]], stop=["c"], n_probs=2)

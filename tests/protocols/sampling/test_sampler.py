@@ -23,21 +23,23 @@ CASES = [
     {"temperature": 1.0, "presence_penalty": 1.0},
     {"temperature": 1.0, "frequency_penalty": 0.5},
     {"temperature": 1.0, "logit_bias": {0: -100, 5: 2.5, 99: 1}, "repetition_penalty": 2.0},
+    {"temperature": 1.0, "repeat_last_n": 2, "repetition_penalty": 2.0, "frequency_penalty": 0.5},
+    {"temperature": 1.0, "repeat_last_n": 5, "repetition_penalty": 2.0},
     {"temperature": 1.5, "top_k": 4, "top_p": 0.75, "min_p": 0.1, "frequency_penalty": 0.2},
 ]
 
 
 def distribution(temperature, top_k=None, top_p=1.0, min_p=0.0, **penalties):
     """The textbook definition in probabilities, sharing no code with the rule."""
-    weights = {}
+    weights, window = {}, penalties.get("repeat_last_n", 99)
     for token, logit in enumerate(LOGITS.tolist()):
         bias = penalties.get("logit_bias", {}).get(token, 0)
         logit += -math.inf if bias == -100 else bias
-        if token in PROMPT + REPLY:
+        if token in (PROMPT + REPLY)[-window:]:
             penalty = penalties.get("repetition_penalty", 1)
             logit = logit / penalty if logit > 0 else logit * penalty
-        logit -= penalties.get("presence_penalty", 0) * (token in REPLY)
-        logit -= penalties.get("frequency_penalty", 0) * REPLY.count(token)
+        logit -= penalties.get("presence_penalty", 0) * (token in REPLY[-window:])
+        logit -= penalties.get("frequency_penalty", 0) * REPLY[-window:].count(token)
         weights[token] = math.exp(logit / temperature)
     ranked = sorted(weights, key=weights.get, reverse=True)[:top_k]
     kept = []

@@ -6,7 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from edgespec._gateway.apis.responses.tools import CUSTOM_KEY, flat_name
-from edgespec._gateway.parameters import convert
+from edgespec._gateway.parameters.decoding import convert
 from edgespec._gateway.request import Json, to_call
 from edgespec_protocols.errors import RequestError
 
@@ -36,6 +36,12 @@ class _Item(Struct):
     output: Any = None
 
 
+class _Input(Struct):
+    """It gives an error the name of the place."""
+
+    input: list[_Item]
+
+
 def to_turns(items: Iterable[Json]) -> list[Json]:
     """One reply is several items: its thinking, its text and each call. They make one turn."""
     turns: list[Json] = []
@@ -45,12 +51,11 @@ def to_turns(items: Iterable[Json]) -> list[Json]:
             turns.append({"role": "assistant", "content": "", "tool_calls": []})
         return turns[-1]
 
-    for item in convert([*items], list[_Item]):
+    for item in convert({"input": [*items]}, _Input).input:
         call_id = item.call_id or ""
         match item.type:
             case "message" if item.role == "assistant":
-                reply = reply_without()
-                reply["content"] = "\n".join(filter(None, [reply["content"], _text(item.content)]))
+                reply_without()["content"] += _text(item.content)
             case "message":
                 turns.append({"role": item.role, "content": _text(item.content)})
             case "reasoning":

@@ -1,6 +1,7 @@
 """A choice as the Responses API's output items, and as its events."""
 
 import itertools
+import json
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -128,7 +129,8 @@ class ResponseWriter(Writer):
         call = item | {"call_id": part.call_id, "name": name}
         call |= {"namespace": namespace} if namespace else {}
         if is_custom:
-            return call | {"input": (part.arguments or {}).get(CUSTOM_KEY, "")}
+            arguments = json.loads(part.text) if part.arguments else {}
+            return call | {"input": arguments.get(CUSTOM_KEY, "")}
         return call | {"arguments": part.text}
 
 

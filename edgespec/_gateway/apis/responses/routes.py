@@ -14,8 +14,10 @@ from edgespec._gateway.apis.responses.items import to_turns
 from edgespec._gateway.apis.responses.response_writer import ResponseWriter
 from edgespec._gateway.apis.responses.store import ResponseStore, describe_missing
 from edgespec._gateway.apis.responses.tools import Functions, Tool, flat_name
+from edgespec._gateway.apis.tool_lists import keep_allowed
 from edgespec._gateway.backend import Backend
-from edgespec._gateway.parameters import Body, read_json
+from edgespec._gateway.parameters.body import Body
+from edgespec._gateway.parameters.decoding import read_json
 from edgespec._gateway.request import GatewayRequest, Json, to_chat
 from edgespec_protocols.errors import RequestError
 
@@ -89,11 +91,23 @@ class _Text(Struct):
 
 
 class _ToolChoice(Struct):
-    """A `tool_choice` that forces one tool."""
+    """A `tool_choice` that forces one tool, or that narrows the tools down."""
 
-    type: Literal["function", "custom"]
-    name: str
+    type: Literal["function", "custom", "allowed_tools"]
+    name: str = ""
     namespace: str | None = None
+    mode: Literal["auto", "required"] = "auto"
+    tools: list["_ToolChoice"] = []
+
+    @property
+    def function(self) -> str:
+        return flat_name(self.name, self.namespace)
+
+    def to_options(self, offered: list[Json]) -> Json:
+        if self.type != "allowed_tools":
+            return {"tools": offered, "tool_choice": self.function}
+        names = [tool.function for tool in self.tools]
+        return {"tools": keep_allowed(offered, names), "tool_choice": self.mode}
 
 
 class _ResponsesBody(Body, kw_only=True):
@@ -111,7 +125,6 @@ class _ResponsesBody(Body, kw_only=True):
     parallel_tool_calls: bool = True
     include: list[str] = []
     top_logprobs: int = 0
-    stream_options: Json = {}
 
     def to_items(self, store: ResponseStore) -> list[Json]:
         """Return the whole chat, but for the instructions, which no later request inherits."""
@@ -125,17 +138,16 @@ class _ResponsesBody(Body, kw_only=True):
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         if not (turns := [*system, *to_turns(items)]):
             raise RequestError("input is empty. Send some text, or at least one item.")
-        options = self.options() | {"tools": functions.offered}
+        if isinstance(choice := self.tool_choice, str):
+            options = self.options() | {"tools": functions.offered, "tool_choice": choice}
+        else:
+            options = self.options() | choice.to_options(functions.offered)
         return GatewayRequest(prompts=[to_chat(turns)], options=options, is_streamed=self.stream)
 
     def _translated(self) -> Json:
-        choice = self.tool_choice
         has_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
         return super()._translated() | {
             **(self.text.format or _Format()).to_options(),
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else flat_name(choice.name, choice.namespace),
             "parallel_tool_calls": self.parallel_tool_calls,
             "logprobs": self.top_logprobs if has_logprobs else None,
         }

@@ -48,7 +48,7 @@ class ResponseStore:
 
     def resolve(self, item: Json) -> Json:
         """Return the output item that a reference stands for. Any other item stands for itself."""
-        if item.get("type", "item_reference") != "item_reference" or "role" in item:
+        if item.get("type") != "item_reference" and [key for key in item if item[key]] != ["id"]:
             return item
         item_id = str(item.get("id"))
         response = self.get(response_id_of(item_id)) or {"output": []}

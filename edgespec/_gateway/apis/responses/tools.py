@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct
 
-from edgespec._gateway.parameters import keep_own_tools
+from edgespec._gateway.apis.tool_lists import keep_own_tools
 from edgespec._gateway.request import Json
 
 CUSTOM_KEY = "input"
@@ -22,6 +22,8 @@ class Tool(Struct):
     strict: bool | None = None
     format: Json | None = None
     tools: list["Tool"] = []
+    function: "Tool | None" = None
+    """Where Chat Completions has it."""
 
 
 class Origin(NamedTuple):
@@ -60,7 +62,7 @@ def _leaves(tools: Iterable[Tool]) -> Iterator[tuple[Tool, str | None]]:
         if tool.type == "namespace":
             yield from ((one, tool.name) for one in tool.tools)
         else:
-            yield tool, None
+            yield tool.function or tool, None
 
 
 def _describe(tool: Tool) -> Json:

@@ -90,8 +90,9 @@ def _sample(scores: Tensor, samplers: list[Sampler], replies: list[list[int]]) -
 
 def _penalize(scores: Tensor, samplers: list[Sampler], replies: list[list[int]]) -> Tensor:
     options = [sampler.options for sampler in samplers]
-    counts = _count(replies, scores)
-    repeated = counts + _count([sampler.prompt_tokens for sampler in samplers], scores) > 0
+    prompts, recent = zip(*map(Sampler.penalized, samplers, replies), strict=True)
+    counts = _count(recent, scores)
+    repeated = counts + _count(prompts, scores) > 0
     repetition = torch.where(repeated, _column(options, "repetition_penalty", scores), 1)
     scores = scores * torch.where(scores > 0, 1 / repetition, repetition)
     presence = _column(options, "presence_penalty", scores) * (counts > 0)

@@ -23,6 +23,7 @@ CHOICES = {
     "repetition_penalty": [1, 1, 0.5, 3],
     "presence_penalty": [0, 0, -2, 2],
     "frequency_penalty": [0, 0, -1, 2],
+    "repeat_last_n": [None, 0, 5, 200],
     "logit_bias": [None, {3: 4.0, 7: -1.5}, dict.fromkeys(range(0, VOCAB_SIZE, 2), -100)],
 }
 

@@ -4,30 +4,26 @@ import difflib
 import logging
 import re
 from functools import lru_cache
-from typing import ClassVar, Literal, Self, TypeVar
+from typing import ClassVar, Literal, Self
 
 import msgspec
 from msgspec import Struct
-from starlette.exceptions import HTTPException
-from starlette.requests import Request
 
 from edgespec._gateway.errors import CodedError
-from edgespec._gateway.parameter_names import ALIASES, IGNORED, OFF
+from edgespec._gateway.parameters.decoding import convert
+from edgespec._gateway.parameters.names import ALIASES, IGNORED, NESTING, OFF
+from edgespec._gateway.parameters.thinking_fields import ThinkingFields
 from edgespec._gateway.request import Json
-from edgespec._gateway.thinking_fields import ThinkingFields
 from edgespec_protocols.errors import RequestError
 from edgespec_protocols.reply.schemas import close_objects
 from edgespec_protocols.sampling.options import MAX_BIAS
-from edgespec_protocols.wire.codec import MAX_PAYLOAD_BYTES
 
 logger = logging.getLogger("edgespec")
 
-T = TypeVar("T")
-
-_SAME_NAME = (
-    *("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "ignore_eos"),
-)
-_PENALTIES = {"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+_SAME_NAME = "temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "ignore_eos"
+_SAMPLERS_OFF = {"top_k": 0, "top_p": 1, "min_p": 0}
+_MAX_PARAMETERS = 256
+_SPECIAL = re.compile(r"[\\.+*?()|\[\]{}^$]")  # `re.escape` writes more than llguidance reads
 
 
 class _Schema(Struct):
@@ -36,7 +32,7 @@ class _Schema(Struct):
     schema: Json | None = None
 
 
-class ResponseFormat(Struct):
+class _ResponseFormat(Struct):
     """OpenAI's `response_format`."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
@@ -61,6 +57,7 @@ class _StructuredOutputs(Struct, forbid_unknown_fields=True):
     regex: str | None = None
     choice: list[str] | None = None
     grammar: str | None = None
+    json_object: bool = False
 
 
 class _Prediction(Struct):
@@ -84,11 +81,14 @@ class Body(ThinkingFields, kw_only=True):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repeat_last_n: int = -1
+    samplers: list[str] | None = None
+    """llama.cpp's. Those that it leaves out are off, and their order is ours."""
     logit_bias: dict[int, float | bool] | list[tuple[int, float | bool]] = []
     ignore_eos: bool | None = None
     max_tokens: int | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
+    response_format: _ResponseFormat = msgspec.field(default_factory=_ResponseFormat)
     json_schema: Json | str | None = None
     regex: str | None = None
     grammar: str | None = None
@@ -100,7 +100,15 @@ class Body(ThinkingFields, kw_only=True):
     @classmethod
     def parse(cls, fields: Json) -> Self:
         """Raises `RequestError`."""
-        given = {name: value for name, value in fields.items() if value is not None}
+        nested = (convert(fields.get(name) or {}, Json) for name in NESTING)
+        given = {
+            name: value
+            for layer in (fields, *nested)
+            for name, value in layer.items()
+            if value is not None and name not in NESTING
+        }
+        if len(given) > _MAX_PARAMETERS:
+            raise RequestError(f"The request has over {_MAX_PARAMETERS} parameters. Send fewer.")
         given |= {ours: given.pop(name) for name, ours in ALIASES.items() if name in given}
         for name in sorted(given.keys() - IGNORED - set(cls.__struct_fields__)):
             cls._check_unread(name, given[name])
@@ -115,7 +123,9 @@ class Body(ThinkingFields, kw_only=True):
             options["max_tokens"] = self.max_tokens if self.max_tokens >= 0 else None
         if self.seed is not None:  # OpenAI's is signed
             options["seed"] = None if self.seed == -1 else self.seed % 2**64
-        return self._with_window(options)
+        if self.samplers is not None:
+            options |= {k: off for k, off in _SAMPLERS_OFF.items() if k not in self.samplers}
+        return options
 
     def _translated(self) -> Json:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or ()
@@ -126,6 +136,7 @@ class Body(ThinkingFields, kw_only=True):
         return {
             "top_k": 0 if self.top_k == -1 else self.top_k,
             "repetition_penalty": 1 if self.repetition_penalty == 0 else self.repetition_penalty,
+            "repeat_last_n": self.repeat_last_n if self.repeat_last_n >= 0 else None,
             "stop": [stop for stop in stops if stop] or None,
             "logit_bias": {
                 token: -MAX_BIAS if bias is False else max(-MAX_BIAS, min(float(bias), MAX_BIAS))
@@ -137,63 +148,28 @@ class Body(ThinkingFields, kw_only=True):
 
     def _constraints(self) -> Json:
         outputs = self.structured_outputs
-        words = self.guided_choice or outputs.choice
-        choice = words and "|".join(
-            re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", one) for one in words
-        )
+        any_object = {"type": "object"} if outputs.json_object else None
+        schemas = self.response_format.to_schema(), self.json_schema, outputs.json, any_object
+        words = [
+            _SPECIAL.sub(r"\\\g<0>", one) for one in self.guided_choice or outputs.choice or ()
+        ]
         return {
-            "json_schema": outputs.json if self.json_schema is None else self.json_schema,
-            "regex": self.regex or outputs.regex or choice or None,
+            "json_schema": next((schema for schema in schemas if schema is not None), None),
+            "regex": self.regex or outputs.regex or (f"({'|'.join(words)})" if words else None),
             "grammar": self.grammar or outputs.grammar or None,
         }
 
-    def _with_window(self, options: Json) -> Json:
-        if self.repeat_last_n == 0:
-            return options | _PENALTIES
-        if self.repeat_last_n > 0 and any(options.get(k, v) != v for k, v in _PENALTIES.items()):
-            raise _unsupported("repeat_last_n", "Penalties count all tokens. Leave it out.")
-        return options
-
     @classmethod
     def _check_unread(cls, name: str, value: object) -> None:
+        if value in OFF.get(name, ([], {})):
+            return
         if name in OFF:
-            if value not in OFF[name]:
-                raise _unsupported(name, "Leave it out.")
-        elif close := difflib.get_close_matches(name[:64], cls.__struct_fields__, 1, cutoff=0.85):
-            raise _unsupported(name, f"Did you mean {close[0]}?")
-        elif cls.ignores_unknown:
-            warn_once(f"The parameter {name[:64]!r} is unknown, and is ignored.")
-        else:
             raise _unsupported(name, "Leave it out.")
-
-
-async def read_json(request: Request) -> Json:
-    data = bytearray()
-    async for part in request.stream():
-        data += part
-        if len(data) > MAX_PAYLOAD_BYTES:
-            raise HTTPException(413, f"The request is over {MAX_PAYLOAD_BYTES} bytes. Shorten it.")
-    try:
-        return msgspec.json.decode(data, type=Json)
-    except (ValueError, RecursionError) as error:
-        raise _unreadable(error) from None
-
-
-def convert(value: object, kind: type[T]) -> T:
-    """Check a part of a body against its type, or raise `RequestError`."""
-    try:
-        return msgspec.convert(value, kind, str_keys=True)
-    except (ValueError, RecursionError) as error:
-        raise _unreadable(error) from None
-
-
-def keep_own_tools(own: list[Json], hosted: list[str]) -> list[Json]:
-    """Tools that a maker's servers would run are left out, unless the request is about them."""
-    if hosted and not own:
-        raise RequestError(f"Tools of type {hosted[0][:64]!r} are not supported. Use functions.")
-    for kind in hosted:
-        warn_once(f"Tools of type {kind[:64]!r} are not supported, and are left out.")
-    return own
+        if close := difflib.get_close_matches(name[:64], cls.__struct_fields__, 1, cutoff=0.85):
+            raise _unsupported(name, f"Did you mean {close[0]}?")
+        if not cls.ignores_unknown:
+            raise _unsupported(name, "Leave it out.")
+        warn_once(f"The parameter {name[:64]!r} is unknown, and is ignored.")
 
 
 @lru_cache(256)
@@ -204,7 +180,3 @@ def warn_once(message: str) -> None:
 def _unsupported(name: str, remedy: str) -> RequestError:
     message = f"The parameter {name[:64]!r} is not supported. {remedy}"
     return CodedError(message, "unsupported_parameter", name[:64])
-
-
-def _unreadable(error: Exception) -> RequestError:
-    return RequestError(f"Bad request: {str(error).replace('$.', '')[:200]}.")

@@ -1,5 +1,8 @@
 """What becomes of the parameters that clients of other servers send, and no adapter reads."""
 
+NESTING = ("options", "extra_body")
+"""These hold further parameters: Ollama's, and those of an SDK that forgot to unpack them."""
+
 ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_output_tokens": "max_tokens",
@@ -12,6 +15,7 @@ ALIASES = {
     "random_seed": "seed",
     "stop_sequences": "stop",
     "n_cmpl": "n",
+    "reasoning_budget_tokens": "reasoning_budget",
     "guided_json": "json_schema",
     "guided_regex": "regex",
     "guided_grammar": "grammar",
@@ -38,8 +42,11 @@ IGNORED = {
     # What else to report
     *("timings_per_token", "return_progress", "return_tokens", "response_fields", "verbose"),
     *("include", "include_reasoning", "max_tool_calls", "sse_ping_interval"),
+    *("stream_options", "reasoning_control", "stream_reasoning"),
     # Hints that only their makers' own models are trained on
     "verbosity",
+    # Those that their own servers have come to ignore
+    *("penalize_newline", "penalize_nl"),
     # Details of features that are refused below
     *("mirostat_tau", "mirostat_eta", "dynatemp_exponent", "xtc_threshold", "adaptive_decay"),
     *("dry_base", "dry_allowed_length", "dry_penalty_last_n", "dry_sequence_breakers"),
@@ -52,7 +59,10 @@ OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["mirostat", "mirostat_mode", "dry_multiplier", "xtc_probability"], (0,)),
     **dict.fromkeys(["dynatemp_range", "top_a", "smoothing_factor", "no_repeat_ngram_size"], (0,)),
     **dict.fromkeys(["min_tokens", "min_new_tokens", "epsilon_cutoff", "eta_cutoff"], (0,)),
-    **dict.fromkeys(["min_keep", "best_of", "num_beams"], (0, 1)),
+    **dict.fromkeys(["min_keep", "best_of", "num_beams", "n"], (0, 1)),
+    **dict.fromkeys(["n_probs", "top_logprobs", "n_indent", "t_max_predict_ms"], (0, -1)),
+    **dict.fromkeys(["no_stop_trim", "return_hidden_states", "add_special_tokens"], (False,)),
+    **dict.fromkeys(["system", "instructions", "format"], ("",)),
     **dict.fromkeys(["top_n_sigma", "adaptive_target", "truncate_prompt_tokens"], (0, -1)),
     **dict.fromkeys(["stop_token_ids", "bad_words", "allowed_token_ids", "lora"], ([],)),
     **dict.fromkeys(["tools", "functions", "mcp_servers", "documents", "plugins"], ([],)),
@@ -61,7 +71,7 @@ OFF: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(["background", "safe_prompt", "grammar_lazy", "post_sampling_probs"], (False,)),
     **dict.fromkeys(["return_token_ids", "return_tokens_as_token_ids", "logprobs"], (False,)),
     **dict.fromkeys(["skip_special_tokens", "do_sample", "parse_special"], (True,)),
-    **dict.fromkeys(["penalize_newline", "penalize_nl", "parse_tool_calls"], (True,)),
+    **dict.fromkeys(["separate_reasoning", "parse_tool_calls"], (True,)),
     **dict.fromkeys(["suffix", "template", "chat_template", "conversation", "prompt"], ("",)),
     **dict.fromkeys(["tool_choice", "function_call"], ("none", "auto")),
     **dict.fromkeys(["container", "thread", "audio", "web_search_options", "prompt_logprobs"], ()),

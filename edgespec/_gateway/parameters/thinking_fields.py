@@ -1,6 +1,6 @@
 """The ways in which clients of other servers switch thinking on and off, and size it."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
@@ -29,9 +29,9 @@ class _Thinking(Struct):
 class ThinkingFields(Struct, kw_only=True):
     """Under all their usual names. A raw completion has no thinking, and ignores them."""
 
-    reasoning_effort: Effort | None = None
+    reasoning_effort: Effort | Literal["", "auto", "default"] | None = None
     reasoning: _Reasoning | None = None
-    thinking: _Thinking | None = None
+    thinking: _Thinking | bool | None = None
     think: bool | ThinkLevel | Effort | None = None
     enable_thinking: bool | None = None
     max_thinking_tokens: int | None = None
@@ -42,10 +42,14 @@ class ThinkingFields(Struct, kw_only=True):
 
     def thinking_options(self) -> dict[str, Any]:
         reasoning, thinking = self.reasoning or _Reasoning(), self.thinking
+        if isinstance(thinking, bool):
+            thinking = _Thinking("enabled" if thinking else "disabled")
         think = _LEVELS.get(self.think, self.think) if isinstance(self.think, str) else self.think
         switches = think, self.enable_thinking, reasoning.enabled
         switch = _first(*switches, thinking and thinking.type != "disabled")
-        effort = _first(self.reasoning_effort, reasoning.effort)
+        effort = (
+            self.reasoning_effort if self.reasoning_effort in get_args(Effort) else reasoning.effort
+        )
         cap = _first(
             *(self.max_thinking_tokens, self.thinking_budget, self.thinking_budget_tokens),
             *(self.thinking_token_budget, self.reasoning_budget, reasoning.max_tokens),

@@ -1,0 +1,1 @@
+"""What all APIs share in reading a request's body."""

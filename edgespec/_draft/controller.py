@@ -64,6 +64,7 @@ class DraftController:
 
     def end(self, request: DraftRequest) -> None:
         if drafter := self._drafters.pop(request, None):
+            drafter.remember(request.token_ids)
             drafter.end()
             self._review()
 

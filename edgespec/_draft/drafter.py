@@ -45,6 +45,11 @@ class Drafter:
             source.begin(context, self.tree)
         self._policy.begin(self.tree)
 
+    def remember(self, reply: Sequence[int]) -> None:
+        """Take the whole reply, whose last tokens no round has seen. Any thread may call this."""
+        for source in self.sources:
+            source.remember(reply)
+
     def end(self) -> None:
         """Any thread may call this."""
         for source in self.sources:

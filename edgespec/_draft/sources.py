@@ -7,17 +7,17 @@ from edgespec_engines.draft.grammar_source import GrammarSource
 from edgespec_engines.draft.model_source import ModelSource
 from edgespec_engines.draft.vocab_bridge import VocabBridge
 from edgespec_engines.grammar.constraint import GrammarCompiler
-from edgespec_protocols.draft.retrieval import Retrieval
+from edgespec_protocols.draft.retrieval import History, Retrieval
 from edgespec_protocols.draft.source import DraftContext, Source
 
 _vet = lru_cache(maxsize=8)(GrammarCompiler.vet)
 
 
-def make_sources(model: DraftModel | None) -> list[Source]:
+def make_sources(model: DraftModel | None, history: History | None = None) -> list[Source]:
     """Return new ones for a reply. The first that has work gets the turn, so the quickest lead."""
     sources = [
         _DeviceGrammar(model) if model else None,
-        Retrieval(),
+        Retrieval(history, model.bridge_to) if model else Retrieval(history),
         ModelSource(model) if model else None,
     ]
     return [source for source in sources if source]

@@ -26,6 +26,7 @@ from edgespec_engines.machine.cores import default_draft_threads
 from edgespec_engines.machine.gpu import explain_idle_card
 from edgespec_engines.models.catalog import AUTO, DEFAULT_DRAFT, RETRIEVAL, EngineName
 from edgespec_engines.models.files import Progress
+from edgespec_protocols.draft.retrieval import History
 from edgespec_protocols.errors import ModelError, RequestError
 
 logger = logging.getLogger("edgespec")
@@ -78,8 +79,9 @@ class Device:
                 if model:
                     resources.callback(model.engine.close)
                     resources.callback(thread.shutdown)  # a running pass must end first
+                history = History()
                 controller = DraftController(
-                    lambda: Drafter(make_sources(model)), thread, settings.draft_duty
+                    lambda: Drafter(make_sources(model, history)), thread, settings.draft_duty
                 )
             self.session = self._loop.run(Session.open(find_address(), controller))
             self.session.draft_problem = self._draft_problem

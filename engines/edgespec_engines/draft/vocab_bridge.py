@@ -10,6 +10,7 @@ It then guesses "2" first. The pass that looks for what follows finds "5", and t
 guess goes to "25" instead, as a sibling. So finding a longer token costs no pass of its own.
 """
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
 from typing import Protocol
@@ -18,12 +19,16 @@ import numpy as np
 
 from edgespec_engines.draft.tuning import ModelTuning as Tuning
 from edgespec_engines.interface import Tokenizer
+from edgespec_protocols.draft.retrieval import Spelling
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.sampling.sampler import Logits, best_tokens, log_softmax
 from edgespec_protocols.vocabulary import first_difference
 
+# Tokenizers split text into about these before they merge its bytes.
+_WORD = re.compile(rb" ?[A-Za-z]{1,32}| ?[^\sA-Za-z]{1,32}|\s{1,32}(?!\S)|\s")
 
-class VocabBridge(Hashable, Protocol):
+
+class VocabBridge(Hashable, Spelling, Protocol):
     """Lets a draft model read the target's tokens, and guess in them."""
 
     start: Sequence[int]
@@ -43,9 +48,6 @@ class VocabBridge(Hashable, Protocol):
 
     def project(self, logits: Logits) -> Logits:
         """Turn the draft model's logits into scores for the target's tokens."""
-
-    def text_of(self, token: int) -> bytes:
-        """Return what a token of the target would add to a reply."""
 
 
 def make_bridge(tokenizer: Tokenizer, context: DraftContext) -> VocabBridge:
@@ -75,6 +77,9 @@ class _SameVocabulary:
 
     def text_of(self, token: int) -> bytes:
         return self._tokenizer.reply_bytes(token) if token < len(self._tokenizer.pieces) else b""
+
+    def encode(self, text: str) -> Sequence[int]:
+        return self._tokenizer.encode_within(text)
 
 
 class _ThroughText:
@@ -118,19 +123,30 @@ class _ThroughText:
     def text_of(self, token: int) -> bytes:
         return b"" if token in self._end_tokens else self._pieces[token]
 
+    def encode(self, text: str) -> Sequence[int]:
+        """By longest match in each word, since only the target's pieces are at hand."""
+        words = _WORD.findall(text.encode())
+        tokens = {word: _longest_tokens(word, self._target_ids) for word in set(words)}
+        return [token for word in words for token in tokens[word]]
+
     def _spell_anew(self, token: int) -> Sequence[int]:
         """By longest match, since a tokenizer takes no half characters."""
-        rest, ids = self._pieces[token], []
-        while rest:
-            own, length = _first_token(rest, self._draft_ids)
-            rest = rest[length:]
-            ids += [own] if own >= 0 else []
-        return ids or [0]
+        return _longest_tokens(self._pieces[token], self._draft_ids) or [0]
 
 
 def _by_piece(pieces: Sequence[bytes]) -> dict[bytes, int]:
     """Of two with the same bytes the later wins, as SentencePiece lists its byte tokens first."""
     return {piece: token for token, piece in enumerate(pieces) if piece}
+
+
+def _longest_tokens(text: bytes, ids: Mapping[bytes, int]) -> list[int]:
+    """Return the longest token that `text` begins with, then that of the rest, and so on."""
+    tokens = []
+    while text:
+        token, length = _first_token(text, ids)
+        text = text[length:]
+        tokens += [token] if token >= 0 else []
+    return tokens
 
 
 def _first_token(text: bytes, ids: Mapping[bytes, int]) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from edgespec_server.request.request import Request
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.scheduler import Admitted
+from edgespec_server.verify.sources import make_history
 from edgespec_server.verify.verifier import Verifier
 
 _MAX_LENGTH = 24
@@ -72,6 +73,7 @@ class SwitchableVerifier(Verifier):
     def unlearn(self) -> None:
         """Forget all that past replies have shown of their text, and of how well it was guessed."""
         self.calibration, self.sources.rows = Calibration(), RecycledRows()
+        self.sources.history = make_history()
         self._drafter = LocalDrafter(self._clock, self.cost.seconds(1))
         if self.sources.model:
             self.sources.model.estimator = ChanceEstimator()

@@ -21,6 +21,7 @@ from edgespec_lab.sim.memos import Memos
 from edgespec_lab.sim.overheads import ChargedVerifier
 from edgespec_lab.sim.traces import Table, Traces
 from edgespec_protocols.draft.pass_cost import PassCost
+from edgespec_protocols.draft.retrieval import History
 from edgespec_server.daemon.listener import listen
 from edgespec_server.request.request import Request
 from edgespec_server.verify.settings import ALL_SOURCES, SourceName, VerifierSettings
@@ -97,9 +98,10 @@ class World:
     ) -> AbstractAsyncContextManager[Session]:
         """Open the session of a new device, which has a link of its own."""
         model = self._draft_model(self._setup.draft_seconds, DEVICE_CAPACITY)
+        history = History()
 
         def make_drafter() -> Drafter:
-            sources = make_sources(model) if self._has_text else [ModelSource(model)]
+            sources = make_sources(model, history) if self._has_text else [ModelSource(model)]
             return Drafter(sources, clock=self._loop.time)
 
         controller = DraftController(make_drafter, duty=self._setup.draft_duty) if drafts else None

@@ -110,6 +110,9 @@ class Source(ABC):
     def overhear(self, block: Block) -> None:  # noqa: B027
         """On the verifier: learn from the device's drafts, also from those that came too late."""
 
+    def remember(self, reply: Sequence[int]) -> None:  # noqa: B027
+        """Learn of the whole reply, for later ones. On the device, any thread may call this."""
+
     def end(self) -> None:  # noqa: B027
         """Give back what the reply has taken of anything that replies share."""
 

@@ -32,7 +32,7 @@ class CostTuning:
 
 
 class RetrievalTuning:
-    """What retrieval guesses, and with what chance (retrieval.py). Judged, unless noted."""
+    """What retrieval guesses, and with what chance (retrieval/source.py). Judged, unless noted."""
 
     RUN_BOUNDS = (1, 2, 3, 4, 6, 10, 20, 40)
     """Matches keep a record by their length, in classes that widen as the chance levels off."""
@@ -40,6 +40,10 @@ class RetrievalTuning:
     """The chance in each class, until its record says otherwise."""
     CARRIED_LEVELS = 3
     """A match that was long before an edit starts this many classes higher."""
+    PREDICTED_LEVELS = 2
+    """One in the caller's prediction starts this many higher."""
+    EARLIER_LEVELS = 1
+    """One in another chat starts this many lower."""
     PRIOR_WEIGHT = 6.0
     """In tries. It is small, since how much a reply copies differs from one to the next."""
     MEMORY = 0.99
@@ -50,8 +54,26 @@ class RetrievalTuning:
     """Three quarters of the nodes that a verifier scores in a pass."""
     MAX_TREE_NODES = 512
     """Bounds the time of one proposal."""
-    MAX_INDEXED_TOKENS = 2**16
-    """Bounds the time and the memory that a long prompt takes."""
+
+
+class HistoryTuning:
+    """How much retrieval keeps of past requests (retrieval/history.py). All judged.
+
+    A token takes about 20 bytes, and most text is kept in two spellings.
+    """
+
+    MAX_PROMPT_TOKENS = 2**16
+    """The latest ones. It bounds the time and the memory that a long prompt takes."""
+    MAX_OWNER_TOKENS = 2**18
+    """Beyond this, the next addition drops the older half. The longest prompt fits in the other."""
+    MAX_TOKENS = 2**21
+    """Of all owners, about 50 MB. The one that has asked least recently gives way."""
+    MIN_OWNER_TOKENS = 2**16
+    """What an owner counts for at least, since its hash tables take as much room as that."""
+    MIN_PASSAGE_TOKENS = 16
+    """A shorter message joins the next, which bounds the number of passages."""
+    MAX_PASSAGE_TOKENS = 1024
+    """Text without end tokens is cut too, so no more than this is indexed again as it grows."""
 
 
 class RecyclingTuning:
@@ -89,12 +111,16 @@ class RecyclingTuning:
 
 
 class MatchTuning:
-    """How retrieval finds the text that a reply is copying (matching.py). All judged."""
+    """How retrieval finds the text that a reply is copying (retrieval/matching.py, corpus.py). All judged."""
 
-    GRAM_LENGTHS = (1, 2, 4)
+    GRAM_LENGTHS = (1, 2, 4, 8)
     """Longer matches need no index, since cursors follow them."""
     PLACES_PER_GRAM = 3
     """The latest ones. With the next, this fixes the cost of a token."""
+    MAX_PROBES = 8
+    """Of a hash chain, in which other grams may stand between those places."""
+    REPLY_TOKENS = 2**12
+    """What a reply's own index is sized for. A longer reply's chains hold several grams each."""
     NUM_CURSORS = 8
     MIN_EDIT_STRENGTH = 8
     """A match this long is a copy, and so survives a mismatch. Common phrases are shorter."""

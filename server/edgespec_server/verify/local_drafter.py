@@ -101,6 +101,8 @@ class LocalDrafter:
                 source.update(old_root, tokens)
                 if not self._accounts[type(source)].is_resting:
                     source.observe(old_root, tokens, nodes, best)
+                if request.finish_reason:
+                    source.remember(request.tree.committed)
 
     def overhear(self, request: Request, blocks: Sequence[Block]) -> None:
         for source in list(request.sources):

@@ -1,18 +1,23 @@
 """The verifier's own sources of drafts. To add one, list it here."""
 
-from collections.abc import Collection
+import threading
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.draft.grammar_source import GrammarSource
 from edgespec_engines.draft.model_source import ModelSource
 from edgespec_engines.grammar.constraint import GrammarCompiler
-from edgespec_engines.interface import Engine
+from edgespec_engines.interface import Engine, Tokenizer
 from edgespec_protocols.draft.recycled_rows import RecycledRows
 from edgespec_protocols.draft.recycling import Recycling
-from edgespec_protocols.draft.retrieval import Retrieval
+from edgespec_protocols.draft.retrieval import History, Retrieval
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_server.verify.settings import SourceName
+
+
+def make_history() -> History:
+    return History(threading.Lock())  # sources begin on the threads that set requests up
 
 
 @dataclass(slots=True)
@@ -25,18 +30,35 @@ class LocalSources:
     compiler: GrammarCompiler
     model: DraftModel | None = None
     rows: RecycledRows = field(default_factory=RecycledRows)
+    history: History = field(default_factory=make_history)
 
     def make(self) -> list[Source]:
         """Return new ones for a request. Before each pass they take turns in this order."""
         names, make_head = self.names, self.target.head_source
         listed = [
-            Retrieval() if "retrieval" in names else None,
+            Retrieval(self.history, self._spelling_for) if "retrieval" in names else None,
             Recycling(self.rows) if "recycling" in names else None,
             make_head() if "model" in names and make_head else None,
             ModelSource(self.model) if "model" in names and self.model else None,
         ]
         sources = [source for source in listed if source]
         return [_VerifierGrammar(self.compiler), *sources] if sources else []
+
+    def _spelling_for(self, _: DraftContext) -> "_TargetSpelling":
+        return _TargetSpelling(self.target.tokenizer)
+
+
+@dataclass(frozen=True, slots=True)
+class _TargetSpelling:
+    """The target's own tokenizer, as retrieval needs it."""
+
+    tokenizer: Tokenizer
+
+    def text_of(self, token: int) -> bytes:
+        return self.tokenizer.reply_bytes(token)
+
+    def encode(self, text: str) -> Sequence[int]:
+        return self.tokenizer.encode_within(text)
 
 
 class _VerifierGrammar(GrammarSource):

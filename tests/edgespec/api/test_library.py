@@ -124,7 +124,7 @@ def test_the_guess_of_a_perfect_drafter_is_the_text_to_come(
     url, verifier, target_path, monkeypatch
 ):
     # Retrieval's guesses may be wrong.
-    monkeypatch.setattr("edgespec._draft.sources.Retrieval", lambda: None)
+    monkeypatch.setattr("edgespec._draft.sources.Retrieval", lambda *_: None)
     spy_on(verifier.engine, delay_s=0.05)
     with Client(url, draft=str(target_path)) as client:
         stream = client.stream(PROMPT, temperature=0, max_tokens=80)

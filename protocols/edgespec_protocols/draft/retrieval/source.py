@@ -1,10 +1,12 @@
-"""Drafts from the prompt and the reply so far. It needs no model, so either end can run it."""
+"""From matches to guesses, each with the chance that guesses of its kind have earned."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
-from edgespec_protocols.draft.matching import Match, Matcher
+from edgespec_protocols.draft.retrieval.escapes import Spelling
+from edgespec_protocols.draft.retrieval.history import History
+from edgespec_protocols.draft.retrieval.matching import Match, Matcher, Origin
 from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.draft.tuning import RetrievalTuning as Tuning
@@ -19,25 +21,41 @@ class _Kind(NamedTuple):
     level: int = 0
     """How long the match is."""
     has_carried: bool = False
+    origin: Origin = Origin.PROMPT
 
     @property
     def prior(self) -> float:
-        level = min(self.level + Tuning.CARRIED_LEVELS * self.has_carried, len(Tuning.PRIORS) - 1)
+        level = self.level + Tuning.CARRIED_LEVELS * self.has_carried
+        level += Tuning.PREDICTED_LEVELS * (self.origin is Origin.PREDICTION)
+        level -= Tuning.EARLIER_LEVELS * (self.origin is Origin.EARLIER_CHAT)
+        level = min(max(level, 0), len(Tuning.PRIORS) - 1)
         shares = {"best": Tuning.PRIORS[level], "rival": Tuning.PRIORS[level] / 4}
         return shares.get(self.role, 0.5)
 
 
 class Retrieval(Source):
-    """Guesses that the reply repeats earlier text, below any likely node, whoever drafted it."""
+    """Guesses that the reply repeats other text, below any likely node, whoever drafted it."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self,
+        history: History | None = None,
+        spelling_for: Callable[[DraftContext], Spelling | None] = lambda _: None,
+    ) -> None:
+        """Without a history it knows only this request, and without a spelling, no escapes."""
+        self._history = History() if history is None else history
+        self._spelling_for = spelling_for
+        self._rest: Sequence[int] | None = None
+        """The prompt's last passage, once the reply has begun."""
         self._records: dict[_Kind, tuple[float, float]] = {}
         """Recent hits and tries."""
 
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
         super().begin(context, tree)
-        tokens = [*context.prompt_ids, *tree.committed]
-        self._matcher = Matcher(tokens[-Tuning.MAX_INDEXED_TOKENS :])
+        spelling = self._spelling_for(context)
+        recall = self._history.recall(context, spelling)
+        self._rest, self._matcher = recall.rest, Matcher(context, recall, spelling)
+        for token in tree.committed:
+            self._matcher.append(token)
         self._matches: dict[Node, Match] = {}
         self._replacements: dict[int, int] = {}
         """What this reply has written instead of a token, in the middle of a copy."""
@@ -49,8 +67,12 @@ class Retrieval(Source):
                 hits, tries = (Tuning.MEMORY * count for count in self._records.get(kind, (0, 0)))
                 self._records[kind] = hits + (guess == token), tries + 1
             if match.cursors and (best := match.cursors[0]).is_copying and best.run:
-                self._replacements[self._matcher.tokens[best.place]] = token
+                self._replacements[self._matcher.expected_by(best)] = token
             self._matcher.append(token)
+
+    def remember(self, reply: Sequence[int]) -> None:
+        if self._rest is not None:
+            self._history.add_reply(self.context.owner, [*self._rest, *reply])
 
     def propose(self, demand: Demand) -> bool:
         tree, known, has_guessed = self.tree, self._matches, False
@@ -65,13 +87,14 @@ class Retrieval(Source):
     def _guess(self, match: Match) -> dict[int, _Kind]:
         guesses: dict[int, _Kind] = {}
         for cursor in match.cursors:
-            token = self._matcher.tokens[cursor.place]
+            token = self._matcher.expected_by(cursor)
             level = bisect_right(Tuning.RUN_BOUNDS, cursor.run)
             replacement = self._replacements.get(token, token)
             if not guesses and cursor.is_copying and replacement != token:
                 return {replacement: _Kind("replacement"), token: _Kind("replaced")}
             role: Role = "rival" if guesses else "best"
-            guesses.setdefault(token, _Kind(role, level, cursor.carried > 0))
+            origin = Origin.PROMPT if cursor.origin is Origin.REPLY else cursor.origin
+            guesses.setdefault(token, _Kind(role, level, cursor.strength > cursor.run, origin))
             if len(guesses) == 2:
                 break
         return guesses

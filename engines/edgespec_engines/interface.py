@@ -25,6 +25,8 @@ from edgespec_protocols.wire.messages import ChatMessage, Placement
 Encode = Callable[[str], list[int]]
 """Stands in for `Tokenizer.encode`, to answer from a cache."""
 
+_COMPARED_TOKENS = 256  # at once, which is several times faster than one by one
+
 
 @dataclass(frozen=True, slots=True)
 class Capacity:
@@ -239,4 +241,8 @@ class Engine(Protocol):
 def reusable_length(cached: Sequence[int], ids: Sequence[int]) -> int:
     """Return how many of `ids` need no pass. The last always does, for the logits after it."""
     limit = min(len(cached), len(ids) - 1)
-    return next((i for i in range(limit) if cached[i] != ids[i]), limit)
+    for start in range(0, limit, _COMPARED_TOKENS):
+        end = min(start + _COMPARED_TOKENS, limit)
+        if list(cached[start:end]) != list(ids[start:end]):
+            return next(i for i in range(start, end) if cached[i] != ids[i])
+    return limit

@@ -34,7 +34,8 @@ class GrammarSource(Source):
         self._states: dict[Node, _State] = {}
         if context.grammar:
             compiler = self.compiler_for(context, context.grammar)
-            self._texts, self._constraint = compiler.texts, compiler.start(context.grammar)
+            self._texts = compiler.texts
+            self._constraint = compiler.start(context.grammar, context.owner)
             self._constraint.advance(*context.lead_ids, *tree.committed)
             self._outcomes: dict[bool, tuple[int, int]] = {False: (0, 0), True: (0, 0)}
             """Hits and tries, by whether the token ended the forced text."""

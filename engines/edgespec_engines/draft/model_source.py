@@ -63,7 +63,9 @@ class ModelSource(BatchedSource):
         self.model.take_back(self)
         self.bridge = self.model.bridge_to(context)
         self._sampler = Sampler(context.options, context.prompt_ids)
-        self._ids = [*self.bridge.start, *self._spell([*context.prompt_ids, *tree.committed])]
+        self._ids = list(self.bridge.start)
+        for tokens in (context.prompt_ids, tree.committed):
+            self._ids += self.bridge.spell_all(tokens)
         self._expanded = {}
 
     def end(self) -> None:
@@ -72,7 +74,7 @@ class ModelSource(BatchedSource):
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:
         """Keep the cache of the subtree that survives."""
         expanded, self._expanded = self._expanded, {}
-        self._ids += self._spell(tokens)
+        self._ids += self.bridge.spell_all(tokens)
         for node, token in old_root.verdicts(tokens):
             if node in expanded:
                 self.model.estimator.observe(expanded[node].candidates, token)
@@ -199,9 +201,6 @@ class ModelSource(BatchedSource):
                         own_nodes.append(end := Node(token, parent=end))
                     ends[node] = bool(tokens) + len(own_nodes) - 1, end
         return _Share(SequenceInput(trunk.sequence, tokens, own_nodes), ends)
-
-    def _spell(self, tokens: Sequence[int]) -> list[int]:
-        return [own for token in tokens for own in self.bridge.spell(token)]
 
     def _take_in(self, share: _Share, output: Output) -> None:
         for node, (row, end) in share.ends.items():

@@ -13,6 +13,7 @@ guess goes to "25" instead, as a sibling. So finding a longer token costs no pas
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -38,6 +39,9 @@ class VocabBridge(Hashable, Spelling, Protocol):
 
     def spell(self, token: int) -> Sequence[int]:
         """Return a token of the target as one or more of the draft model's."""
+
+    def spell_all(self, tokens: Sequence[int]) -> Sequence[int]:
+        """As `spell` for each, and quick on a whole prompt."""
 
     def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
         """Take the draft model's logits after a token of the target, and split them in two.
@@ -68,6 +72,11 @@ class _SameVocabulary:
     def spell(self, token: int) -> Sequence[int]:
         # Any stand-in will do for an id that only the target has: drafts are just guesses.
         return (token if token < len(self._tokenizer.pieces) else 0,)
+
+    def spell_all(self, tokens: Sequence[int]) -> Sequence[int]:
+        if max(tokens, default=0) < len(self._tokenizer.pieces):
+            return tokens
+        return [own for token in tokens for own in self.spell(token)]
 
     def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
         return {}, logits
@@ -105,6 +114,9 @@ class _ThroughText:
 
     def spell(self, token: int) -> Sequence[int]:
         return self._spell(token)
+
+    def spell_all(self, tokens: Sequence[int]) -> Sequence[int]:
+        return list(chain.from_iterable(map(self._spell, tokens)))
 
     def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
         piece, longer, rest = self._pieces[token], dict[int, float](), logits.copy()

@@ -1,6 +1,7 @@
 """Following a grammar token by token, at a cost that does not grow with the reply."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from functools import lru_cache
 
 import msgspec
 import numpy as np
@@ -14,6 +15,8 @@ from edgespec_protocols.errors import RequestError
 from edgespec_protocols.sampling.sampler import Logits
 
 Mask = NDArray[np.bool_]
+
+_MAX_COMPILED = 32  # of all owners
 
 
 def mask(logits: Logits, allowed: Mask) -> Logits:
@@ -81,6 +84,7 @@ class GrammarCompiler:
         """`texts` has what each token adds to a reply."""
         self.texts, self._end_tokens = texts, end_tokens
         self._tokenizer = compile_check.make_tokenizer(texts, end_tokens) if end_tokens else None
+        self._compile = lru_cache(_MAX_COMPILED)(self._compile_anew)
 
     def write(self, spec: GrammarSpec) -> Grammar:
         """Return a grammar that is safe to `start`, or raise `RequestError`."""
@@ -90,8 +94,15 @@ class GrammarCompiler:
         """Return a grammar if it is safe to `start`, or raise `RequestError`."""
         return run_sandboxed("check", grammar.encode(), len(self.texts)).text
 
-    def start(self, grammar: str) -> Constraint:
-        """Return the state at a reply's start. Other threads go on meanwhile."""
+    def start(self, grammar: str, owner: Hashable = None) -> Constraint:
+        """Return the state at a reply's start. Other threads go on meanwhile.
+
+        An agent brings the same tools to every turn, so compiled grammars are kept. That is by
+        owner, or the time that this takes would give away what others have asked.
+        """
+        return Constraint(self._compile(grammar, owner).deep_copy(), self._end_tokens)
+
+    def _compile_anew(self, grammar: str, _owner: Hashable) -> LLMatcher:
         if self._tokenizer is None:
             raise RequestError("The model has no end token, so it cannot keep to a grammar.")
-        return Constraint(compile_check.make_matcher(self._tokenizer, grammar), self._end_tokens)
+        return compile_check.make_matcher(self._tokenizer, grammar)

@@ -5,6 +5,7 @@ or a GPU kernel, can reproduce it. docs/sampling.md is the specification.
 """
 
 import hashlib
+from array import array
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,7 +21,8 @@ NOISE_SPAN = 26.1
 
 def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:
     """Hash the prompt in with the seed, so that no turn of a chat reuses another's noise."""
-    data = seed.to_bytes(8, "little") + np.asarray(prompt_ids, "<u4").tobytes()
+    ids = np.asarray(array("I", prompt_ids), "<u4")  # numpy alone is slower to read a long prompt
+    data = seed.to_bytes(8, "little") + ids.tobytes()
     return int.from_bytes(hashlib.sha256(data).digest()[:8], "little")
 
 

@@ -26,7 +26,8 @@ class Sampler:
 
     def __init__(self, options: Options, prompt_ids: Sequence[int]) -> None:
         self.options = options
-        self.prompt_tokens = np.unique(np.asarray(prompt_ids, np.intp))
+        penalized = prompt_ids if options.repetition_penalty != 1 else ()
+        self.prompt_tokens = np.unique(np.asarray(penalized, np.intp))
         self.key = noise_key(options.seed, prompt_ids)
         biases = options.logit_bias or {}
         self.biased_tokens = np.array([*biases], np.intp)

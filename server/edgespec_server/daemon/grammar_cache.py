@@ -38,7 +38,7 @@ class GrammarCache:
             self._known.pop(key, None)  # a busy moment may have been the cause
             raise
         loop = asyncio.get_running_loop()
-        return grammar, await loop.run_in_executor(_threads, compiler.start, grammar)
+        return grammar, await loop.run_in_executor(_threads, compiler.start, grammar, self)
 
     async def _try(self, spec: GrammarSpec, compiler: GrammarCompiler) -> str:
         async with self._trying:

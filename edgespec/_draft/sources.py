@@ -27,6 +27,7 @@ class _DeviceGrammar(GrammarSource):
     """It runs no model, but only a model's vocabulary tells the device each token's text."""
 
     def __init__(self, model: DraftModel) -> None:
+        super().__init__(model.bridge_to)
         self._model = model
 
     def compiler_for(self, context: DraftContext, grammar: str) -> GrammarCompiler:

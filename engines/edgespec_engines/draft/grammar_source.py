@@ -1,13 +1,14 @@
 """A reply's grammar as a source of drafts."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from edgespec_engines.draft.tuning import GrammarTuning as Tuning
 from edgespec_engines.grammar.constraint import GrammarCompiler, Mask
+from edgespec_protocols.draft.retrieval import Spelling
 from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 
@@ -17,13 +18,16 @@ class _State(NamedTuple):
 
     allowed: Mask
     forced: int | None = None
-    """The longest token of the text that must come next, if any must."""
+    """The first token of the text that must come next, if any must."""
     is_last: bool = False
     """Whether that token ends the forced text."""
 
 
 class GrammarSource(Source):
     """Proposes the text that the grammar forces, and keeps all other sources within the grammar."""
+
+    def __init__(self, spelling_for: Callable[[DraftContext], Spelling]) -> None:
+        self._spelling_for = spelling_for
 
     @abstractmethod
     def compiler_for(self, context: DraftContext, grammar: str) -> GrammarCompiler:
@@ -34,7 +38,7 @@ class GrammarSource(Source):
         self._states: dict[Node, _State] = {}
         if context.grammar:
             compiler = self.compiler_for(context, context.grammar)
-            self._texts = compiler.texts
+            self._texts, self._spelling = compiler.texts, self._spelling_for(context)
             self._constraint = compiler.start(context.grammar, context.owner)
             self._constraint.advance(*context.lead_ids, *tree.committed)
             self._outcomes: dict[bool, tuple[int, int]] = {False: (0, 0), True: (0, 0)}
@@ -79,12 +83,20 @@ class GrammarSource(Source):
 
     def _read(self, path: Sequence[int]) -> _State:
         allowed, text = self._constraint.look_ahead(path)
-        tokens, texts = np.flatnonzero(allowed).tolist() if text else [], self._texts
+        token = self._first_token(text, allowed) if text else None
+        return _State(allowed, token, token is not None and self._texts[token] == text)
+
+    def _first_token(self, text: bytes, allowed: Mask) -> int | None:
+        """Models split text as their tokenizer does, which is not always at the longest token."""
+        texts, start = self._texts, text[: Tuning.MAX_ENCODED_BYTES].decode(errors="ignore")
+        for token in self._spelling.encode(start)[:1] if start else ():
+            if token < len(texts) and allowed[token] and text.startswith(texts[token]):
+                return token
+        tokens = np.flatnonzero(allowed).tolist()
         # A special token has no text, and is forced if it alone is allowed.
         fitting = (
             one
             for one in tokens
             if (texts[one] and text.startswith(texts[one])) or len(tokens) == 1
         )
-        token = max(fitting, key=lambda token: len(texts[token]), default=None)
-        return _State(allowed, token, token is not None and texts[token] == text)
+        return max(fitting, key=lambda token: len(texts[token]), default=None)

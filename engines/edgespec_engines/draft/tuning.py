@@ -40,6 +40,8 @@ class GrammarTuning:
     """It may also join the end of that text with what follows."""
     PRIOR_WEIGHT = 10
     """In tries, after which the record counts as much."""
+    MAX_ENCODED_BYTES = 32
+    """Of the forced text, to find its first token. That is longer than nearly any token."""
     MIN_SURVIVAL = 0.02
     """As low as the draft model's least likely guess, since forced text costs no pass."""
     MAX_DEPTH = 96

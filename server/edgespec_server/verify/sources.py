@@ -1,7 +1,7 @@
 """The verifier's own sources of drafts. To add one, list it here."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from edgespec_engines.draft.draft_model import DraftModel
@@ -11,7 +11,7 @@ from edgespec_engines.grammar.constraint import GrammarCompiler
 from edgespec_engines.interface import Engine, Tokenizer
 from edgespec_protocols.draft.recycled_rows import RecycledRows
 from edgespec_protocols.draft.recycling import Recycling
-from edgespec_protocols.draft.retrieval import History, Retrieval
+from edgespec_protocols.draft.retrieval import History, Retrieval, Spelling
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_server.verify.settings import SourceName
 
@@ -35,6 +35,7 @@ class LocalSources:
     def make(self) -> list[Source]:
         """Return new ones for a request. Before each pass they take turns in this order."""
         names, make_head = self.names, self.target.head_source
+        grammar = _VerifierGrammar(self.compiler, self._spelling_for)
         listed = [
             Retrieval(self.history, self._spelling_for) if "retrieval" in names else None,
             Recycling(self.rows) if "recycling" in names else None,
@@ -42,9 +43,9 @@ class LocalSources:
             ModelSource(self.model) if "model" in names and self.model else None,
         ]
         sources = [source for source in listed if source]
-        return [_VerifierGrammar(self.compiler), *sources] if sources else []
+        return [grammar, *sources] if sources else []
 
-    def _spelling_for(self, _: DraftContext) -> "_TargetSpelling":
+    def _spelling_for(self, _: DraftContext) -> Spelling:
         return _TargetSpelling(self.target.tokenizer)
 
 
@@ -64,7 +65,8 @@ class _TargetSpelling:
 class _VerifierGrammar(GrammarSource):
     """It has a state of its own, so no draft can reach the one that holds the reply."""
 
-    def __init__(self, compiler: GrammarCompiler) -> None:
+    def __init__(self, compiler: GrammarCompiler, spelling_for: Callable[[DraftContext], Spelling]) -> None:
+        super().__init__(spelling_for)
         self._compiler = compiler
 
     def compiler_for(self, context: DraftContext, grammar: str) -> GrammarCompiler:

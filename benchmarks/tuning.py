@@ -27,7 +27,7 @@ def simulated_constants():
     """Yield the class and the name of each."""
     for module in (device_tuning, model_tuning, shared_tuning):
         for group in ast.parse(inspect.getsource(module)).body[1:]:
-            for line, note in pairwise(group.body):
+            for line, note in pairwise(getattr(group, "body", ())):
                 if isinstance(line, ast.Assign) and ast.unparse(note)[1:].startswith("Simulated"):
                     yield getattr(module, group.name), line.targets[0].id
 

@@ -6,6 +6,8 @@ values there, on real logits. *Judged* ones were chosen for the reason given, an
 been measured.
 """
 
+from collections.abc import Mapping
+
 
 class RestTuning:
     """When a source rests (resting.py). Credit is in tokens."""
@@ -32,7 +34,10 @@ class CostTuning:
 
 
 class RetrievalTuning:
-    """What retrieval guesses, and with what chance (retrieval/source.py). Judged, unless noted."""
+    """What retrieval guesses, and with what chance (retrieval/source.py, record.py).
+
+    Judged, unless noted.
+    """
 
     RUN_BOUNDS = (1, 2, 3, 4, 6, 10, 20, 40)
     """Matches keep a record by their length, in classes that widen as the chance levels off."""
@@ -44,6 +49,14 @@ class RetrievalTuning:
     """One in the caller's prediction starts this many higher."""
     EARLIER_LEVELS = 1
     """One in another chat starts this many lower."""
+    MIN_FRESH_RUN = 2
+    """Tried, on editing jobs. A match this long goes before a copy that has broken off."""
+    RIVAL_SHARE = 0.25
+    """Of those chances, for a guess that a better match contradicts."""
+    MAX_GUESSES = 2
+    """Tried. Below one node. A third is seldom scored."""
+    EDIT_PRIORS: Mapping[str, float] = {"replacement": 0.6, "replaced": 0.35, "detour": 0.9}
+    """That a known edit is made again, that it is not, and that it goes on once it has begun."""
     PRIOR_WEIGHT = 6.0
     """In tries. It is small, since how much a reply copies differs from one to the next."""
     MEMORY = 0.99
@@ -111,20 +124,31 @@ class RecyclingTuning:
 
 
 class MatchTuning:
-    """How retrieval finds the text that a reply is copying (retrieval/matching.py, corpus.py). All judged."""
+    """How retrieval finds what a reply copies (retrieval/matching.py, corpus.py, edits.py).
+
+    Judged, unless noted.
+    """
 
     GRAM_LENGTHS = (1, 2, 4, 8)
-    """Longer matches need no index, since cursors follow them."""
+    """Tried. Longer matches need no index, since cursors follow them."""
     PLACES_PER_GRAM = 3
     """The latest ones. With the next, this fixes the cost of a token."""
     MAX_PROBES = 8
     """Of a hash chain, in which other grams may stand between those places."""
     REPLY_TOKENS = 2**12
     """What a reply's own index is sized for. A longer reply's chains hold several grams each."""
+    MAX_PREDICTED_TOKENS = 2**15
+    """Bounds the time and the memory that a prediction takes. Few replies are longer."""
     NUM_CURSORS = 8
     MIN_EDIT_STRENGTH = 8
     """A match this long is a copy, and so survives a mismatch. Common phrases are shorter."""
+    CARRIED_SHARE = 0.5
+    """Tried, on editing jobs. What a copy keeps of its strength for each token that differs."""
     MAX_CARRIED = 32
     """Of a match's length across an edit, so that a copy which has ended fades in a few tokens."""
     MAX_SKIPPED = 6
     """The tokens that an edit may delete, which covers a long name."""
+    MAX_WRITTEN = 8
+    """The tokens that an edit may write, and still be expected again."""
+    RESUMING_TOKENS = 2
+    """An edit is over once so many match again. One may do so by chance, as an underscore does."""

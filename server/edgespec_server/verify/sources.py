@@ -65,7 +65,9 @@ class _TargetSpelling:
 class _VerifierGrammar(GrammarSource):
     """It has a state of its own, so no draft can reach the one that holds the reply."""
 
-    def __init__(self, compiler: GrammarCompiler, spelling_for: Callable[[DraftContext], Spelling]) -> None:
+    def __init__(
+        self, compiler: GrammarCompiler, spelling_for: Callable[[DraftContext], Spelling]
+    ) -> None:
         super().__init__(spelling_for)
         self._compiler = compiler
 

@@ -113,6 +113,14 @@ def test_a_bridge_keeps_the_bytes_and_scores_the_target_s_tokens(open_engine, dr
     for piece, score in {b"<|im_end|>": 1, b" the": 2, b"h": 3, b"he": 4, b"\xe7": 5}.items():
         logits[tokenizer.pieces.index(piece)] = score
     assert bridge.project(logits).tolist() == [1, -np.inf, 2, 4, -np.inf, 5]
+    assert bridge.spell_all([2, 4]) == [*bridge.spell(2), *bridge.spell(4)]
+    assert bridge.encode("h th?猫🙂") == [3, 2, 4]
+
+
+def test_a_token_that_only_the_target_has_is_read_as_a_stand_in(open_engine, draft_path):
+    context = DraftContext([], Options(seed=0), tiny.VOCAB_SIZE + 1, {0})
+    bridge = make_bridge(open_engine(draft_path).tokenizer, context)
+    assert (bridge.spell_all([5, 6]), bridge.spell_all([5, tiny.VOCAB_SIZE])) == ([5, 6], [5, 0])
 
 
 def expanded(tree, cost, timing):

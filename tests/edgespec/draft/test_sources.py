@@ -1,14 +1,28 @@
 """Retrieval at either end, and the draft model that a verifier recommends."""
 
+import json
+from unittest.mock import patch
+
 import pytest
 
 from edgespec import Client
 from edgespec._draft.drafter import Drafter
+from edgespec._draft.sources import make_sources
 from edgespec._runtime import device, pairing
+from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import recommend_draft
-from edgespec_protocols.draft.retrieval import Retrieval
-from tests.harness import converse, make_drafter, make_verifier, plain_reply, script, spy_on
+from edgespec_protocols.draft.retrieval import History, Retrieval
+from edgespec_protocols.wire.messages import ChatMessage, Commit
+from tests.harness import (
+    FlatCost,
+    converse,
+    make_drafter,
+    make_verifier,
+    plain_reply,
+    script,
+    spy_on,
+)
 from tests.pretend import pretend_missing
 
 TEXT = "A quick brown fox jumps over my lazy dog, 0123456789 ABCDEFGHIJKLMNOPQRSTUVWXYZ!"
@@ -37,6 +51,50 @@ def test_an_edit_takes_few_passes_without_any_model(start_daemon, verifier, draf
         states = {stream.reply.stats.state for _ in stream}
     assert (stream.reply.text, "retrieving" in states) == (edited, True)
     assert stream.reply.stats.verify_passes < len(edited) / 2
+
+
+def test_a_client_repeats_its_earlier_reply_in_few_passes_and_no_other_does(url, verifier):
+    spy_on(verifier.engine, delay_s=0.02)
+    options = {"temperature": 0, "max_tokens": 60}
+    with Client(url, draft="retrieval") as client, Client(url, draft="retrieval") as other:
+        first, again, apart = (one.chat("Hi", **options) for one in (client, client, other))
+    plain = plain_reply(verifier.engine, [ChatMessage("user", "Hi")], **options)
+    assert first.token_ids == again.token_ids == apart.token_ids == plain
+    assert again.stats.accepted_tokens > 30
+    assert max(first.stats.accepted_tokens, apart.stats.accepted_tokens) < 20
+
+
+def test_a_client_remembers_even_the_last_tokens_of_a_reply(url, verifier):
+    script(verifier, TEXT)
+    with Client(url, draft="retrieval") as client, patch.object(History, "add_reply") as add_reply:
+        spy_on(verifier.engine, delay_s=0.01)
+        reply = client.chat(TEXT)
+    (_, text), _ = add_reply.call_args
+    assert text[-len(reply.token_ids) :] == reply.token_ids
+
+
+@pytest.mark.parametrize("side", ["verifier", "device", "device with another tokenizer"])
+def test_a_file_that_comes_back_escaped_is_drafted(
+    verifier, open_engine, draft_path, make_gguf, side
+):
+    file = "".join(f'{one}="{one.upper()}"\n\t' for one in "abcdefghijkl")
+    chat, escaped = [ChatMessage("user", file)], json.dumps(file)
+    verifier = make_verifier(verifier.engine, ["retrieval"] * (side == "verifier"))
+    script(verifier, escaped)
+    path = draft_path if side == "device" else make_gguf(merges=["Ġ t", "o r", "a n", "e e", "h e"])
+    model = DraftModel(open_engine(path), FlatCost(3))
+
+    def run():
+        own = [one for one in make_sources(model) if isinstance(one, Retrieval)]
+        return converse(verifier, None if side == "verifier" else Drafter(own), chat)
+
+    with patch("edgespec_protocols.draft.retrieval.history.respell", return_value=()):
+        without = run()
+    verifier.sources.history = History()
+    transcript = run()
+    assert transcript.tokens == without.tokens
+    assert transcript.text == escaped
+    assert 2 * len(transcript.of(Commit)) < len(without.of(Commit))
 
 
 def test_nothing_is_drafted_unless_it_is_asked_for(url, verifier):

@@ -124,6 +124,33 @@ def test_forced_text_is_drafted_without_a_pass_of_the_model(open_engine, draft_p
     assert (pieces[:2], b"".join(pieces), inputs) == ([b"in", b" the"], b"in the hall ", [])
 
 
+@pytest.mark.parametrize(("forced", "first"), [("her", b"he"), ("<|im_start|>", b"<")])
+def test_forced_text_is_split_as_the_tokenizer_would_if_the_grammar_allows(
+    open_engine, make_gguf, forced, first
+):
+    # It merges "h e" before "e r", and so never comes to the longest token.
+    engine = open_engine(make_gguf(merges=["h e", "e r", "h er", "Ġ t", "i n"]))
+    drafter = make_drafter(engine)
+    begin(drafter, regex=f"{re.escape(forced)}[0-9]")
+    (block,) = drafter.propose_together({drafter: DraftTiming()}, resting=[ModelSource])
+    assert engine.tokenizer.pieces[block.nodes[0].token] == first
+
+
+def test_a_grammar_is_compiled_once_for_each_owner_and_always_starts_afresh(verifier, monkeypatch):
+    compiled, make_matcher = [], compile_check.make_matcher
+    monkeypatch.setattr(
+        compile_check, "make_matcher", lambda *given: compiled.append(1) or make_matcher(*given)
+    )
+    grammar, masks = grammar_of(regex="ab"), []
+    for owner in "aab":
+        state = verifier.compiler.start(grammar, owner)
+        masks.append(state.allowed.tolist())
+        state.advance(*verifier.engine.tokenizer.encode("a"))
+        assert state.allowed.tolist() != masks[0]
+    assert masks[0] == masks[1] == masks[2]
+    assert len(compiled) == 2
+
+
 @pytest.mark.parametrize("name", ["optional", "any of", "enum", "recursive"])
 def test_each_branch_of_the_drafter_has_a_fresh_matcher_s_mask(open_engine, draft_path, name):
     drafter = make_drafter(open_engine(draft_path), retrieves=True)

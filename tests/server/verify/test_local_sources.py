@@ -42,8 +42,9 @@ def test_drafts_from_both_sides_change_no_token(open_engine, target_model, draft
     assert 10 < transcript.num_accepted < transcript.num_drafted
 
 
-def test_what_one_key_has_taught_it_serves_that_key_alone(open_engine, target_path):
-    verifier = make_timeless_verifier(open_engine(target_path), ["recycling"])
+@pytest.mark.parametrize("source", ["recycling", "retrieval"])
+def test_what_one_key_has_taught_it_serves_that_key_alone(open_engine, target_path, source):
+    verifier = make_timeless_verifier(open_engine(target_path), [source])
     first, again, other = (ask_as(verifier, key, temperature=0, max_tokens=40) for key in "aab")
     assert first.tokens == again.tokens == other.tokens
     assert again.num_accepted > 1.5 * first.num_accepted

@@ -16,6 +16,7 @@ import numpy as np
 
 from edgespec_protocols.draft.retrieval.corpus import GAP, MAX_GRAM_LENGTH, Corpus
 from edgespec_protocols.draft.retrieval.escapes import Spelling, respell
+from edgespec_protocols.draft.retrieval.record import Record
 from edgespec_protocols.draft.source import DraftContext
 from edgespec_protocols.draft.tuning import HistoryTuning as Tuning
 
@@ -28,6 +29,8 @@ class Recall(NamedTuple):
     """In order, the places where the passages of its own prompt start and end."""
     rest: Sequence[int]
     """The prompt's last passage, which the reply goes on with. The corpus does not have it."""
+    record: Record
+    """That of all the owner's replies."""
 
     def is_in_prompt(self, place: int) -> bool:
         return bisect_right(self.bounds, place) % 2 == 1
@@ -60,7 +63,7 @@ class History:
             bounds = archive.add(text, latest, spelling)
             while len(self) > Tuning.MAX_TOKENS:
                 del self._archives[next(iter(self._archives))]
-            return Recall(archive.corpus, bounds, text[cuts[-1] :])
+            return Recall(archive.corpus, bounds, text[cuts[-1] :], archive.record)
 
     def add_reply(self, owner: object, text: Sequence[int]) -> None:
         """Take in a recall's `rest` with the reply after it. Any thread may, without waiting."""
@@ -78,6 +81,7 @@ class _Archive:
 
     def __init__(self) -> None:
         self.corpus = Corpus(Tuning.MAX_OWNER_TOKENS // 2)
+        self.record = Record()
         self._bounds: dict[int, tuple[int, ...]] = {}
         """By a passage's hash: where its other spelling starts and ends, and where it does."""
 

@@ -9,6 +9,7 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from edgespec_protocols.draft.retrieval.corpus import GAP, MAX_GRAM_LENGTH, Corpus, grams_ending
+from edgespec_protocols.draft.retrieval.edits import Edit, Edits
 from edgespec_protocols.draft.retrieval.escapes import Spelling, respell
 from edgespec_protocols.draft.retrieval.history import Recall
 from edgespec_protocols.draft.source import DraftContext
@@ -40,12 +41,22 @@ class Cursor(NamedTuple):
         return self.strength >= Tuning.MIN_EDIT_STRENGTH
 
 
+class Detour(NamedTuple):
+    """A known edit that the reply is in the middle of."""
+
+    tokens: tuple[int, ...]
+    """Those that are still to come."""
+    after: Cursor
+    """Where the copy then goes on."""
+
+
 class Match(NamedTuple):
     """The state after some tokens, committed or guessed."""
 
     tail: tuple[int, ...] = ()
     cursors: Sequence[Cursor] = ()
     """Strongest first."""
+    detour: Detour | None = None
 
 
 class Matcher:
@@ -56,20 +67,30 @@ class Matcher:
         self._recall, self._reply = recall, Corpus(Tuning.REPLY_TOKENS)
         self._reply.extend([*respell(recall.rest, spelling), GAP, *recall.rest])
         self._corpora = {Origin.PROMPT: recall.corpus, Origin.REPLY: self._reply}
-        if predicted := context.prediction_ids:
+        if predicted := context.prediction_ids[: Tuning.MAX_PREDICTED_TOKENS]:
             # Behind the prompt's end, it is found as any text is that the reply goes on with.
             text = [*respell(predicted, spelling), GAP, *tail, *predicted]
             corpus = self._corpora[Origin.PREDICTION] = Corpus(max(len(text), Tuning.REPLY_TOKENS))
             corpus.extend(text)
         self._texts = {origin: corpus.tokens for origin, corpus in self._corpora.items()}
         self._texts[Origin.EARLIER_CHAT] = recall.corpus.tokens
-        self.match = self._settle(tail, [])
+        self._edits = Edits()
+        self.match = Match(tail, self._settle(tail, []))
         """That at the end of the reply."""
 
     def expected_by(self, cursor: Cursor) -> int:
         return self._texts[cursor.origin][cursor.place]
 
+    def edit_at(self, cursor: Cursor) -> Edit | None:
+        """Return what the reply has made of the text that a copy has now come to, if anything."""
+        text = self._texts[cursor.origin]
+        return self._edits.find(text, cursor.place) if cursor.is_copying else None
+
     def append(self, token: int) -> None:
+        for best in self.match.cursors[:1]:
+            if best.is_copying and best.run and self.expected_by(best) != token:
+                self._edits.open(self._texts[best.origin], best.place)
+        self._edits.append(token)
         self._reply.append(token)
         self.match = self.advance(self.match, token)
 
@@ -80,21 +101,29 @@ class Matcher:
             for strength, origin, place, run in match.cursors
             if self._texts[origin][place] == token
         ]
+        tail, detour = (*match.tail, token)[-MAX_GRAM_LENGTH:], match.detour
         if match.cursors and self.expected_by(best := match.cursors[0]) != token:
             moved += self._past_edit(best, token)
-        return self._settle((*match.tail, token)[-MAX_GRAM_LENGTH:], moved)
+            if not detour and (edit := self.edit_at(best)):
+                detour = Detour(edit.new, best._replace(place=best.place + len(edit.old)))
+        if detour and detour.tokens[0] == token:
+            if rest := detour.tokens[1:]:
+                return Match(tail, self._settle(tail, moved), Detour(rest, detour.after))
+            moved.append(detour.after)
+        return Match(tail, self._settle(tail, moved))
 
     def _past_edit(self, cursor: Cursor, token: int) -> Iterator[Cursor]:
         if cursor.is_copying:
             strength, origin, place, run = cursor
-            carried = min(strength * 3 // 4, Tuning.MAX_CARRIED)
+            carried = min(int(Tuning.CARRIED_SHARE * strength), Tuning.MAX_CARRIED)
             # The first strange token replaces one, and any more are inserted.
             yield Cursor(carried, origin, place + bool(run), 0)
             ahead = self._texts[origin][place : place + Tuning.MAX_SKIPPED + 1]
             if token in ahead:
                 yield Cursor(carried + 1, origin, place + ahead.index(token) + 1, 1)
 
-    def _settle(self, tail: tuple[int, ...], moved: list[Cursor]) -> Match:
+    def _settle(self, tail: tuple[int, ...], moved: list[Cursor]) -> list[Cursor]:
+        """Return the best of the cursors that have moved, and of those that `tail` finds."""
         best: dict[tuple[Origin, int], Cursor] = {}
         for cursor in sorted([*moved, *self._search(tail)], reverse=True):
             _, origin, place, _ = cursor
@@ -102,7 +131,7 @@ class Matcher:
                 best.setdefault((origin, place), cursor)
                 if len(best) == Tuning.NUM_CURSORS:
                     break
-        return Match(tail, list(best.values()))
+        return list(best.values())
 
     def _search(self, tail: tuple[int, ...]) -> Iterator[Cursor]:
         grams = grams_ending(tail)

@@ -7,11 +7,12 @@ from typing import Literal, NamedTuple
 from edgespec_protocols.draft.retrieval.escapes import Spelling
 from edgespec_protocols.draft.retrieval.history import History
 from edgespec_protocols.draft.retrieval.matching import Match, Matcher, Origin
+from edgespec_protocols.draft.retrieval.record import Record
 from edgespec_protocols.draft.source import Demand, DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.draft.tuning import RetrievalTuning as Tuning
 
-Role = Literal["best", "rival", "replaced", "replacement"]
+Role = Literal["best", "rival", "replaced", "replacement", "detour"]
 
 
 class _Kind(NamedTuple):
@@ -22,15 +23,17 @@ class _Kind(NamedTuple):
     """How long the match is."""
     has_carried: bool = False
     origin: Origin = Origin.PROMPT
+    """The reply counts as its prompt does."""
 
     @property
     def prior(self) -> float:
+        if self.role in Tuning.EDIT_PRIORS:
+            return Tuning.EDIT_PRIORS[self.role]
         level = self.level + Tuning.CARRIED_LEVELS * self.has_carried
         level += Tuning.PREDICTED_LEVELS * (self.origin is Origin.PREDICTION)
         level -= Tuning.EARLIER_LEVELS * (self.origin is Origin.EARLIER_CHAT)
-        level = min(max(level, 0), len(Tuning.PRIORS) - 1)
-        shares = {"best": Tuning.PRIORS[level], "rival": Tuning.PRIORS[level] / 4}
-        return shares.get(self.role, 0.5)
+        chance = Tuning.PRIORS[min(max(level, 0), len(Tuning.PRIORS) - 1)]
+        return chance if self.role == "best" else Tuning.RIVAL_SHARE * chance
 
 
 class Retrieval(Source):
@@ -46,8 +49,6 @@ class Retrieval(Source):
         self._spelling_for = spelling_for
         self._rest: Sequence[int] | None = None
         """The prompt's last passage, once the reply has begun."""
-        self._records: dict[_Kind, tuple[float, float]] = {}
-        """Recent hits and tries."""
 
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
         super().begin(context, tree)
@@ -57,17 +58,14 @@ class Retrieval(Source):
         for token in tree.committed:
             self._matcher.append(token)
         self._matches: dict[Node, Match] = {}
-        self._replacements: dict[int, int] = {}
-        """What this reply has written instead of a token, in the middle of a copy."""
+        self._records = recall.record, Record()
+        """The owner's, which gives the prior for this reply's own."""
 
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:
         for token in tokens:
-            match = self._matcher.match
-            for guess, kind in self._guess(match).items():
-                hits, tries = (Tuning.MEMORY * count for count in self._records.get(kind, (0, 0)))
-                self._records[kind] = hits + (guess == token), tries + 1
-            if match.cursors and (best := match.cursors[0]).is_copying and best.run:
-                self._replacements[self._matcher.expected_by(best)] = token
+            for guess, kind in self._guess(self._matcher.match).items():
+                for record in self._records:
+                    record.count(kind, is_hit=guess == token)
             self._matcher.append(token)
 
     def remember(self, reply: Sequence[int]) -> None:
@@ -85,24 +83,30 @@ class Retrieval(Source):
         return has_guessed
 
     def _guess(self, match: Match) -> dict[int, _Kind]:
+        if match.detour:
+            return {match.detour.tokens[0]: _Kind("detour")}
+        if not (cursors := match.cursors):
+            return {}
+        if edit := self._matcher.edit_at(cursors[0]):
+            return {edit.new[0]: _Kind("replacement"), edit.old[0]: _Kind("replaced")}
+        if not cursors[0].run:  # a copy that has not gone on after an edit may have ended
+            cursors = sorted(cursors, key=lambda one: one.run < Tuning.MIN_FRESH_RUN)
         guesses: dict[int, _Kind] = {}
-        for cursor in match.cursors:
+        for cursor in cursors:
             token = self._matcher.expected_by(cursor)
             level = bisect_right(Tuning.RUN_BOUNDS, cursor.run)
-            replacement = self._replacements.get(token, token)
-            if not guesses and cursor.is_copying and replacement != token:
-                return {replacement: _Kind("replacement"), token: _Kind("replaced")}
             role: Role = "rival" if guesses else "best"
             origin = Origin.PROMPT if cursor.origin is Origin.REPLY else cursor.origin
             guesses.setdefault(token, _Kind(role, level, cursor.strength > cursor.run, origin))
-            if len(guesses) == 2:
+            if len(guesses) == Tuning.MAX_GUESSES:
                 break
         return guesses
 
     def _estimate(self, match: Match) -> dict[int, float]:
-        chances, weight = {}, Tuning.PRIOR_WEIGHT
-        for token, kind in self._guess(match).items():
-            hits, tries = self._records.get(kind, (0, 0))
-            chances[token] = (hits + weight * kind.prior) / (tries + weight)
+        owners, own = self._records
+        chances = {
+            token: own.chance(kind, owners.chance(kind, kind.prior))
+            for token, kind in self._guess(match).items()
+        }
         total = max(sum(chances.values()), 1)
         return {token: one / total for token, one in chances.items() if one >= Tuning.MIN_SURVIVAL}

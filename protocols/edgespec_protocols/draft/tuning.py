@@ -78,11 +78,13 @@ class HistoryTuning:
     MAX_PROMPT_TOKENS = 2**16
     """The latest ones. It bounds the time and the memory that a long prompt takes."""
     MAX_OWNER_TOKENS = 2**18
-    """Beyond this, the next addition drops the older half. The longest prompt fits in the other."""
-    MAX_TOKENS = 2**21
-    """Of all owners, about 50 MB. The one that has asked least recently gives way."""
-    MIN_OWNER_TOKENS = 2**16
-    """What an owner counts for at least, since its hash tables take as much room as that."""
+    """Beyond this, the next addition drops the older half. Four chats of 30,000 tokens fit."""
+    MAX_TOKENS = 2**23
+    """Of all owners, about 170 MB, or 50 long chats. The least recent gives way."""
+    TABLE_TOKENS = 100_000
+    """An owner's hash tables take as much room as so many."""
+    MAX_GROWTH = 3
+    """Of a passage as it is escaped. Only text that is mostly control characters grows more."""
     MIN_PASSAGE_TOKENS = 16
     """A shorter message joins the next, which bounds the number of passages."""
     MAX_PASSAGE_TOKENS = 1024

@@ -179,6 +179,11 @@ def test_text_with_nothing_to_escape_has_one_spelling():
     assert not respell(words.encode("Hello there."), words)
 
 
+def test_escaping_cannot_multiply_a_text_without_bound():
+    words = Words()
+    assert len(respell(words.encode("\t" * 100), words)) == HistoryTuning.MAX_GROWTH
+
+
 def test_a_prediction_is_followed_from_the_first_token_even_against_the_prompt():
     prompt = [1, 2, 3, 4, 5, 6, 7, 8, *TEXT[::-1], END, 1, 2, 3, 4, 5, 6, 7, 8]
     reader = Reader(prompt, prediction=TEXT).read()
@@ -269,11 +274,11 @@ def test_only_the_end_of_a_very_long_prompt_is_indexed(monkeypatch):
 
 
 def test_all_owners_share_one_bound_and_the_least_recent_gives_way(monkeypatch):
-    monkeypatch.setattr(HistoryTuning, "MAX_TOKENS", 2 * HistoryTuning.MIN_OWNER_TOKENS)
+    monkeypatch.setattr(HistoryTuning, "MAX_TOKENS", 3 * HistoryTuning.TABLE_TOKENS)
     history, text = History(), [*TEXT, END]
     readers = [Reader(text, history, owner=owner) for owner in "abac"]
     readers[1].retrieval.remember(text)
-    assert len(history) == HistoryTuning.MAX_TOKENS
+    assert len(history) // HistoryTuning.TABLE_TOKENS == 2
     assert Reader([1], history, owner="a").count_passes(text) < 12
     assert Reader([1], history, owner="b").count_passes(text) == len(text)
 

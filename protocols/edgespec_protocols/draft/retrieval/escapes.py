@@ -9,6 +9,8 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
+from edgespec_protocols.draft.tuning import HistoryTuning as Tuning
+
 _ESCAPE = re.compile(r'\\["\\nrt]')
 _UNESCAPED = {r"\"": '"', "\\\\": "\\", r"\n": "\n", r"\r": "\r", r"\t": "\t"}
 
@@ -35,4 +37,4 @@ def respell(tokens: Sequence[int], spelling: Spelling | None) -> Sequence[int]:
         other = _ESCAPE.sub(lambda escape: _UNESCAPED[escape[0]], text)
     else:
         other = json.dumps(text, ensure_ascii=False)[1:-1]
-    return spelling.encode(other) if other != text else ()
+    return spelling.encode(other)[: Tuning.MAX_GROWTH * len(tokens)] if other != text else ()

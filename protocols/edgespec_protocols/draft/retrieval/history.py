@@ -49,7 +49,7 @@ class History:
 
     def __len__(self) -> int:
         """Return the room that it takes, in tokens."""
-        return sum(max(len(one.corpus), Tuning.MIN_OWNER_TOKENS) for one in self._archives.values())
+        return sum(len(one.corpus) + Tuning.TABLE_TOKENS for one in self._archives.values())
 
     def recall(self, context: DraftContext, spelling: Spelling | None) -> Recall:
         """Take in a prompt, and return all that its reply may repeat."""

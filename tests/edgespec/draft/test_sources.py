@@ -14,10 +14,12 @@ from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import recommend_draft
 from edgespec_protocols.draft.retrieval import History, Retrieval
 from edgespec_protocols.wire.messages import ChatMessage, Commit
+from tests import tiny
 from tests.harness import (
     FlatCost,
     converse,
     make_drafter,
+    make_timeless_verifier,
     make_verifier,
     plain_reply,
     script,
@@ -53,6 +55,19 @@ def test_an_edit_takes_few_passes_without_any_model(start_daemon, verifier, draf
     assert stream.reply.stats.verify_passes < len(edited) / 2
 
 
+@pytest.mark.parametrize("on_verifier", [False, True])
+def test_a_prediction_with_a_mistake_is_drafted_and_changes_no_token(
+    start_daemon, verifier, on_verifier
+):
+    verifier = make_timeless_verifier(verifier.engine, ["retrieval"] * on_verifier)
+    script(verifier, TEXT)
+    spy_on(verifier.engine, delay_s=0.02)
+    with Client(start_daemon(verifier), draft=None if on_verifier else "retrieval") as client:
+        reply = client.chat("Hi", prediction=TEXT.replace("lazy", "very sleepy"))
+    assert reply.token_ids == [*verifier.engine.tokenizer.encode(TEXT), tiny.END_TOKEN]
+    assert reply.stats.verify_passes < len(TEXT) / 3
+
+
 def test_a_client_repeats_its_earlier_reply_in_few_passes_and_no_other_does(url, verifier):
     spy_on(verifier.engine, delay_s=0.02)
     options = {"temperature": 0, "max_tokens": 60}
@@ -79,7 +94,7 @@ def test_a_file_that_comes_back_escaped_is_drafted(
 ):
     file = "".join(f'{one}="{one.upper()}"\n\t' for one in "abcdefghijkl")
     chat, escaped = [ChatMessage("user", file)], json.dumps(file)
-    verifier = make_verifier(verifier.engine, ["retrieval"] * (side == "verifier"))
+    verifier = make_timeless_verifier(verifier.engine, ["retrieval"] * (side == "verifier"))
     script(verifier, escaped)
     path = draft_path if side == "device" else make_gguf(merges=["Ġ t", "o r", "a n", "e e", "h e"])
     model = DraftModel(open_engine(path), FlatCost(3))

@@ -11,7 +11,7 @@ from edgespec._api import arguments
 from edgespec._api.arguments import Chat, ReplyOptions
 from edgespec._api.reply import Reply
 from edgespec._api.stream import AsyncStream, BaseStream, Stream
-from edgespec._network.request import Prompt
+from edgespec._network.request import NO_EXTRAS, Extras, Prompt
 from edgespec._runtime.background_loop import BackgroundLoop, in_thread
 from edgespec._runtime.device import ClientSettings, Device
 from edgespec._runtime.embedded_verifier import EmbeddedSettings
@@ -124,26 +124,15 @@ class _BaseClient:
         return None
 
     def _start(
-        self,
-        kind: type[S],
-        prompt: Prompt,
-        options: ReplyOptions,
-        *,
-        wants_prompt: bool = False,
-        reach_s: float | None = None,
+        self, kind: type[S], prompt: Prompt, options: ReplyOptions, extras: Extras = NO_EXTRAS
     ) -> S:
-        """`Session.start` describes the last two, which are for the gateway."""
         timeout_s = arguments.check_timeout(options.pop("timeout", None)) or self._timeout_s
-        start = partial(
-            self._device.session.start,
-            arguments.with_system(prompt, options.pop("system", None)),
-            prediction=arguments.parse_text(options.pop("prediction", None), "prediction"),
-            timeout_s=timeout_s,
-            wants_prompt=wants_prompt,
-            reach_s=reach_s,
-        )
+        prompt = arguments.with_system(prompt, options.pop("system", None))
+        prediction = arguments.parse_text(options.pop("prediction", None), "prediction")
         checked = arguments.parse_options(options, self.model_options)
-        return kind(self._device.session, partial(start, checked))
+        return kind(
+            self._device, prompt, checked, timeout_s, extras._replace(prediction=prediction)
+        )
 
     def _start_step(self, chat: Chat, **options: Unpack[ReplyOptions]) -> AsyncStream:
         return self._start(AsyncStream, arguments.parse_chat(chat), options)

@@ -8,8 +8,9 @@ from contextlib import suppress
 from typing import Self
 
 from edgespec._api.reply import Chunk, Reply
-from edgespec._network.request import Event, Request
-from edgespec._network.session import Session
+from edgespec._network.request import NO_EXTRAS, Event, Extras, Prompt
+from edgespec._runtime.device import Device
+from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ToolCall
 
 
@@ -17,13 +18,17 @@ class BaseStream:
     """What both streams share: a queue of events from the session's thread to the reader."""
 
     def __init__(
-        self, session: Session, start: Callable[[Callable[[Event], None]], Request]
+        self,
+        device: Device,
+        prompt: Prompt,
+        options: Options,
+        timeout_s: float | None,
+        _extras: Extras = NO_EXTRAS,
     ) -> None:
-        """`start` opens a request in the session, for a listener."""
-        self._session = session
+        self._session = device.session
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._is_over = False
-        self._request = start(self._hear)
+        self._request = self._session.start(prompt, options, self._hear, timeout_s, _extras)
 
     @property
     def reply(self) -> Reply:

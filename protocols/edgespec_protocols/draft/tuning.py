@@ -6,6 +6,8 @@ values there, on real logits. *Judged* ones were chosen for the reason given, an
 been measured.
 """
 
+from collections.abc import Mapping
+
 
 class RestTuning:
     """When a source rests (resting.py). Credit is in tokens."""
@@ -32,7 +34,10 @@ class CostTuning:
 
 
 class RetrievalTuning:
-    """What retrieval guesses, and with what chance (retrieval.py). Judged, unless noted."""
+    """What retrieval guesses, and with what chance (retrieval/source.py, record.py).
+
+    Judged, unless noted.
+    """
 
     RUN_BOUNDS = (1, 2, 3, 4, 6, 10, 20, 40)
     """Matches keep a record by their length, in classes that widen as the chance levels off."""
@@ -40,6 +45,18 @@ class RetrievalTuning:
     """The chance in each class, until its record says otherwise."""
     CARRIED_LEVELS = 3
     """A match that was long before an edit starts this many classes higher."""
+    PREDICTED_LEVELS = 2
+    """One in the caller's prediction starts this many higher."""
+    EARLIER_LEVELS = 1
+    """One in another chat starts this many lower."""
+    MIN_FRESH_RUN = 2
+    """Tried, on editing jobs. A match this long goes before a copy that has broken off."""
+    RIVAL_SHARE = 0.25
+    """Of those chances, for a guess that a better match contradicts."""
+    MAX_GUESSES = 2
+    """Tried. Below one node. A third is seldom scored."""
+    EDIT_PRIORS: Mapping[str, float] = {"replacement": 0.6, "replaced": 0.35, "detour": 0.9}
+    """That a known edit is made again, that it is not, and that it goes on once it has begun."""
     PRIOR_WEIGHT = 6.0
     """In tries. It is small, since how much a reply copies differs from one to the next."""
     MEMORY = 0.99
@@ -50,8 +67,28 @@ class RetrievalTuning:
     """Three quarters of the nodes that a verifier scores in a pass."""
     MAX_TREE_NODES = 512
     """Bounds the time of one proposal."""
-    MAX_INDEXED_TOKENS = 2**16
-    """Bounds the time and the memory that a long prompt takes."""
+
+
+class HistoryTuning:
+    """How much retrieval keeps of past requests (retrieval/history.py). All judged.
+
+    A token takes about 20 bytes, and most text is kept in two spellings.
+    """
+
+    MAX_PROMPT_TOKENS = 2**16
+    """The latest ones. It bounds the time and the memory that a long prompt takes."""
+    MAX_OWNER_TOKENS = 2**18
+    """Beyond this, the next addition drops the older half. Four chats of 30,000 tokens fit."""
+    MAX_TOKENS = 2**23
+    """Of all owners, about 170 MB, or 50 long chats. The least recent gives way."""
+    TABLE_TOKENS = 100_000
+    """An owner's hash tables take as much room as so many."""
+    MAX_GROWTH = 3
+    """Of a passage as it is escaped. Only text that is mostly control characters grows more."""
+    MIN_PASSAGE_TOKENS = 16
+    """A shorter message joins the next, which bounds the number of passages."""
+    MAX_PASSAGE_TOKENS = 1024
+    """Text without end tokens is cut too, so no more than this is indexed again as it grows."""
 
 
 class RecyclingTuning:
@@ -89,16 +126,31 @@ class RecyclingTuning:
 
 
 class MatchTuning:
-    """How retrieval finds the text that a reply is copying (matching.py). All judged."""
+    """How retrieval finds what a reply copies (retrieval/matching.py, corpus.py, edits.py).
 
-    GRAM_LENGTHS = (1, 2, 4)
-    """Longer matches need no index, since cursors follow them."""
+    Judged, unless noted.
+    """
+
+    GRAM_LENGTHS = (1, 2, 4, 8)
+    """Tried. Longer matches need no index, since cursors follow them."""
     PLACES_PER_GRAM = 3
     """The latest ones. With the next, this fixes the cost of a token."""
+    MAX_PROBES = 8
+    """Of a hash chain, in which other grams may stand between those places."""
+    REPLY_TOKENS = 2**12
+    """What a reply's own index is sized for. A longer reply's chains hold several grams each."""
+    MAX_PREDICTED_TOKENS = 2**15
+    """Bounds the time and the memory that a prediction takes. Few replies are longer."""
     NUM_CURSORS = 8
     MIN_EDIT_STRENGTH = 8
     """A match this long is a copy, and so survives a mismatch. Common phrases are shorter."""
+    CARRIED_SHARE = 0.5
+    """Tried, on editing jobs. What a copy keeps of its strength for each token that differs."""
     MAX_CARRIED = 32
     """Of a match's length across an edit, so that a copy which has ended fades in a few tokens."""
     MAX_SKIPPED = 6
     """The tokens that an edit may delete, which covers a long name."""
+    MAX_WRITTEN = 8
+    """The tokens that an edit may write, and still be expected again."""
+    RESUMING_TOKENS = 2
+    """An edit is over once so many match again. One may do so by chance, as an underscore does."""

@@ -24,7 +24,8 @@ from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
 
 _FORMAT_VERSION = 1
-_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 12, 16, 24, 32, 48, 64, 96, 128)
+_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 16, 20, 24, 32, 48, 64, 96, 128)
+"""Those that fill a kernel's tiles are the cheapest per row. Tiles have 5, 12 or 16 rows."""
 _NUM_SWEEPS = 3
 _STEEP_SLOWDOWN = 3  # by then compute dominates, and the curve goes on as a line
 

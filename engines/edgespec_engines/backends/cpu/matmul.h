@@ -13,8 +13,8 @@
 // A panel holds the weights of two vectors of outputs.
 constexpr int PANEL_WIDTH = 2 * LANES;
 constexpr int64_t FETCH_AHEAD_BYTES = 32768;
-// With so little arithmetic per vector, AMD's cores stream a third faster when left to themselves.
-constexpr int MAX_UNFETCHED_WORK = IS_AMD ? 4 : 0;
+// With so little arithmetic per vector, Zen 4 streams a third faster when left to itself. Zen 3 does not.
+constexpr int MAX_UNFETCHED_WORK = IS_AMD && LANES == 16 ? 4 : 0;
 
 // Both sides are padded with zeros to whole blocks.
 struct Matrix {

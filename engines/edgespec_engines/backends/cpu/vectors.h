@@ -18,7 +18,7 @@
 #if defined(__AVX512BW__)
 constexpr int LANES = 16, TILE_ROWS = 12;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, TILE_ROWS = 6;
+constexpr int LANES = 8, TILE_ROWS = 5;  // widening bf16 takes more, and a sixth row would spill
 #elif defined(__aarch64__)
 constexpr int LANES = 4, TILE_ROWS = 12;
 #else

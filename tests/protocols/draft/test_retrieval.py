@@ -6,6 +6,7 @@ import pytest
 
 from edgespec_protocols.draft.retrieval import History, Retrieval
 from edgespec_protocols.draft.retrieval.corpus import Corpus, grams_ending
+from edgespec_protocols.draft.retrieval.edits import Edits
 from edgespec_protocols.draft.retrieval.escapes import respell
 from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
@@ -286,3 +287,19 @@ def test_all_owners_share_one_bound_and_the_least_recent_gives_way(monkeypatch):
 def test_a_reply_that_never_began_is_not_remembered():
     Retrieval(history := History()).remember([*TEXT, END])
     assert Reader([1], history).count_passes(TEXT) == len(TEXT)
+
+
+def test_a_very_short_message_is_indexed_with_the_next():
+    short, long = [5, END], messages(1)[0]
+    recall = History().recall(context_of([*short, *long]), None)
+    assert recall.bounds[-1] - recall.bounds[-2] == len(short) + len(long)
+
+
+def test_an_edit_that_leaves_the_copy_twice_is_learnt_from_where_it_first_did():
+    edits = Edits()
+    for place, token in ((0, 1), (1, 2)):
+        edits.open(TEXT, place)
+        edits.append(token)
+    for token in TEXT[2:10]:
+        edits.append(token)
+    assert edits.find(TEXT, 0) == ((100, 101), (1, 2))

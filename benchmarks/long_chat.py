@@ -2,7 +2,7 @@
 
 python -m benchmarks.long_chat [MODEL]
 
-It needs only the model's tokenizer. Each chat offers the same 20 tools, and has had a turn before.
+It runs no model, but only a tokenizer. Each chat has the same 20 tools, and has had a turn before.
 """
 
 import inspect
@@ -13,6 +13,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 from functools import partial
+from types import SimpleNamespace
 
 from edgespec._api.arguments import parse_chat, parse_options
 from edgespec._api.reply import Reply
@@ -22,13 +23,15 @@ from edgespec._network.request import Request as DeviceRequest
 from edgespec_engines.grammar.constraint import GrammarCompiler
 from edgespec_engines.loading import prepare
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
-from edgespec_protocols.draft.retrieval import Retrieval
+from edgespec_protocols.draft.retrieval import History
 from edgespec_protocols.wire import codec
 from edgespec_protocols.wire.features import FEATURES
 from edgespec_protocols.wire.messages import Welcome
 from edgespec_server.request.request import Request
 from edgespec_server.request.turn_cache import TurnCache
 from edgespec_server.verify.calibration import Calibration
+from edgespec_server.verify.settings import ALL_SOURCES
+from edgespec_server.verify.sources import LocalSources
 
 NUM_TURNS = 15
 RESULT_CHARS = 720  # a turn then has about 200 tokens
@@ -67,6 +70,8 @@ class Ends:
         self.compiler = GrammarCompiler([*map(tokenizer.reply_bytes, range(size))], ends)
         self.target = Welcome(1, model, CONTEXT_LENGTH, size, ends, "", (1.0,), features=FEATURES)
         self.grammar, self.encode = None, partial(TurnCache(tokenizer).encode, None)
+        engine = SimpleNamespace(tokenizer=tokenizer, head_source=None)
+        self.sources, self.history = LocalSources(ALL_SOURCES, engine, self.compiler), History()
         self.ms = defaultdict(list)
 
     @contextmanager
@@ -83,7 +88,7 @@ class Ends:
             frame = codec.encode(asked.to_message(0, self.target))
         with self.timing("rendering and tokenizing"):
             sent = []
-            facts = self.tokenizer, CONTEXT_LENGTH, Calibration(), sent.append, [Retrieval()]
+            facts = self.tokenizer, CONTEXT_LENGTH, Calibration(), sent.append, self.sources.make()
             request = Request(codec.decode(frame), *facts, encode=self.encode)
         self.grammar = self.grammar or self.compiler.write(request.prompt.grammar_spec).text
         with self.timing("the grammar, and the verifier's index"):
@@ -91,21 +96,20 @@ class Ends:
         with self.timing("the ids go back, and the device's index"):
             request.start(num_cached=0)
             asked.start(codec.decode(codec.encode(sent[0])))
-            Drafter(make_sources(None)).begin(asked.to_context(self.target))
+            Drafter(make_sources(None, self.history)).begin(asked.to_context(self.target))
         return len(request.prompt_ids)
 
 
 def main(model="HuggingFaceTB/SmolLM3-3B"):
-    ends, source = Ends(model), "".join(map(inspect.getsource, (inspect, statistics, json.decoder)))
+    source = "".join(map(inspect.getsource, (inspect, statistics, json.decoder)))
     medians = {}
     for num_earlier in (0, 140):
-        chat = [{"role": "user", "content": "Tidy this project up."}]
+        ends, chat = Ends(model), [{"role": "user", "content": "Tidy this project up."}]
         for number in range(num_earlier + NUM_TURNS):
             chat += make_turn(number, source)
             if number >= num_earlier:
                 length = ends.take_turn(chat)
         medians[length] = {name: statistics.median(ms[1:]) for name, ms in ends.ms.items()}
-        ends.ms.clear()
     print(f"{'ms, at so many tokens':42}", *(f"{length:8}" for length in medians))
     for name in medians[length]:
         print(f"{name:42}", *(f"{one[name]:8.1f}" for one in medians.values()))

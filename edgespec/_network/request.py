@@ -117,16 +117,15 @@ class Request:
         return fit_to(target, message, self.options)
 
     def to_context(self, target: messages.Welcome) -> DraftContext:
-        assert self.started is not None
+        vocabulary = target.vocab_size, target.end_tokens, target.pieces
+        started = self.started or messages.Started(0, (), 0)
         return DraftContext(
             self.prompt_ids,
             self.options,
-            target.vocab_size,
-            target.end_tokens,
-            target.pieces,
-            self.started.grammar,
-            self.started.lead_ids,
-            prediction_ids=self.started.prediction_ids,
+            *vocabulary,
+            started.grammar,
+            started.lead_ids,
+            prediction_ids=started.prediction_ids,
         )
 
     def start(self, started: messages.Started) -> None:

@@ -47,7 +47,7 @@ class World:
         self.store[repr(key)] += 1
         return "done"
 
-    def start(self, prompt, options, listener, _timeout, **_):
+    def start(self, prompt, options, listener, _timeout, _extras):
         request = Request(prompt, options, listener, Reply(options.seed), 0)
         self.tasks.append(asyncio.create_task(self._reply(request, len(self.tasks))))
         return request

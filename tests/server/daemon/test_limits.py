@@ -63,7 +63,7 @@ def excesses():
     yield [packed("generate", 0, [], {"stop": [None] * many})], "length <= 1024"
     yield [packed("generate", 0, [], {}, [0] * many)], "length <="
     yield [ask([ChatMessage("x" * many, "")])], "characters"
-    yield [ask(stop=["x"] * 17)], "at most 16"
+    yield [ask(stop=["x"] * 257)], "at most 256"
     yield [ask(stop=["x" * 257])], "256 characters"
     yield [ask(temperature=math.nan)], "temperature is nan"
     yield [ask(max_tokens=1), *[packed("cancel", 0, bytes(many))] * 8], "bytes a second"

@@ -8,15 +8,18 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.routing import Route
 
+from edgespec._api.reply import to_openai
 from edgespec._gateway.answer import Answer
 from edgespec._gateway.apis.openai_shared import CompletionBody, CompletionWriter
 from edgespec._gateway.apis.tool_lists import keep_allowed
+from edgespec._gateway.apis.turn_fields import Call, ContentPart
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.events import Choice, Event, Part
 from edgespec._gateway.parameters.decoding import read_json
 from edgespec._gateway.request import GatewayRequest, Json, to_chat
 from edgespec._gateway.writer import describe_logprobs
 from edgespec_protocols.errors import RequestError
+from edgespec_protocols.wire.messages import ToolCall
 
 
 def make_routes(backend: Backend) -> list[Route]:
@@ -29,38 +32,12 @@ def make_routes(backend: Backend) -> list[Route]:
     return [Route("/chat/completions", create, methods=["POST"])]
 
 
-class _Function(Struct):
-    """A function's name, and in an earlier call its arguments."""
-
-    name: str
-    arguments: str | Json = "{}"
-
-
-class _Call(Struct):
-    """An earlier call, or a tool that `tool_choice` names."""
-
-    function: _Function
-    id: str = ""
-
-
-class _Part(Struct):
-    """One part of a message's content."""
-
-    type: str
-    text: str = ""
-    refusal: str = ""
-
-    def to_part(self) -> Json:
-        kind = "text" if self.type == "refusal" else self.type
-        return {"type": kind, "text": self.text or self.refusal}
-
-
 class _Message(Struct):
     """One of a body's `messages`. Its other keys are a client's own notes."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] = ""
-    tool_calls: list[_Call] = []
+    content: str | list[ContentPart] = ""
+    tool_calls: list[Call] = []
     tool_call_id: str = ""
     name: str = ""
     reasoning_content: str = ""
@@ -72,11 +49,11 @@ class _Message(Struct):
         if turn.pop("function_call"):
             raise RequestError("A message's function_call is not supported. Use tool_calls.")
         if isinstance(self.content, list):
-            turn["content"] = [part.to_part() for part in self.content]
+            turn["content"] = [part.to_part(("text", "refusal")) for part in self.content]
         return turn
 
 
-class _OneTool(_Call, tag="function"):
+class _OneTool(Call, tag="function"):
     """A `tool_choice` that forces one function."""
 
 
@@ -84,7 +61,7 @@ class _Allowed(Struct):
     """The tools that may be called, and whether one must."""
 
     mode: Literal["auto", "required"]
-    tools: list[_Call]
+    tools: list[Call]
 
 
 class _SomeTools(Struct, tag="allowed_tools"):
@@ -182,5 +159,4 @@ def _reasoning(text: str) -> Json:
 
 
 def _describe_call(call: Part) -> Json:
-    function = {"name": call.name, "arguments": call.text}
-    return {"id": call.call_id, "type": "function", "function": function}
+    return to_openai(ToolCall(call.call_id, call.name, call.text))

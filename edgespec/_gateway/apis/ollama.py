@@ -12,6 +12,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from edgespec._gateway.answer import Answer
+from edgespec._gateway.apis.turn_fields import Call
 from edgespec._gateway.backend import Backend
 from edgespec._gateway.errors import Failure
 from edgespec._gateway.events import Choice, Event, Part
@@ -120,20 +121,6 @@ class _OllamaBody(Body, kw_only=True):
         }
 
 
-class _Function(Struct):
-    """The name and the arguments of an earlier call."""
-
-    name: str
-    arguments: Json | str = {}
-
-
-class _Call(Struct):
-    """An earlier call. Only recent clients keep its id."""
-
-    function: _Function
-    id: str | None = None
-
-
 class _Message(Struct):
     """One of a body's `messages`."""
 
@@ -141,7 +128,7 @@ class _Message(Struct):
     content: str | None = None
     thinking: str | None = None
     images: list[object] | None = None
-    tool_calls: list[_Call] | None = None
+    tool_calls: list[Call] | None = None
     tool_call_id: str | None = None
     tool_name: str | None = None
 

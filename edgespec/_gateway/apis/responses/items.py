@@ -5,7 +5,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from edgespec._api.arguments import parse_text
 from edgespec._gateway.apis.responses.tools import CUSTOM_KEY, flat_name
+from edgespec._gateway.apis.turn_fields import ContentPart
 from edgespec._gateway.parameters.decoding import convert
 from edgespec._gateway.request import Json, to_call
 from edgespec_protocols.errors import RequestError
@@ -13,21 +15,13 @@ from edgespec_protocols.errors import RequestError
 _TEXT_TYPES = ("text", "input_text", "output_text", "refusal", "reasoning_text", "summary_text")
 
 
-class _Part(Struct):
-    """One part of an item's content."""
-
-    type: str
-    text: str = ""
-    refusal: str = ""
-
-
 class _Item(Struct):
     """An item, with the fields of all kinds that we read."""
 
     type: str = "message"
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: str | list[_Part] | None = None
-    summary: list[_Part] | None = None
+    content: str | list[ContentPart] | None = None
+    summary: list[ContentPart] | None = None
     call_id: str | None = None
     name: str | None = None
     namespace: str | None = None
@@ -74,13 +68,11 @@ def to_turns(items: Iterable[Json]) -> list[Json]:
     return turns
 
 
-def _parts(output: object) -> list[_Part]:
-    return convert(output or [], list[_Part])
+def _parts(output: object) -> list[ContentPart]:
+    return convert(output or [], list[ContentPart])
 
 
-def _text(content: str | list[_Part] | None) -> str:
+def _text(content: str | list[ContentPart] | None) -> str:
     if not isinstance(content, list):
         return content or ""
-    if others := [part.type for part in content if part.type not in _TEXT_TYPES]:
-        raise RequestError(f"Content of type {others[0][:64]!r} is not supported. Send text.")
-    return "\n".join(part.text or part.refusal for part in content)
+    return parse_text([part.to_part(_TEXT_TYPES) for part in content], "content")

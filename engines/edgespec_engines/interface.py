@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import Protocol, Self
 
 import numpy as np
@@ -156,9 +156,8 @@ class Tokenizer(Protocol):
 
     def encode_plain(self, text: str, *, is_within: bool = False) -> list[int]:
         """Return the ids of a user's text, in which a control token's spelling is just text."""
-        first, *rest = self.template.tokens.shield.text(text).split(SEAM)
-        start = self.encode_within(first) if is_within else self.encode(first)
-        return [*start, *chain.from_iterable(map(self.encode_within, rest))]
+        parts = self.template.tokens.shield.text(text).split(SEAM)
+        return self._encode_parts(parts, self.encode, is_within=is_within)
 
     def encode_bytes(self, data: bytes) -> list[int]:
         """Return a token for each byte."""
@@ -171,10 +170,16 @@ class Tokenizer(Protocol):
         encode: Encode | None = None,
     ) -> list[int]:
         """Return the prompt ids under the model's chat template, or raise `RequestError`."""
-        first, *rest = self.template.render_parts(messages, options or Options(seed=0))
-        ids = (encode or self.encode)(first)
-        for part in rest:
-            ids += self.encode_within(part, encode)
+        parts = self.template.render_parts(messages, options or Options(seed=0))
+        return self._encode_parts(parts, encode or self.encode)
+
+    def _encode_parts(
+        self, parts: Sequence[str], encode: Encode, *, is_within: bool = False
+    ) -> list[int]:
+        """Each is tokenized by itself, so that no token spans two."""
+        ids: list[int] = []
+        for index, part in enumerate(parts):
+            ids += self.encode_within(part, encode) if index or is_within else encode(part)
         return ids
 
     @cached_property

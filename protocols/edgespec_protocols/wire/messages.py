@@ -185,6 +185,8 @@ class Generate(_Message, frozen=True):
     """With this, the reply fills the gap after `text`. To resume it, any will do."""
     prediction: str = ""
     """Text that much of the reply is expected to repeat. It serves only drafts."""
+    is_background: bool = False
+    """Whether the client only speculates on it. It runs on spare capacity, and is dropped first."""
 
 
 class Started(_Message, frozen=True):

@@ -6,8 +6,9 @@ from functools import partial
 
 from edgespec_engines.grammar.constraint import Constraint, mask
 from edgespec_engines.interface import Encode, Output, SequenceInput, Tokenizer
+from edgespec_engines.prefix_cache import Trunk
 from edgespec_protocols.draft.source import DraftContext, Source
-from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.errors import EdgespecError, RequestError
 from edgespec_protocols.reply.format import ReplyFormat
 from edgespec_protocols.sampling.options import Options
@@ -49,6 +50,7 @@ class Request:
         self.request_id = message.request_id
         self.owner = owner
         """Cached tokens and recycled rows are shared only among requests with the same one."""
+        self.is_background = message.is_background
         self._send = send
         self.calibration = calibration
         self._has_started = False
@@ -132,6 +134,22 @@ class Request:
         if not self._has_started:
             self._has_started = True
             self._send(self._to_started(num_cached))
+
+    def make_input(
+        self, trunk: Trunk, num_tokens: int, nodes: Sequence[Node], *, has_head: bool
+    ) -> SequenceInput:
+        """Return its share of a pass: the next tokens that the trunk lacks, and some nodes."""
+        start, end = len(trunk.ids), len(trunk.ids) + num_tokens
+        in_reply = slice(*(max(one - len(self.prompt_ids), 0) for one in (start, end)))
+        return SequenceInput(
+            trunk.sequence,
+            self.prompt_ids[start:end] + self.tree.committed[in_reply],
+            nodes,
+            needs_logits=end == self.length,
+            sampler=self.sampler,
+            reply=self.tree.committed,
+            has_head=has_head,
+        )
 
     def sample(
         self, seq_input: SequenceInput, output: Output, report: messages.PassReport

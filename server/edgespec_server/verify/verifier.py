@@ -184,20 +184,17 @@ class Verifier:
 
     def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
         trunks, decoding = self.batch.running, self._decoding(requests)
-        pending = {request: request.token_ids[len(trunks[request].ids) :] for request in requests}
-        shares = self._scheduler.share_prefill(list(map(len, pending.values())), len(decoding))
+        pending = [request.length - len(trunks[request].ids) for request in requests]
+        shares = self._scheduler.share_prefill(pending, len(decoding))
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
         inputs = [
-            SequenceInput(
-                trunks[request].sequence,
-                ids[:share],
+            request.make_input(
+                trunks[request],
+                share,
                 list(nodes.get(request, ())),
-                needs_logits=share == len(ids),
-                sampler=request.sampler,
-                reply=request.tree.committed,
                 has_head="model" in self.sources.names,
             )
-            for (request, ids), share in zip(pending.items(), shares, strict=True)
+            for request, share in zip(requests, shares, strict=True)
         ]
         return inputs, [nodes.get(request, {}) for request in requests]
 

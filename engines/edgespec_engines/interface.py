@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +28,7 @@ Encode = Callable[[str], list[int]]
 """Stands in for `Tokenizer.encode`, to answer from a cache."""
 
 _COMPARED_TOKENS = 256  # at once, which is several times faster than one by one
+_MIN_CACHE_TOKENS = 2048  # however short of memory a machine seems
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,9 +36,9 @@ class Capacity:
     """What an engine has room for."""
 
     context_length: int
-    """Tokens along one sequence."""
+    """Tokens along one sequence. When asking, 0 means as many as the model and the cache allow."""
     cache_tokens: int
-    """Trunk tokens of all sequences together. When asking, 0 means one whole context."""
+    """The `footprint` of all sequences together. When asking, 0 means one whole context."""
     max_sequences: int
     max_nodes: int
     """Draft nodes of all sequences together."""
@@ -45,13 +46,29 @@ class Capacity:
     """Tokens and nodes in one pass."""
     has_branches: bool = True
     """False if the nodes of a sequence must form a single chain. Only an engine says so."""
+    goes_by_memory: bool = False
+    """When asking for no `cache_tokens`: whether to take what the machine can spare."""
 
-    def within(self, model_limit: int) -> Self:
-        """Return this capacity with the context cut to what the model and the cache allow."""
-        length = min(self.context_length, self.cache_tokens or model_limit, model_limit)
-        return dataclasses.replace(
-            self, context_length=length, cache_tokens=self.cache_tokens or length
-        )
+    def within(self, model_limit: int, num_affordable: int = 0) -> Self:
+        """Return this capacity with the context cut to what the model and the cache allow.
+
+        `num_affordable` is the cache that the machine can spare. A stated context comes first.
+        """
+        length, tokens = min(self.context_length or model_limit, model_limit), self.cache_tokens
+        if not tokens and self.goes_by_memory:
+            least = length if self.context_length else min(length, _MIN_CACHE_TOKENS)
+            tokens = min(max(num_affordable, least), self.max_sequences * length)
+        tokens = tokens or length
+        return dataclasses.replace(self, context_length=min(length, tokens), cache_tokens=tokens)
+
+
+class Extent(NamedTuple):
+    """A trunk as it is planned: it begins as a cached one does, and grows from there."""
+
+    sequence: int
+    num_cached: int
+    """The tokens that it has of that sequence's trunk."""
+    length: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -241,8 +258,19 @@ class Engine(Protocol):
         Returns the length that it got, which is less if the cache cannot resume from there.
         """
 
+    def footprint(self, extents: Sequence[Extent]) -> int:
+        """Return how much of `cache_tokens` such trunks take together. This changes nothing.
+
+        While all trunks fit into that, so does any pass that takes them no further.
+        """
+
     def close(self) -> None:
         """Free the model."""
+
+
+def unshared_footprint(extents: Sequence[Extent]) -> int:
+    """Return the `footprint` in a cache that cannot tell which tokens are stored just once."""
+    return sum(extent.length for extent in extents)
 
 
 def reusable_length(cached: Sequence[int], ids: Sequence[int]) -> int:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 
-from edgespec_engines.interface import SequenceInput
+from edgespec_engines.interface import SequenceInput, unshared_footprint
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import NO_MEMORY, KVSequence, Stage
 from edgespec_engines.states.cache import StateCache
@@ -12,6 +12,8 @@ from edgespec_protocols.draft.tree import Node
 
 class KVCache:
     """The base of such an engine. It supplies all of `Engine` that runs no model."""
+
+    footprint = staticmethod(unshared_footprint)
 
     def __init__(self, stages: Sequence[Stage], states: StateCache) -> None:
         self._stages, self.states = stages, states

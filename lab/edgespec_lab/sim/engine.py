@@ -10,7 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.interface import (
+    Capacity,
+    Output,
+    SequenceInput,
+    Tokenizer,
+    split_logits,
+    unshared_footprint,
+)
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_lab.sim.traces import MISS, Trace
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -58,6 +65,7 @@ class TraceEngine:
 
     name = "trace"
     head_source = None
+    footprint = staticmethod(unshared_footprint)
     backend = "simulated"
     placement = Placement("simulated", "no device", "no precision")
 

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec_engines.interface import Capacity, Output, SequenceInput
+from edgespec_engines.interface import Capacity, Output, SequenceInput, unshared_footprint
 from edgespec_lab.sim.memo import NUM_KEPT, ROW, Branch, Memo, Row, key_after
 from edgespec_lab.sim.overheads import Overheads
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -36,6 +36,7 @@ class MemoEngine:
     """An `Engine` that stands in for the target or for a draft model, on any hardware."""
 
     head_source = None
+    footprint = staticmethod(unshared_footprint)
     backend = "simulated"
     placement = Placement("simulated", "no device", "no precision")
 

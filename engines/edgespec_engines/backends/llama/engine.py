@@ -15,7 +15,14 @@ from edgespec_engines.backends.llama import chains, native
 from edgespec_engines.backends.llama.chains import Chain
 from edgespec_engines.backends.llama.lanes import Lanes, Row
 from edgespec_engines.backends.llama.tokenizer import LlamaTokenizer
-from edgespec_engines.interface import Capacity, HostOutput, Output, SequenceInput, Tokenizer
+from edgespec_engines.interface import (
+    Capacity,
+    HostOutput,
+    Output,
+    SequenceInput,
+    Tokenizer,
+    unshared_footprint,
+)
 from edgespec_protocols.draft.tree import Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Logits
@@ -26,6 +33,7 @@ class LlamaEngine:
     """An `Engine` that runs a GGUF file on llama.cpp."""
 
     head_source = None
+    footprint = staticmethod(unshared_footprint)
 
     def __init__(self, path: Path, capacity: Capacity, threads: int) -> None:
         native.initialize()

@@ -13,7 +13,14 @@ from edgespec_engines.backends.mlx.runtime import Memory, guard_thread
 from edgespec_engines.backends.mlx.scaled_rope import scale_rope
 from edgespec_engines.backends.mlx.slots import Slots
 from edgespec_engines.backends.mlx.weights import load_module
-from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.interface import (
+    Capacity,
+    Output,
+    SequenceInput,
+    Tokenizer,
+    split_logits,
+    unshared_footprint,
+)
 from edgespec_engines.models.config import architecture, quantisation
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.families import is_tested
@@ -32,6 +39,7 @@ class MlxEngine(Slots):
     """An `Engine` that runs a model of mlx-lm's."""
 
     head_source = None
+    footprint = staticmethod(unshared_footprint)
 
     def __init__(self, model: Model, capacity: Capacity) -> None:
         """Raises `ModelError`."""

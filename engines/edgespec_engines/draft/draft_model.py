@@ -18,7 +18,8 @@ from edgespec_protocols.draft.source import DraftContext
 
 _CONTEXT_LENGTH = 2048  # more would slow every pass, and retrieval sees all of it anyway
 DEVICE_CAPACITY = Capacity(_CONTEXT_LENGTH, 0, max_sequences=8, max_nodes=96, max_batch=32)
-VERIFIER_CAPACITY = Capacity(_CONTEXT_LENGTH, 0, max_sequences=64, max_nodes=512, max_batch=128)
+# On a card, the cache of each sequence is set aside at load, and is lost to the target.
+VERIFIER_CAPACITY = Capacity(_CONTEXT_LENGTH, 0, max_sequences=16, max_nodes=512, max_batch=128)
 # llama.cpp sets all its memory aside at load, and has 256 ids for the leaves of all trees.
 _LLAMA_SEQUENCES, _LLAMA_NODES = 4, 96
 _PROFILE_BUDGET_S = 0.3

@@ -33,7 +33,7 @@ class Arrays(Protocol):
         """Return an array in the number format of another."""
 
     def new_cache(self, shape: tuple[int, ...]) -> Array:
-        """Return zeros, in the number format of keys and values."""
+        """Return an array in the number format of keys and values. See `Memory`."""
 
     def linear(self, weights: NDArray[Any], bias: NDArray[np.float32] | None) -> Linear:
         """Take `[outputs, inputs]` as `Weights` reads them."""

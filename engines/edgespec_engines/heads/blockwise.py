@@ -57,7 +57,7 @@ class BlockHead(Head):
     def _run_blocks(self, inputs: Sequence[HeadInput]) -> None:
         """A block sees the trunk, and itself in both directions."""
         roots = [_root_of(one.nodes[0]) for one in inputs]
-        trunks = [one.sequence.arrays[-1][:, :, :, : one.sequence.trunk_length] for one in inputs]
+        trunks = [self._trunk_keys_values(one.sequence) for one in inputs]
         hidden = self.network.run(
             self._embed(self.network.block_tokens([root.token for root in roots])),
             [one.sequence.trunk_length for one in inputs],

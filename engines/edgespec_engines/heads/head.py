@@ -1,8 +1,4 @@
-"""A head beside a running target.
-
-What a head caches of each token lies in further stages of the target's own sequences. A slot there
-depends on no later token, so it is kept, cut and forked with the target's, by the same code.
-"""
+"""A head beside a running target."""
 
 import time
 from abc import ABC, abstractmethod
@@ -13,10 +9,13 @@ import numpy as np
 
 from edgespec_engines.draft.chance_estimator import ChanceEstimator
 from edgespec_engines.heads.arrays import Array, Arrays, Linear
+from edgespec_engines.heads.cache import HeadCache
 from edgespec_engines.heads.networks.base import HeadNetwork
 from edgespec_engines.heads.networks.parameters import Embedding
 from edgespec_engines.heads.tuning import HeadTuning as Tuning
-from edgespec_engines.interface import SequenceInput
+from edgespec_engines.interface import Capacity, SequenceInput
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups
 from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import KVSequence
 from edgespec_protocols.draft.pass_cost import PassCost
@@ -56,17 +55,6 @@ class Guess(NamedTuple):
     """The chance that the best token is right, if the head has a way to rate that."""
 
 
-class _Stage(NamedTuple):
-    """A `Stage` of a head's."""
-
-    arrays: Arrays
-    before: tuple[int, int, int]
-    size: int
-
-    def new_array(self, num_slots: int) -> Array:
-        return self.arrays.new_cache((*self.before, num_slots, self.size))
-
-
 class Head(ABC):
     """Reads along with each of the target's passes, and guesses on for many replies at once."""
 
@@ -85,11 +73,11 @@ class Head(ABC):
         self._embed = network.embed_tokens or host.embed
         self._unembed = network.lm_head or host.unembed
         self._draft_tokens, shape = network.draft_tokens, network.shape
-        self.stages = [
-            *([_Stage(self.arrays, (1, 1, 1), shape.width)] if caches_hidden else []),
-            _Stage(self.arrays, (network.num_layers, 2, shape.num_kv_heads), shape.head_size),
-        ]
-        """To follow the target's own. The last has the head's keys and values."""
+        sizes = network.num_layers, 2, shape.num_kv_heads, shape.head_size
+        self._keys_values = HeadCache(self.arrays, -1, sizes)
+        self._hidden = HeadCache(self.arrays, -2, (shape.width,))
+        self.stages = [*([self._hidden.stage] if caches_hidden else []), self._keys_values.stage]
+        """To follow the target's own."""
         self.estimators = [ChanceEstimator() for _ in range(depth)]
         """By depth, since deeper guesses are worse. All replies share them."""
         self.cost = self._time_passes(max(host.max_sequences * rows_per_root, Tuning.MIN_ROWS))
@@ -115,13 +103,19 @@ class Head(ABC):
         return list(map(Guess, fetched, confidences))
 
     def _store_keys_values(self, layout: Layout, keys_values: Array) -> None:
-        for sequence, rows in layout.segments:
-            slots = sequence.last_slots(len(rows))
-            sequence.arrays[-1][:, :, :, slots] = keys_values[:, :, :, rows.start : rows.stop]
+        """Take `[layers, 2, kv_heads, rows, head_size]`."""
+        self._keys_values.write(layout, self.arrays.xp.moveaxis(keys_values, 3, 0))
+
+    def _trunk_keys_values(self, sequence: KVSequence) -> Array:
+        """Return them as they are stored, with a row for each token."""
+        return self.arrays.xp.moveaxis(self._keys_values.read_trunk(sequence), 0, 3)
 
     def _time_passes(self, max_rows: int) -> PassCost:
-        blank, seconds = KVSequence(self.stages), {}
-        blank.extend(SequenceInput(0, [0, 0]))
+        cache, seconds = KVCache(Groups(self.stages), Capacity(2, 2, 1, 0, 2)), {}
+        cache.extend([SequenceInput(0, [0, 0])])
+        for array in cache.storage.arrays.values():
+            array[:] = 0
+        blank = cache.sequences[0]
         for count in (1, *Tuning.TIMED_REQUESTS):  # the first pass also pages the weights in
             started = time.perf_counter()
             self.guess([HeadInput(blank, [Node(0)], {}) for _ in range(count)])

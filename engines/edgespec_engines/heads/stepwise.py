@@ -16,7 +16,6 @@ from edgespec_engines.heads.networks.attention import Context
 from edgespec_engines.heads.networks.base import StepwiseNetwork
 from edgespec_engines.heads.tuning import HeadTuning as Tuning
 from edgespec_engines.kv.layout import Layout
-from edgespec_engines.kv.sequence import KVSequence
 
 
 class _NodeState(NamedTuple):
@@ -34,11 +33,12 @@ class StepwiseHead(Head):
         super().__init__(network, host, vocab_size, depth=Tuning.MAX_STEPS, caches_hidden=True)
 
     def read(self, layout: Layout, features: Array) -> None:
-        hidden, before = self.network.read_target(features), []
-        for sequence, rows in layout.segments:
-            cached = _hidden_states(sequence)
-            cached[sequence.last_slots(len(rows))] = hidden[rows.start : rows.stop]
-            before.append(cached[sequence.parent_slots(len(rows))])
+        hidden = self.network.read_target(features)
+        self._hidden.write(layout, hidden)
+        before = [
+            self._hidden.read(sequence, sequence.parent_slots(len(rows)))
+            for sequence, rows, _ in layout.segments
+        ]
         keys_values = self.network.keys_values(
             self.arrays.cast(self.arrays.xp.concatenate(before), hidden),
             self._embed(layout.tokens),
@@ -52,7 +52,7 @@ class StepwiseHead(Head):
         before = [
             one.states[node.parent].hidden
             if node.parent
-            else _hidden_states(one.sequence)[one.sequence.trunk_length - 1]
+            else self._hidden.read(one.sequence, [one.sequence.trunk_length - 1])[0]
             for one, node in rows
         ]
         step = self.network.step(
@@ -68,14 +68,9 @@ class StepwiseHead(Head):
     def _context(self, head_input: HeadInput) -> Context:
         """A row sees the trunk, the root, the nodes above it, and itself."""
         sequence, nodes, states, _ = head_input
-        earlier = [sequence.arrays[-1][:, :, :, 1 : sequence.trunk_length]]
+        earlier = [self._trunk_keys_values(sequence)[:, :, :, 1:]]
         if states:
             earlier.append(self.arrays.xp.stack([one.keys_values for one in states.values()], 3))
         slots, lines = [*states, *nodes], [set(node.path()) for node in nodes]
         sees = [[slot.parent is None or slot in line for slot in slots] for line in lines]
         return Context(len(nodes), earlier, np.array(sees))
-
-
-def _hidden_states(sequence: KVSequence) -> Array:
-    """Return `[slots, width]`."""
-    return sequence.arrays[-2][0, 0, 0]

@@ -1,1 +1,1 @@
-"""The KV cache that the cpu and torch engines share."""
+"""The paged KV cache that the cpu and torch engines share."""

@@ -5,6 +5,7 @@ not after its own, nor a whole window before it. A trunk slot's position is its 
 its real one for the rows below it, and `HIDDEN` for all others.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,6 +23,8 @@ class Segment(NamedTuple):
 
     sequence: KVSequence
     rows: range
+    first_page: int
+    """Where its page tables begin in the layout's `pages`, one group's after the other's."""
 
 
 class Layout:
@@ -33,6 +36,8 @@ class Layout:
         """Lay out inputs whose sequences have been extended by them."""
         self.walks = walks
         """Those of the recurrent layers, if the model has any."""
+        self.storage = sequences[0].storage
+        self.pages = array("i")
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.output_rows: list[int] = []
@@ -46,6 +51,14 @@ class Layout:
         for seq_input, sequence in zip(inputs, sequences, strict=True):
             self._add(seq_input, sequence)
 
+    def locate_rows(self, group: int) -> list[int]:
+        """Return each row's slot in the pool."""
+        return [
+            slot
+            for sequence, rows, _ in self.segments
+            for slot in sequence.tables[group].locate(sequence.last_slots(len(rows)))
+        ]
+
     def _add(self, seq_input: SequenceInput, sequence: KVSequence) -> None:
         start, trunk_length = len(self.tokens), sequence.trunk_length
         self.tokens += seq_input.tokens
@@ -58,4 +71,6 @@ class Layout:
             self.positions.append(position)
         end = len(self.tokens)
         self.output_rows += range(end - seq_input.num_outputs, end)
-        self.segments.append(Segment(sequence, range(start, end)))
+        self.segments.append(Segment(sequence, range(start, end), len(self.pages)))
+        for table in sequence.tables:
+            self.pages += table.pages

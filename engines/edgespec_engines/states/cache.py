@@ -4,11 +4,12 @@ Nothing here touches a number. Accepting a path only queues its records, which t
 pass replays on its way. States are shared until one is written, so a fork copies none.
 """
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from edgespec_engines.interface import SequenceInput
+from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.states.checkpoints import Checkpoints
 from edgespec_engines.states.walk import REPLAYED, Record, State, Step, Walk
 from edgespec_protocols.draft.tree import Node, below
@@ -48,7 +49,7 @@ class StateCache:
     """Does for states what `Engine` asks. Without stages, a sequence can resume from anywhere."""
 
     def __init__(self, stages: Sequence[StateStage], end_tokens: Collection[int]) -> None:
-        self._stages, self._end_tokens = stages, end_tokens
+        self._stages, self.end_tokens = stages, end_tokens
         self._zeros = self._new_state()
         self.sequences: dict[int, _Sequence] = {}
         """In the order of their last pass."""
@@ -80,18 +81,34 @@ class StateCache:
         return self.fork(sequence, sequence, length)
 
     def fork(self, source: int, target: int, length: int) -> int:
-        if (held := self.sequences.get(source)) is None:
-            return 0 if self._stages else length
-        checkpoints = held.checkpoints.up_to(length)
-        if length >= held.length:
-            held.owns_state = False
-            accepted = held.accepted[: length - held.length]
-            self.sequences[target] = _Sequence(held.state, held.length, checkpoints, accepted)
-        elif length := max(checkpoints.saved, default=0):
-            self.sequences[target] = _Sequence(checkpoints.saved[length], length, checkpoints)
-        if length == 0:
+        if (length := self.resumable_length(source, length)) == 0:
             self.sequences.pop(target, None)
+        elif held := self.sequences.get(source):
+            checkpoints = held.checkpoints.up_to(length)
+            if length >= held.length:
+                held.owns_state = False
+                accepted = held.accepted[: length - held.length]
+                self.sequences[target] = _Sequence(held.state, held.length, checkpoints, accepted)
+            else:
+                self.sequences[target] = _Sequence(checkpoints.saved[length], length, checkpoints)
         return length
+
+    def resumable_length(self, sequence: int, length: int) -> int:
+        """Return the most of a trunk's first `length` tokens from which it can go on."""
+        if (held := self.sequences.get(sequence)) is None:
+            return 0 if self._stages else length
+        if length >= held.length:
+            return length
+        return max((one for one in held.checkpoints.saved if one <= length), default=0)
+
+    def most_bytes(self, capacity: Capacity) -> Counter[str]:
+        """Return what states and records may take on each device."""
+        sizes = Counter[str]()
+        for stage, state in zip(self._stages, self._zeros, strict=True):
+            sizes[str(state.device)] += (capacity.max_sequences + MAX_CHECKPOINTS) * state.nbytes
+            # Those of one pass's nodes are kept until the next has replayed them.
+            sizes[str(state.device)] += 2 * capacity.max_nodes * stage.new_records(1).nbytes
+        return sizes
 
     def _walk_trunk(self, sequence: _Sequence, tokens: Sequence[int], first_row: int) -> list[Step]:
         """Return the steps to the trunk's new end, where the state will be from now on."""
@@ -142,7 +159,7 @@ class StateCache:
             del checkpoints.saved[length]
 
     def _new_sequence(self) -> _Sequence:
-        return _Sequence(self._zeros, 0, Checkpoints(self._end_tokens, _MAX_MESSAGE_CHECKPOINTS))
+        return _Sequence(self._zeros, 0, Checkpoints(self.end_tokens, _MAX_MESSAGE_CHECKPOINTS))
 
     def _new_state(self) -> State:
         return [stage.new_state() for stage in self._stages]

@@ -10,9 +10,9 @@ import torch
 
 from edgespec_engines.heads.head import Head
 from edgespec_engines.heads.source import HeadSource, source_maker
-from edgespec_engines.interface import SequenceInput
+from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.kv.cache import KVCache
-from edgespec_engines.states.cache import StateCache
+from edgespec_engines.kv.groups import Groups
 from edgespec_lab.train.answers import Answer, Answers
 from edgespec_lab.train.head_trainee import HeadTrainee
 from edgespec_protocols.draft.source import Demand, DraftContext
@@ -47,7 +47,8 @@ class _Replay:
 
     def __init__(self, head: Head, answer: Answer) -> None:
         self._head, self._features = head, answer.features
-        self._cache = KVCache(head.stages, StateCache([], ()))
+        length = len(answer.tokens)
+        self._cache = KVCache(Groups(head.stages), Capacity(length, length, 1, 0, length))
         self._tokens, self._num_read = answer.tokens.tolist(), 0
         self._prompt_length = answer.prompt_length
         self.source = source_maker(head, self._cache.sequences)()

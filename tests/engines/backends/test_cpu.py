@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from edgespec_engines.interface import Capacity, SequenceInput
-from edgespec_engines.kv import sequence
 from edgespec_engines.loading import load, prepare
 from edgespec_engines.models.config.families import FAMILIES
 from edgespec_protocols.draft.tree import DraftTree
@@ -90,14 +89,11 @@ def test_weights_that_are_cut_short_are_refused(open_engine, tmp_path, keep_byte
         open_engine(on_cpu(path.parent))
 
 
-def test_a_cache_too_large_for_memory_fails_its_pass_alone(open_engine, target_folder, monkeypatch):
+def test_a_trunk_too_large_for_the_pool_fails_its_pass_alone(open_engine, target_folder):
     engine = open_engine(on_cpu(target_folder))
     (expected,) = engine.forward([SequenceInput(0, [5, 6])])
-    with monkeypatch.context() as patch:
-        patch.setattr(sequence, "_MIN_SPARE_SLOTS", 2**45)
-        with pytest.raises(ModelError, match="memory ran out"):
-            engine.forward([SequenceInput(1, [5, 6])])
-        assert engine.fork(0, 2, 1) == 0
+    with pytest.raises(ModelError, match="pages of the KV cache are in use"):
+        engine.forward([SequenceInput(1, [5] * 400)])
     engine.rewind(1, 0)
     np.testing.assert_array_equal(
         engine.forward([SequenceInput(1, [5, 6])])[0].logits, expected.logits

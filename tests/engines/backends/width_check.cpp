@@ -12,12 +12,18 @@
 #include "pass.h"
 
 constexpr int64_t WIDTH = 72, INNER = 200, VOCABULARY = 150, NUM_LAYERS = 3, NUM_HEADS = 6, HEAD_SIZE = 24;
-constexpr int64_t TRUNK = 45, NUM_NODES = 14, ROOM = 96, HIDDEN = 1 << 30;
+constexpr int64_t TRUNK = 45, NUM_NODES = 14, HIDDEN = 1 << 30;
 constexpr int64_t TAPS = 4, CHANNELS = (2 + NUM_HEADS) * HEAD_SIZE;
 
 struct State {
     float convolution[TAPS - 1][CHANNELS] = {}, scan[NUM_HEADS][HEAD_SIZE][HEAD_SIZE] = {};
 };
+struct Pages {
+    static constexpr int64_t SIZE = PAGE_SLOTS * 2 * HEAD_SIZE;  // of one layer's keys or values, at most
+    std::vector<Word> words = std::vector<Word>(4 * 2 * SIZE);
+    const LayerCache cache[2] = {{&words[0], &words[SIZE], 2 * SIZE, 0}, {&words[0], &words[SIZE], 2 * SIZE, 1}};
+};
+constexpr int32_t TWO_PAGES[] = {3, 1, 0, 2}, ONE_PAGE[] = {3, 0};  // the page tables of both groups
 using Route = std::vector<std::pair<int64_t, Move>>;
 
 std::vector<float> random_numbers(int64_t count, float scale, float mean = 0) {
@@ -65,7 +71,7 @@ public:
     }
 
     // `state` goes along the route.
-    Rows run(const Segment& segment, const Route& route, State& state, const int64_t* positions, const int64_t* node_positions, const float* embeddings,
+    Rows run(const Pages& pages, const Segment& segment, const Route& route, State& state, const int64_t* positions, const int64_t* node_positions, const float* embeddings,
              int num_threads) const {
         const int64_t num_steps = route.size();
         const Walk walks[1][NUM_STAGES] = {{{0, num_steps, state.convolution[0]}, {0, num_steps, state.scan[0][0]}}};
@@ -76,7 +82,7 @@ public:
         }
         std::vector<int64_t> outputs;
         for (int64_t row = 0; row < segment.num_rows; row++) outputs.push_back(row);
-        const Layout layout{{walks, steps.get(), 1}, &segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows};
+        const Layout layout{{walks, steps.get(), 1}, pages.cache, &segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows};
         Rows logits(segment.num_rows, VOCABULARY);
         const Threads threads(num_threads);
         Pass<Format>(network, layout, threads).run(embeddings, logits[0]);
@@ -105,19 +111,19 @@ bool check() {
         for (size_t position = std::min(row, TRUNK); position < path.size(); position++)
             route.push_back({path[position], position != TRUNK ? ON : row == TRUNK ? MARK : RETURN});
     }
-    std::vector<Word> keys(NUM_LAYERS * ROOM * 2 * HEAD_SIZE), values(keys);
+    Pages pages;
     State spent, trunk;
-    Rows together = model.run({keys.data(), values.data(), ROOM, TRUNK, NUM_ROWS, 0, NUM_ROWS}, route, spent, positions.data(), seen.data(), embeddings.data(), 3);
+    Rows together = model.run(pages, {TWO_PAGES, TRUNK, NUM_ROWS, 0, NUM_ROWS}, route, spent, positions.data(), seen.data(), embeddings.data(), 3);
 
     bool is_equal = true;
     for (int64_t row = 0; row < NUM_ROWS; row++) {
         const auto path = path_to(row);
         State state = trunk;
         for (int64_t position = std::min(row, TRUNK); position < int64_t(path.size()); position++) {
-            const Segment plain{keys.data(), values.data(), ROOM, position + 1, position + 1, 0, 1};
+            const Segment plain{position < PAGE_SLOTS ? ONE_PAGE : TWO_PAGES, position + 1, position + 1, 0, 1};
             const State before = state;
             for (int num_threads : {3, 1}) {  // with one KV head, three threads must share its queries
-                Rows alone = model.run(plain, {{0, ON}}, state = before, &position, seen.data(), &embeddings[path[position] * WIDTH], num_threads);
+                Rows alone = model.run(pages, plain, {{0, ON}}, state = before, &position, seen.data(), &embeddings[path[position] * WIDTH], num_threads);
                 is_equal &= std::memcmp(alone[0], together[path[position]], VOCABULARY * sizeof(float)) == 0;
             }
         }

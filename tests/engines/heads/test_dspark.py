@@ -15,7 +15,9 @@ from edgespec_engines.backends.torch.weights import load_network
 from edgespec_engines.heads.loading import load_head
 from edgespec_engines.heads.networks.attention import Attention
 from edgespec_engines.heads.networks.dspark import DSpark
+from edgespec_engines.kv.pages import PAGE_SLOTS
 from edgespec_engines.kv.sequence import KVSequence
+from edgespec_engines.kv.storage import Storage
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import log_softmax
 from tests import tiny
@@ -126,15 +128,18 @@ def plant_wrong_position(monkeypatch):
 
 def plant_stale_slot(monkeypatch):
     """Of a kept path, the drafter's last slot still holds what lay there before."""
-    keep = KVSequence.keep
+    copy_later = Storage.copy_later
 
-    def incompletely(sequence, path):
-        slot = sequence.arrays[-1][:, :, :, sequence.trunk_length + len(path) - 1]
-        stale = slot + 0  # a copy, in either library
-        keep(sequence, path)
-        slot[:] = stale
+    def incompletely(storage, group, copies):
+        storage.settle()
+        array, _ = storage.layer(-1)
+        page, place = divmod(max(copies), PAGE_SLOTS)
+        stale = array[page, :, place] + 0  # a copy, in either library
+        copy_later(storage, group, copies)
+        storage.settle()
+        array[page, :, place] = stale
 
-    monkeypatch.setattr(KVSequence, "keep", incompletely)
+    monkeypatch.setattr(Storage, "copy_later", incompletely)
 
 
 def plant_missing_mask_entry(monkeypatch):

@@ -146,7 +146,7 @@ def plant_parent_by_slot(monkeypatch):
     """A node is joined to the hidden state of the slot before it, which may be a sibling's."""
 
     def slots_before(sequence, count):
-        return list(range(sequence.num_slots - count - 1, sequence.num_slots - 1))
+        return [max(slot - 1, 0) for slot in sequence.last_slots(count)]
 
     monkeypatch.setattr(KVSequence, "parent_slots", slots_before)
 

@@ -9,13 +9,22 @@
 
 constexpr int QUERIES_AT_ONCE = 4;
 constexpr int SLOTS_AT_ONCE = 2 * LANES;
+constexpr int PAGE_SLOTS = 32;  // as in pages.py
+static_assert(PAGE_SLOTS % SLOTS_AT_ONCE == 0);
+
+// One layer's view of the pool: where its keys and values lie in the first page.
+struct LayerCache {
+    Word* keys;    // [head][word][PAGE_SLOTS], so that a vector scores many slots
+    Word* values;  // [head][chunk][PAGE_SLOTS][LANES]
+    int64_t page_stride, group;
+};
 
 // One sequence's rows in a pass. They belong in its last slots.
 struct Segment {
-    Word* keys;    // [layer][head][word][room], so that a vector scores many slots
-    Word* values;  // [layer][head][chunk][room][LANES]
-    int64_t room, trunk_length, num_slots, first_row, num_rows;
+    const int32_t* pages;  // [group][page]
+    int64_t trunk_length, num_slots, first_row, num_rows;
 
+    int64_t room() const { return round_up(num_slots, PAGE_SLOTS); }
     int64_t slot_of(int64_t row) const { return num_slots - num_rows + row - first_row; }
 };
 
@@ -30,24 +39,27 @@ struct Query {
 template <class Format>
 class Head {
     static constexpr int DEPTH = Format::DEPTH;
-    const int64_t size, num_words, num_chunks, room, trunk_length, window;
+    const int64_t size, num_words, num_chunks, room, trunk_length, window, page_stride;
+    const int32_t* const pages;
     Word *const keys, *const values;
 
 public:
-    Head(const Segment& segment, int64_t index, int64_t size, int64_t window)
+    Head(const LayerCache& cache, const Segment& segment, int64_t index, int64_t size, int64_t window)
         : size(size),
           num_words(size / DEPTH),
           num_chunks(round_up(num_words, LANES) / LANES),
-          room(segment.room),
+          room(segment.room()),
           trunk_length(segment.trunk_length),
           window(window),
-          keys(segment.keys + index * num_words * room),
-          values(segment.values + index * num_chunks * room * LANES) {}
+          page_stride(cache.page_stride),
+          pages(segment.pages + cache.group * room / PAGE_SLOTS),
+          keys(cache.keys + index * num_words * PAGE_SLOTS),
+          values(cache.values + index * num_chunks * PAGE_SLOTS * LANES) {}
 
     void write(int64_t slot, const float* key, const float* value) const {
-        for (int64_t word = 0; word < num_words; word++) keys[word * room + slot] = narrow(key + word * DEPTH);
+        for (int64_t word = 0; word < num_words; word++) key_at(slot)[word * PAGE_SLOTS] = narrow(key + word * DEPTH);
         for (int64_t word = 0; word < num_chunks * LANES; word++)
-            values[(word / LANES * room + slot) * LANES + word % LANES] = word < num_words ? narrow(value + word * DEPTH) : 0;
+            value_at(slot, word / LANES)[word % LANES] = word < num_words ? narrow(value + word * DEPTH) : 0;
     }
 
     // The queries come in the order of their slots. `weights` is scratch for [COUNT][room].
@@ -63,6 +75,13 @@ public:
     }
 
 private:
+    int64_t page_of(int64_t slot) const { return pages[slot / PAGE_SLOTS] * page_stride; }
+    Word* key_at(int64_t slot) const { return keys + page_of(slot) + slot % PAGE_SLOTS; }
+    Word* value_at(int64_t slot, int64_t chunk) const { return values + page_of(slot) + (chunk * PAGE_SLOTS + slot % PAGE_SLOTS) * LANES; }
+
+    // The way to the same place in the next page, which the CPU cannot foresee by itself.
+    int64_t ahead_of(int64_t slot) const { return page_of(std::min(slot + PAGE_SLOTS, room - 1)) - page_of(slot); }
+
     static Word narrow(const float* numbers) {
         typename Format::Source parts[DEPTH];
         for (int part = 0; part < DEPTH; part++) parts[part] = Format::narrow(numbers[part]);
@@ -72,11 +91,13 @@ private:
     template <int COUNT>
     void score(const Query* queries, int64_t slot, float* scores) const {
         Floats sums[COUNT][2] = {};
+        const Word* const first = key_at(slot);
+        const int64_t ahead = ahead_of(slot);
         for (int64_t word = 0; word < num_words; word++)
 #pragma GCC unroll 2
             for (int half = 0; half < 2; half++) {
-                const Word* some = keys + word * room + slot + half * LANES;
-                __builtin_prefetch(some + 2 * SLOTS_AT_ONCE);
+                const Word* some = first + word * PAGE_SLOTS + half * LANES;
+                __builtin_prefetch(some + ahead);
                 const auto words = load<Words>(some);
 #pragma GCC unroll 2
                 for (int part = 0; part < DEPTH; part++)
@@ -111,17 +132,19 @@ private:
     void mix(const Query* queries, int64_t chunk, int64_t begin, int64_t end, const float* weights) const {
         Floats sums[COUNT][DEPTH] = {};
         float totals[COUNT] = {};
-        for (int64_t slot = begin; slot < end; slot++) {
-            const Word* some = values + (chunk * room + slot) * LANES;
-            __builtin_prefetch(some + 32 * LANES);
-            const auto words = load<Words>(some);
+        for (int64_t slot = begin; slot < end;) {
+            const int64_t ahead = ahead_of(slot), page_end = std::min(round_up(slot + 1, PAGE_SLOTS), end);
+            for (const Word* some = value_at(slot, chunk); slot < page_end; slot++, some += LANES) {
+                __builtin_prefetch(some + ahead);
+                const auto words = load<Words>(some);
 #pragma GCC unroll 4
-            for (int i = 0; i < COUNT; i++) {
-                const float weight = weights[i * room + slot];
-                totals[i] += weight;
+                for (int i = 0; i < COUNT; i++) {
+                    const float weight = weights[i * room + slot];
+                    totals[i] += weight;
 #pragma GCC unroll 2
-                for (int part = 0; part < DEPTH; part++)
-                    sums[i][part] = multiply_add((Floats)Format::part(words, part), splat(weight), sums[i][part]);
+                    for (int part = 0; part < DEPTH; part++)
+                        sums[i][part] = multiply_add((Floats)Format::part(words, part), splat(weight), sums[i][part]);
+                }
             }
         }
         const int64_t first = chunk * LANES * DEPTH, count = std::min<int64_t>(size - first, LANES * DEPTH);

@@ -1,7 +1,6 @@
 """The `Engine` on our own kernel. A token's logits are the same to the bit in any pass."""
 
 import ctypes
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -12,12 +11,16 @@ from numpy.typing import NDArray
 from edgespec_engines.backends.cpu.head_arrays import KernelArrays
 from edgespec_engines.backends.cpu.kernel import address, fields, load_kernel
 from edgespec_engines.backends.cpu.network import Network
+from edgespec_engines.backends.cpu.paging import Paging
 from edgespec_engines.heads.head import Head, Host
 from edgespec_engines.heads.loading import load_head
 from edgespec_engines.heads.source import source_maker
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.kv.budget import fit_capacity, no_room_for
 from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups
 from edgespec_engines.kv.layout import Layout
+from edgespec_engines.machine.memory import spare_ram_tokens
 from edgespec_engines.models.config.architecture import Config, context_limit
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_config
@@ -29,15 +32,11 @@ from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Logits
 from edgespec_protocols.wire.messages import Placement
 
-_SLOTS_AT_ONCE = 32  # the most that attention.h reads
-
 
 class _Segment(ctypes.Structure):
-    """One sequence's rows and cache, as pass.h reads them."""
+    """One sequence's rows and page tables, as attention.h reads them."""
 
-    _fields_ = fields(
-        pointers="keys values", integers="room trunk_length num_slots first_row num_rows"
-    )
+    _fields_ = fields(pointers="pages", integers="trunk_length num_slots first_row num_rows")
 
 
 class _Layout(ctypes.Structure):
@@ -46,7 +45,7 @@ class _Layout(ctypes.Structure):
     _fields_ = (
         *fields(pointers="walks steps", integers="num_walks"),
         *fields(
-            pointers="segments positions node_positions output_rows",
+            pointers="caches segments positions node_positions output_rows",
             integers="num_segments num_rows max_nodes num_outputs",
         ),
     )
@@ -56,18 +55,6 @@ class _Taps(ctypes.Structure):
     """Where a pass leaves the hidden states that a head reads, as pass.h has it."""
 
     _fields_ = fields(pointers="layer_ids features", integers="count")
-
-
-class _WordStage(NamedTuple):
-    """A `Stage` of keys or of values, as attention.h lays them out."""
-
-    before: tuple[int, int, int]
-    after: tuple[int, ...] = ()
-
-    def new_array(self, num_slots: int) -> NDArray[np.int32]:
-        # An odd number of runs, or a key's words would compete for few sets of the CPU's cache.
-        room = _SLOTS_AT_ONCE * (math.ceil(num_slots / _SLOTS_AT_ONCE) | 1) if num_slots else 0
-        return np.zeros((*self.before, room, *self.after), np.int32)
 
 
 class _StateStage(NamedTuple):
@@ -95,8 +82,7 @@ class CpuEngine(KVCache):
         self.placement = Placement("cpu", Placement.CPU, self._dtype)
         try:
             self._network = Network(self._kernel, model.path, config, self._dtype)
-            self.capacity = capacity.within(context_limit(config))
-            self.head = self._load_head(Path(model.head), config) if model.head else None
+            self.head = self._load_head(Path(model.head), config, capacity) if model.head else None
         except MemoryError:
             raise ModelError(
                 f"There is not enough memory for {model.name}. Choose a smaller model or dtype."
@@ -107,15 +93,17 @@ class CpuEngine(KVCache):
                 "Download them again."
             ) from None
         self.tokenizer: Tokenizer = FolderTokenizer(model.path)
-        shape, lanes = self._network.structure, self._kernel.lanes
-        num_states = self._network.num_recurrent_layers
-        heads = shape.num_layers - num_states, shape.num_kv_heads
-        num_words = shape.head_size // (1 if self._dtype == "f32" else 2)
-        keys = _WordStage((*heads, num_words))
-        values = _WordStage((*heads, math.ceil(num_words / lanes)), (lanes,))
-        stages = [_StateStage(kind, num_states) for kind in self._network.recurrences]
-        states = StateCache(stages, self.tokenizer.end_tokens)
-        super().__init__([keys, values, *(self.head.stages if self.head else ())], states)
+        network, head_stages = self._network, self.head.stages if self.head else ()
+        paging = Paging(network, self._dtype, self._kernel.lanes)
+        groups = Groups([*paging.stages, *head_stages])
+        num_affordable = spare_ram_tokens(groups.bytes_per_token().total())
+        capacity = fit_capacity(capacity, groups, context_limit(config), num_affordable)
+        stages = [_StateStage(kind, network.num_recurrent_layers) for kind in network.recurrences]
+        try:
+            super().__init__(groups, capacity, StateCache(stages, self.tokenizer.end_tokens))
+        except MemoryError:
+            raise no_room_for(capacity) from None
+        self._caches = paging.describe(self.storage)
         self.head_source = source_maker(self.head, self.sequences) if self.head else None
 
     def forward(self, inputs: Sequence[SequenceInput]) -> list[Output]:
@@ -126,32 +114,36 @@ class CpuEngine(KVCache):
             if head:
                 head.read(layout, features)
             return split_logits(inputs, logits)
-        except MemoryError:
-            raise ModelError(f"A pass of {self.name} failed: memory ran out.") from None
+        except MemoryError as error:
+            cause = str(error) or "memory ran out"
+            raise ModelError(f"A pass of {self.name} failed: {cause}.") from None
 
     def close(self) -> None:
         self.clear()
+        self.storage.free()
         vars(self).pop("_network", None)
         self.head = self.head_source = None
 
-    def _load_head(self, folder: Path, config: Config) -> Head:
+    def _load_head(self, folder: Path, config: Config, capacity: Capacity) -> Head:
         arrays, network = KernelArrays(self._kernel, self._dtype, self._threads), self._network
         unembed = arrays.packed(network.structure.unembedding, network)
-        host = Host(arrays, network.embed, unembed, self.capacity.max_sequences)
+        host = Host(arrays, network.embed, unembed, capacity.max_sequences)
         return load_head(folder, config, host)
 
     def _run(self, layout: Layout, layer_ids: Sequence[int]) -> tuple[Logits, NDArray[np.float32]]:
         """Return the logits, and `[rows, layers * width]`: the outputs of some layers."""
         segments = (_Segment * len(layout.segments))()
-        for index, (one, rows) in enumerate(layout.segments):
-            lengths = one.room, one.trunk_length, one.num_slots, rows.start, len(rows)
-            segments[index] = _Segment(*map(address, one.arrays[:2]), *lengths)
+        pages = np.asarray(layout.pages, np.int32)
+        for index, (one, rows, first_page) in enumerate(layout.segments):
+            lengths = one.trunk_length, one.num_slots, rows.start, len(rows)
+            segments[index] = _Segment(address(pages[first_page:]), *lengths)
         lists = layout.positions, layout.node_positions, layout.output_rows
         arrays = [np.asarray(numbers, np.int64) for numbers in lists]
         counts = len(segments), *layout.node_positions.shape, len(layout.output_rows)
         tables = walk.tabulate(layout.walks, len(self._network.recurrences), address)
         routes = *map(address, tables), len(layout.walks)
-        structure = _Layout(*routes, ctypes.addressof(segments), *map(address, arrays), *counts)
+        caches = ctypes.addressof(self._caches), ctypes.addressof(segments)
+        structure = _Layout(*routes, *caches, *map(address, arrays), *counts)
         network = self._network.structure
         logits = np.empty((len(layout.output_rows), network.unembedding.width), np.float32)
         embeddings = self._network.embed(layout.tokens)

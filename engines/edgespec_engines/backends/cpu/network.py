@@ -83,6 +83,8 @@ class Network:
         self.num_recurrent_layers = sum(has_states)
         self.recurrences: list[Recurrence] = []
         """The stages of recurrence.h, if there are such layers."""
+        pairs = zip(self._windows, has_states, strict=True)
+        self.attention_windows = [window for window, has_state in pairs if not has_state]
         delta = self._shape_recurrences() if any(has_states) else ()
 
         vocabulary, ends = (config["vocab_size"], self._width), ["model.embed_tokens", "lm_head"]

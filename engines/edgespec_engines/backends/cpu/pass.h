@@ -41,6 +41,7 @@ struct Network {
 
 struct Layout {
     Routes routes;
+    const LayerCache* caches;  // by the index of each attention layer
     const Segment* segments;
     const int64_t *positions, *node_positions, *output_rows;
     int64_t num_segments, num_rows, max_nodes, num_outputs;
@@ -134,7 +135,7 @@ public:
 private:
     int64_t largest_room() const {
         int64_t room = 0;
-        for (int64_t i = 0; i < layout.num_segments; i++) room = std::max(room, layout.segments[i].room);
+        for (int64_t i = 0; i < layout.num_segments; i++) room = std::max(room, layout.segments[i].room());
         return room;
     }
 
@@ -156,7 +157,7 @@ private:
     }
 
     CachedHead cached_head(const Attention& layer, int64_t number, int64_t kv_head, const Segment& segment) const {
-        return {segment, number * network.num_kv_heads + kv_head, network.head_size, layer.window};
+        return {layout.caches[number], segment, kv_head, network.head_size, layer.window};
     }
 
     void write_to_cache(const Attention& layer, int64_t number, int64_t kv_head, int64_t row) {

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from edgespec_engines.backends.torch.head_arrays import make_host
+from edgespec_engines.backends.torch.memory import count_affordable
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.picking import pick_on_device
 from edgespec_engines.backends.torch.plain import PlainRunner
@@ -18,9 +19,10 @@ from edgespec_engines.heads.head import Head
 from edgespec_engines.heads.loading import load_head
 from edgespec_engines.heads.source import source_maker
 from edgespec_engines.interface import Capacity, Output, SequenceInput, Tokenizer, split_logits
+from edgespec_engines.kv.budget import fit_capacity, no_room_for
 from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups
 from edgespec_engines.kv.layout import Layout
-from edgespec_engines.kv.sequence import NO_MEMORY
 from edgespec_engines.models.config.families import is_tested
 from edgespec_engines.models.files import Model
 from edgespec_engines.models.folder import read_config
@@ -31,6 +33,8 @@ from edgespec_protocols.errors import ModelError
 from edgespec_protocols.wire.messages import Placement
 
 logger = logging.getLogger(__name__)
+
+_NO_MEMORY = (MemoryError, RuntimeError)  # as the pool and torch say it
 
 
 class TorchEngine(KVCache):
@@ -50,14 +54,19 @@ class TorchEngine(KVCache):
         """`fuses` chooses the CUDA path or the plain one, whatever the device."""
         self.name = name
         self.tokenizer = tokenizer
-        self.capacity = capacity.within(network.context_limit)
         self.placement = _place(network)
         self.backend = f"torch {torch.__version__} {self.placement} {bool(head)}"
         self._threads = threads
         self.head = head
         self._features = network.tap(head.layer_ids, capacity.max_batch) if head else None
-        stages = [*network.stages, *(head.stages if head else ())]
-        super().__init__(stages, StateCache(network.state_stages, tokenizer.end_tokens))
+        groups = Groups([*(one.paged for one in network.stages), *(head.stages if head else ())])
+        states = StateCache(network.state_stages, tokenizer.end_tokens)
+        num_affordable = count_affordable(groups.bytes_per_token(), states.most_bytes(capacity))
+        capacity = fit_capacity(capacity, groups, network.context_limit, num_affordable)
+        try:
+            super().__init__(groups, capacity, states)
+        except _NO_MEMORY:
+            raise no_room_for(capacity) from None
         self.head_source = source_maker(head, self.sequences) if head else None
         self._is_fused = False
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
@@ -102,24 +111,21 @@ class TorchEngine(KVCache):
             if self._is_fused:
                 return pick_on_device(inputs, logits)
             return split_logits(inputs, logits.float().cpu().numpy())
-        except NO_MEMORY as error:
+        except _NO_MEMORY as error:
             # Without its traceback, which would keep the pass's memory from being freed.
             raise ModelError(f"A pass of {self.name} failed: {error}") from error.with_traceback(
                 None
             )
 
-    keep = torch.inference_mode()(KVCache.keep)
-    rewind = torch.inference_mode()(KVCache.rewind)
-    fork = torch.inference_mode()(KVCache.fork)
-
     def close(self) -> None:
         self.clear()
+        self.storage.free()
         self.runner = self.head = self.head_source = None
 
     def _fuse(self, network: Network) -> None:
         from edgespec_engines.backends.torch.fused.runner import FusedRunner
 
-        self._is_fused, self.runner = True, FusedRunner(network, self.capacity)
+        self._is_fused, self.runner = True, FusedRunner(network, self.storage, self.capacity)
         self.forward([SequenceInput(0, [0])])  # the kernels are compiled on first use
         self.rewind(0, 0)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from edgespec_engines.backends.cpu.kernel import load_kernel
 from edgespec_engines.backends.torch.matmul import PackedLinear
+from edgespec_engines.backends.torch.memory import TensorMemory
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.heads.arrays import Linear
 from edgespec_engines.heads.head import Host
@@ -35,7 +36,7 @@ class TorchArrays:
         return array.to(like.dtype)
 
     def new_cache(self, shape: tuple[int, ...]) -> Tensor:
-        return torch.zeros(shape, dtype=self._dtype, device=self._device)
+        return TensorMemory(self._device, self._dtype).new_cache(shape)
 
     def linear(self, weights: NDArray[Any], bias: NDArray[np.float32] | None) -> Linear:
         matrix = torch.from_numpy(weights.copy())  # out of the file, where it may be unaligned

@@ -1,6 +1,10 @@
-"""A pass with torch's own operations, a few calls per sequence. It runs on any device."""
+"""A pass with torch's own operations, a few calls per sequence. It runs on any device.
+
+torch's attention reads no page table, so each layer first gathers a sequence's pages.
+"""
 
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,7 +14,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from edgespec_engines.backends.torch.hooks import Scoring
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.survey import Layer
-from edgespec_engines.kv.layout import Layout, Segment
+from edgespec_engines.kv.layout import HIDDEN, Layout, Segment
+from edgespec_engines.kv.pages import PAGE_SLOTS
+from edgespec_engines.kv.windows import seen_pages
 from edgespec_engines.states.closed_form import ClosedForm
 from edgespec_engines.states.recurrence import Recurrence
 
@@ -32,31 +38,40 @@ class PlainRunner:
         )
 
 
+class _View(NamedTuple):
+    """What one segment's rows attend to, in the layers of one group."""
+
+    pages: Tensor
+    num_slots: int
+    """Of those that the pages have."""
+    bias: Tensor
+
+
 class _PlainPass:
-    """A `Pass`. Layers of one kind share their masks."""
+    """A `Pass`. Layers of one stage and group share their masks and their indices."""
 
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
-        self._biases: dict[tuple[int, int | None], list[Tensor]] = {}
-        """Each segment's additive mask, by stage and window."""
+        self._views: dict[tuple[int, int], tuple[Tensor, list[_View]]] = {}
         self._closed_forms: dict[torch.device, ClosedForm] = {}
 
     def attend(self, layer: Layer, heads: list[Tensor], scoring: Scoring) -> Tensor:
-        query, key, value = heads
-        segments, kind = self._layout.segments, (layer.stage, layer.window)
-        if kind not in self._biases:
-            masks = (
-                self._mask(segment, layer.window, len(query) // len(key)) for segment in segments
+        (query, key, value), layout = heads, self._layout
+        cache, group = layout.storage.layer(layer.stage, layer.index_in_stage)
+        if (kind := (layer.stage, group)) not in self._views:
+            self._views[kind] = (
+                layout.storage.split(layer.stage, layout.locate_rows(group)),
+                [self._view(one, group, query, len(key)) for one in layout.segments],
             )
-            self._biases[kind] = [torch.from_numpy(mask).to(query) for mask in masks]
-        new, outputs = torch.stack((key, value)), []
-        for (sequence, rows), bias in zip(segments, self._biases[kind], strict=True):
-            cache = sequence.arrays[layer.stage][layer.index_in_stage, :, :, : sequence.num_slots]
-            if not layer.is_borrowing:
-                cache[:, :, -len(rows) :] = new[:, :, rows.start : rows.stop]
-            outputs.append(
-                _attend(scoring, query[:, rows.start : rows.stop], cache[:1], cache[1:], bias)
-            )
+        (pages, places), views = self._views[kind]
+        if not layer.is_borrowing:
+            cache[pages, 0, places] = torch.cat((key, value)).transpose(0, 1).flatten(1)
+        outputs = []
+        for (_, rows, _), view in zip(layout.segments, views, strict=True):
+            slots = cache.index_select(0, view.pages).view(-1, 2, len(key), key.shape[2])
+            keys, values = slots[: view.num_slots].movedim(0, 2).split(1)
+            own = query[:, rows.start : rows.stop]
+            outputs.append(_attend(scoring, own, keys, values, view.bias))
         return torch.cat(outputs)
 
     def recur(
@@ -68,17 +83,21 @@ class _PlainPass:
         outputs: Tensor = self._closed_forms[device].run(kind, *layer[:2], inputs, weights)
         return outputs
 
-    def _mask(self, segment: Segment, window: int | None, num_groups: int) -> np.ndarray:
-        (sequence, rows), layout = segment, self._layout
-        trunk = np.broadcast_to(
-            np.arange(sequence.trunk_length), (len(rows), sequence.trunk_length)
+    def _view(self, segment: Segment, group: int, query: Tensor, num_kv_heads: int) -> _View:
+        (sequence, rows, _), layout = segment, self._layout
+        window = layout.storage.groups.windows[group] or HIDDEN
+        positions = np.array(layout.positions[rows.start : rows.stop])
+        first_page = seen_pages(min(positions.min(), sequence.trunk_length), window).start
+        trunk = np.arange(first_page * PAGE_SLOTS, sequence.trunk_length)
+        nodes = layout.node_positions[rows.start : rows.stop, : len(sequence.nodes)]
+        distances = positions[:, None] - np.hstack((np.tile(trunk, (len(rows), 1)), nodes))
+        sees = (distances >= 0) & (distances < window)
+        bias = np.where(sees, np.float32(0), np.float32(-np.inf))
+        return _View(
+            torch.tensor(sequence.tables[group].pages[first_page:], device=query.device),
+            sees.shape[1],
+            torch.from_numpy(np.tile(bias, (len(query) // num_kv_heads, 1))).to(query),
         )
-        slots = np.hstack(
-            (trunk, layout.node_positions[rows.start : rows.stop, : len(sequence.nodes)])
-        )
-        distances = np.array(layout.positions[rows.start : rows.stop])[:, None] - slots
-        sees = (distances >= 0) & (distances < (window or np.inf))
-        return np.tile(np.where(sees, np.float32(0), np.float32(-np.inf)), (num_groups, 1))
 
 
 def _attend(scoring: Scoring, query: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:

@@ -12,21 +12,26 @@ import torch
 from torch import Tensor
 
 from edgespec_engines.backends.torch.hooks import Mask, Scoring
+from edgespec_engines.backends.torch.memory import TensorMemory
+from edgespec_engines.kv.groups import Stage
 from edgespec_engines.states.recurrence import Recurrence
 
 
 class TensorStage(NamedTuple):
-    """A `Stage`: attention layers of one shape on one device, whose caches share a tensor."""
+    """Attention layers of one shape and window, on one device."""
 
     device: torch.device
     dtype: torch.dtype
     num_kv_heads: int
     head_dim: int
+    window: int | None
     num_layers: int
 
-    def new_array(self, num_slots: int) -> Tensor:
-        shape = (self.num_layers, 2, self.num_kv_heads, num_slots, self.head_dim)
-        return torch.empty(shape, dtype=self.dtype, device=self.device)
+    @property
+    def paged(self) -> Stage:
+        """A slot of each layer is `[2, kv_heads, head_dim]`: the keys, and then the values."""
+        memory, width = TensorMemory(self.device, self.dtype), 2 * self.num_kv_heads * self.head_dim
+        return Stage(memory, self.num_layers, width, self.window)
 
 
 class TensorStateStage(NamedTuple):
@@ -60,7 +65,7 @@ class Survey:
     def __init__(self) -> None:
         self.attention_layers: list[Layer] = []
         self.recurrent_layers: list[Layer] = []
-        self._attention_kinds = Counter[tuple[torch.device, torch.dtype, int, int]]()
+        self._attention_kinds = Counter[tuple[torch.device, torch.dtype, int, int, int | None]]()
         self._recurrent_kinds = Counter[tuple[torch.device, Recurrence]]()
         self._keys: list[tuple[Tensor, Layer]] = []
 
@@ -82,7 +87,9 @@ class Survey:
         ):
             raise NotImplementedError("its attention is of a kind of its own")
         lender = next((layer for seen, layer in self._keys if seen.is_set_to(key)), None)
-        kind = key.device, key.dtype, key.shape[0], key.shape[2]
+        kind = key.device, key.dtype, key.shape[0], key.shape[2], mask.window
+        if lender and lender.window != mask.window:
+            raise NotImplementedError("layers with different windows share their keys")
         place = lender[:2] if lender else _count_in(self._attention_kinds, kind)
         self.attention_layers.append(Layer(*place, mask.window, is_borrowing=bool(lender)))
         self._keys.append((key, self.attention_layers[-1]))

@@ -1,7 +1,7 @@
 """A head's attention, and the decoder layer around it.
 
 The rows of all requests lie in one line, so they share every matrix product. Each request's rows
-then attend to its own cache, in place.
+then attend to its own cache.
 """
 
 from collections.abc import Callable, Sequence

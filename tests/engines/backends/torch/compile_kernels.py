@@ -16,6 +16,7 @@ from edgespec_engines.backends.torch.fused import (
 
 def compile_for(capability, kernel, dtype, constants):
     arrays = [
+        "cache",
         "query",
         "key",
         "value",
@@ -27,7 +28,8 @@ def compile_for(capability, kernel, dtype, constants):
         "products",
     ]
     types = dict.fromkeys(["tiles", "positions", "walks", "steps", "bounds", "order"], "*i64")
-    types |= dict.fromkeys(arrays, f"*{dtype}") | {"node_positions": "*i32", "scaling": "fp32"}
+    types |= dict.fromkeys(arrays, f"*{dtype}") | {"scaling": "fp32"}
+    types |= dict.fromkeys(["node_positions", "pages"], "*i32")
     constants = {name: constants[name] for name in kernel.arg_names if name.isupper()}
     signature = {
         name: "constexpr" if name in constants else types.get(name, "i32")

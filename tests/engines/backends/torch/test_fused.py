@@ -26,6 +26,7 @@ from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.weights import load_network
 from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups
 from edgespec_engines.models.config.families import FAMILIES
 from edgespec_engines.states.cache import StateCache
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
@@ -152,10 +153,9 @@ def trace_passes(folder, monkeypatch):
     # Inference mode would hide what composite operations are made of.
     monkeypatch.setattr(Network, "__init__", torch.no_grad()(inspect.unwrap(Network.__init__)))
     network = load_network(on_torch(folder))
-    runner, cache = (
-        FusedRunner(network, CAPACITY),
-        KVCache(network.stages, StateCache(network.state_stages, ())),
-    )
+    groups = Groups([stage.paged for stage in network.stages])
+    cache = KVCache(groups, CAPACITY, StateCache(network.state_stages, ()))
+    runner = FusedRunner(network, cache.storage, CAPACITY)
     _, replay = runner._graphs[8]
     for inputs in (
         [SequenceInput(0, [3], grow(DraftTree(), 7, rng))],

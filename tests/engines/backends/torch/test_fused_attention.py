@@ -20,15 +20,15 @@ from edgespec_engines.backends.torch.hooks import Scoring
 from edgespec_engines.backends.torch.survey import Layer, TensorStage
 from edgespec_engines.interface import Capacity, SequenceInput
 from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups
 from edgespec_engines.kv.layout import HIDDEN
-from edgespec_engines.states.cache import StateCache
 from edgespec_protocols.draft.tree import DraftTree
 from tests.conftest import HAS_GPU
 from tests.engines.test_engine import grow, tokens_of
 from tests.tiny import VOCAB_SIZE
 
 NUM_HEADS, NUM_KV_HEADS, DIM = 4, 2, 24
-CAPACITY = Capacity(256, 2000, max_sequences=4, max_nodes=48, max_batch=64)
+CAPACITY = Capacity(256, 256, max_sequences=4, max_nodes=48, max_batch=64)
 FULL = Layer(0, 0), Scoring(DIM**-0.5)
 WINDOWED = Layer(0, 0, window=8), Scoring(DIM**-0.5, softcap=2.0)
 SINKING = Layer(0, 0), Scoring(DIM**-0.5, sinks=torch.tensor([-2.0, 0.0, 1.0, 4.0]))
@@ -65,7 +65,7 @@ class OneLayer:
     def __init__(self, layer, dtype):
         torch.manual_seed(0)
         self.device, self._layer = torch.device("cuda:0" if HAS_GPU else "cpu"), layer
-        self.stages = [TensorStage(self.device, dtype, NUM_KV_HEADS, DIM, 1)]
+        self.stages = [TensorStage(self.device, dtype, NUM_KV_HEADS, DIM, layer[0].window, 1)]
         self._heads = [
             torch.randn(count, VOCAB_SIZE, DIM).to(self.device, dtype)
             for count in (NUM_HEADS, NUM_KV_HEADS, NUM_KV_HEADS)
@@ -107,7 +107,8 @@ def assert_within_rounding(layer, dtype, spoil=lambda _layout: None):
     `spoil` may change the last pass before it runs.
     """
     network, rng = OneLayer(layer, dtype), random.Random(0)
-    runner, cache = FusedRunner(network, CAPACITY), KVCache(network.stages, StateCache([], ()))
+    cache = KVCache(Groups([network.stages[0].paged]), CAPACITY)
+    runner = FusedRunner(network, cache.storage, CAPACITY)
     trunks, trees = [[], []], [DraftTree(), DraftTree()]
 
     def run(*inputs, spoil=lambda _layout: None):
@@ -162,12 +163,19 @@ def visible_sibling(layout):
 
 def stale_slot(layout):
     sequence = layout.segments[-1].sequence
-    (array,), slot = sequence.arrays, sequence.trunk_length - 1
-    array[:, :, :, slot] = array[:, :, :, slot + 1]
+    last, after = sequence.tables[0].locate([sequence.trunk_length - 1, sequence.trunk_length])
+    layout.storage.copy_later(0, {last: after})
+    layout.storage.settle()
+
+
+def wrong_page(layout):
+    layout.pages[-2] = layout.pages[-3]
 
 
 @each_dtype
-@pytest.mark.parametrize("spoil", [wrong_position, missing_mask_entry, visible_sibling, stale_slot])
+@pytest.mark.parametrize(
+    "spoil", [wrong_position, missing_mask_entry, visible_sibling, stale_slot, wrong_page]
+)
 def test_the_comparison_catches_a_planted_error(dtype, spoil):
     with pytest.raises(AssertionError, match="more than rounding explains"):
         assert_within_rounding(FULL, dtype, spoil)

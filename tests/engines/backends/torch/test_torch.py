@@ -8,7 +8,6 @@ from tokenizers import Tokenizer, decoders, models
 from edgespec import Client
 from edgespec_engines.backends.torch import survey, weights
 from edgespec_engines.interface import SequenceInput
-from edgespec_engines.kv import sequence
 from edgespec_engines.models.config.families import FAMILIES
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError
@@ -98,29 +97,24 @@ def test_a_model_that_accelerate_has_spread_gives_the_same_reply(
     engine = open_engine(on_torch(target_folder))
     truth = plain_reply(open_engine(target_path), max_tokens=30)
     assert converse(make_verifier(engine), at_random(truth), max_tokens=30).tokens == truth
-    assert len(engine._stages) == 2
+    assert len(engine.storage.groups.stages) == 2
 
 
 def test_a_step_neither_moves_nor_pads_a_cache(open_engine, target_folder):
     engine = open_engine(on_torch(target_folder), cache_tokens=2000)
     engine.forward([SequenceInput(0, [5] * 60), SequenceInput(1, [6])])
-    before = [one.arrays[0] for one in engine.sequences.values()]
+    before = [list(one.tables[0].pages) for one in engine.sequences.values()]
     for _ in range(20):
         engine.forward([SequenceInput(0, [7]), SequenceInput(1, [8])])
-    assert [one.arrays[0].data_ptr() for one in engine.sequences.values()] == [
-        block.data_ptr() for block in before
-    ]
-    assert before[1].numel() < before[0].numel() / 2
+    assert before == [[0, 1], [2]]
+    assert [list(one.tables[0].pages) for one in engine.sequences.values()] == [[0, 1, 3], [2]]
 
 
-def test_a_cache_too_large_for_memory_fails_its_pass_alone(open_engine, target_folder, monkeypatch):
+def test_a_trunk_too_large_for_the_pool_fails_its_pass_alone(open_engine, target_folder):
     engine = open_engine(on_torch(target_folder))
     (expected,) = engine.forward([SequenceInput(0, [5, 6])])
-    with monkeypatch.context() as patch:
-        patch.setattr(sequence, "_MIN_SPARE_SLOTS", 2**45)
-        with pytest.raises(ModelError, match=r"A pass of tiny failed.*(allocate|memory)"):
-            engine.forward([SequenceInput(1, [5, 6])])
-        assert engine.fork(0, 2, 1) == 0
+    with pytest.raises(ModelError, match=r"A pass of tiny failed.*pages of the KV cache"):
+        engine.forward([SequenceInput(1, [5] * 400)])
     engine.rewind(1, 0)
     np.testing.assert_array_equal(
         engine.forward([SequenceInput(1, [5, 6])])[0].logits, expected.logits
@@ -128,7 +122,8 @@ def test_a_cache_too_large_for_memory_fails_its_pass_alone(open_engine, target_f
 
 
 def test_the_cache_survives_growing_and_shrinking(open_engine, target_folder):
-    engine, tokens = open_engine(on_torch(target_folder)), [*range(3, 250), *range(3, 250)]
+    engine = open_engine(on_torch(target_folder), cache_tokens=500)
+    tokens = [*range(3, 250), *range(3, 250)]
     for start in range(0, len(tokens), 50):
         engine.forward([SequenceInput(0, tokens[start : start + 50])])
     engine.rewind(0, 10)

@@ -1,65 +1,69 @@
-"""Triton kernels that attend for all sequences of a pass in one launch, straight from their caches.
+"""Triton kernels that attend for all sequences of a pass in one launch, straight from their pages.
 
 A program handles one head of one tile: a few rows of one sequence. Everything that differs between
-passes comes from tables in device memory, the caches' addresses too, so a graph can replay it.
+passes comes from tables in device memory, the page tables too, so a graph can replay it.
 """
 
 import triton
 import triton.language as tl
 
 from edgespec_engines.kv import layout
+from edgespec_engines.kv.pages import PAGE_SLOTS
 
 TILE_ROWS = tl.constexpr(16)
-# The columns of a tile's entry. The address of its cache in each stage follows.
-FIRST_ROW, NUM_ROWS, FIRST_SLOT, TRUNK_LENGTH, ROOM, ADDRESSES = map(tl.constexpr, range(6))
+FIRST_ROW, NUM_ROWS, FIRST_SLOT, TRUNK_LENGTH, FIRST_PAGE, NUM_PAGES, NUM_COLUMNS = map(
+    tl.constexpr, range(7)
+)
+"""The columns of a tile's entry. Its sequence has a table of so many pages for each group."""
 _HIDDEN = tl.constexpr(layout.HIDDEN)
+_PAGE_SLOTS = tl.constexpr(PAGE_SLOTS)
 
 
 @triton.jit
-def _find_cache(
-    tile: tl.tensor, stage: tl.tensor, layer: tl.tensor, head: tl.tensor, like: tl.tensor,
-    KV_HEADS: tl.constexpr, DIM: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
-    """Return where one head's keys and values start."""
-    array = tl.multiple_of(tl.load(tile + ADDRESSES + stage).to(like.dtype), 16)
-    head_size = tl.load(tile + ROOM) * DIM
-    keys = array + (2 * layer * KV_HEADS + head) * head_size
-    return keys, keys + KV_HEADS * head_size
+def _find_slots(
+    tile: tl.tensor, pages: tl.tensor, group: tl.tensor, page_stride: tl.tensor,
+    slots: tl.tensor, end: tl.tensor, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Return `[slots, 1]`: where each of a sequence's slots before `end` begins in the cache."""
+    table = pages + tl.load(tile + FIRST_PAGE) + group * tl.load(tile + NUM_PAGES)
+    page = tl.load(table + slots // _PAGE_SLOTS, slots < end, other=0).to(tl.int64)
+    return (page * page_stride + slots % _PAGE_SLOTS * WIDTH)[:, None]
 
 
-@triton.jit(do_not_specialize=["tile_stride", "stage", "layer"])
+@triton.jit(do_not_specialize=["group"])
 def store(
-    tiles: tl.tensor, tile_stride: tl.tensor, stage: tl.tensor, layer: tl.tensor,
+    tiles: tl.tensor, pages: tl.tensor, group: tl.tensor, cache: tl.tensor, page_stride: tl.tensor,
     key: tl.tensor, value: tl.tensor,
     KV_HEADS: tl.constexpr, DIM: tl.constexpr, PADDED_DIM: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Copy `key` and `value`, each `[rows, kv_heads, dim]`, into the caches."""
-    tile, head = tiles + tl.program_id(0) * tile_stride, tl.program_id(1)
-    rows, dims = tl.arange(0, TILE_ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    is_used = (rows < tl.load(tile + NUM_ROWS)) & (dims < DIM)
-    keys, values = _find_cache(tile, stage, layer, head, key, KV_HEADS, DIM)
-    sources = ((tl.load(tile + FIRST_ROW) + rows) * KV_HEADS + head) * DIM + dims
-    targets = (tl.load(tile + FIRST_SLOT) + rows) * DIM + dims
-    tl.store(keys + targets, tl.load(key + sources, is_used), is_used)
-    tl.store(values + targets, tl.load(value + sources, is_used), is_used)
+    """Copy `key` and `value`, each `[rows, kv_heads, dim]`, into the cache."""
+    tile, head = tiles + tl.program_id(0) * NUM_COLUMNS, tl.program_id(1)
+    rows, dims = tl.arange(0, TILE_ROWS), tl.arange(0, PADDED_DIM)[None, :]
+    num_rows, first = tl.load(tile + NUM_ROWS), tl.load(tile + FIRST_SLOT)
+    is_used = (rows[:, None] < num_rows) & (dims < DIM)
+    sources = ((tl.load(tile + FIRST_ROW) + rows[:, None]) * KV_HEADS + head) * DIM + dims
+    slots = _find_slots(
+        tile, pages, group, page_stride, first + rows, first + num_rows, 2 * KV_HEADS * DIM
+    )
+    keys = cache + slots + head * DIM + dims
+    tl.store(keys, tl.load(key + sources, is_used), is_used)
+    tl.store(keys + KV_HEADS * DIM, tl.load(value + sources, is_used), is_used)
 
 
-@triton.jit(do_not_specialize=["tile_stride", "stage", "layer", "node_stride", "window"])
+@triton.jit(do_not_specialize=["group", "node_stride", "window"])
 def attend(
-    tiles: tl.tensor, tile_stride: tl.tensor, stage: tl.tensor, layer: tl.tensor,
+    tiles: tl.tensor, pages: tl.tensor, group: tl.tensor, cache: tl.tensor, page_stride: tl.tensor,
     query: tl.tensor, output: tl.tensor, positions: tl.tensor, node_positions: tl.tensor,
     node_stride: tl.tensor, scaling: tl.tensor, window: tl.tensor, sinks: tl.tensor | None,
     SOFTCAP: tl.constexpr, HEADS: tl.constexpr, KV_HEADS: tl.constexpr,
     DIM: tl.constexpr, PADDED_DIM: tl.constexpr, CHUNK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Flash attention under the rule in `layout`. `query` and `output` are `[rows, heads, dim]`."""
-    tile, head = tiles + tl.program_id(0) * tile_stride, tl.program_id(1)
+    tile, head = tiles + tl.program_id(0) * NUM_COLUMNS, tl.program_id(1)
     num_rows, trunk_length = tl.load(tile + NUM_ROWS), tl.load(tile + TRUNK_LENGTH)
     if num_rows == 0:
         return
-    keys, values = _find_cache(
-        tile, stage, layer, head // (HEADS // KV_HEADS), query, KV_HEADS, DIM
-    )
+    own_head = cache + head // (HEADS // KV_HEADS) * DIM
     # Spare rows repeat the last, so only the final store has to leave them out.
     rows = tl.load(tile + FIRST_ROW) + tl.minimum(tl.arange(0, TILE_ROWS), num_rows - 1)
     dims = tl.arange(0, PADDED_DIM)[None, :]
@@ -77,9 +81,10 @@ def attend(
     for start in range(first.to(tl.int32), end.to(tl.int32), CHUNK):
         slots = start + tl.arange(0, CHUNK)
         is_cached = (slots[:, None] < end) & (dims < DIM)
-        chunk = slots[:, None] * DIM + dims
+        chunk = _find_slots(tile, pages, group, page_stride, slots, end, 2 * KV_HEADS * DIM)
+        keys = own_head + chunk + dims
         scores = tl.dot(
-            queries, tl.trans(tl.load(keys + chunk, is_cached, other=0.0)), input_precision="ieee"
+            queries, tl.trans(tl.load(keys, is_cached, other=0.0)), input_precision="ieee"
         )
         scores *= scaling
         if SOFTCAP > 0:
@@ -93,7 +98,7 @@ def attend(
 
         higher = tl.maximum(best, tl.max(scores, 1))
         weights, decay = tl.exp(scores - higher[:, None]), tl.exp(best - higher)
-        found = tl.load(values + chunk, is_cached, other=0.0)
+        found = tl.load(keys + KV_HEADS * DIM, is_cached, other=0.0)
         mixed = mixed * decay[:, None] + tl.dot(
             weights.to(found.dtype), found, input_precision="ieee"
         )

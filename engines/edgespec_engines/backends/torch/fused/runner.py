@@ -23,6 +23,8 @@ from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.survey import Layer
 from edgespec_engines.interface import Capacity
 from edgespec_engines.kv.layout import HIDDEN, Layout
+from edgespec_engines.kv.pages import pages_for
+from edgespec_engines.kv.storage import Storage
 from edgespec_engines.states import walk
 from edgespec_engines.states.recurrence import Recurrence
 
@@ -41,6 +43,7 @@ class _Tables(NamedTuple):
     positions: Tensor
     node_positions: Tensor
     tiles: Tensor
+    pages: Tensor
     walks: Tensor
     """`[walks, state stages, columns]`, and likewise the steps."""
     steps: Tensor
@@ -52,9 +55,10 @@ class _Tables(NamedTuple):
 class FusedRunner:
     """Runs a laid-out pass with one kernel a layer for all its sequences."""
 
-    def __init__(self, network: Network, capacity: Capacity) -> None:
+    def __init__(self, network: Network, storage: Storage, capacity: Capacity) -> None:
         ExpertsInterface.register(_EXPERTS, run_fused_experts)
         self._network = network
+        self._storage = storage
         self._capacity = capacity
         self._graphs: dict[int, tuple[_Tables, Callable[[], Tensor]]] = {}
         if network.is_on_one_device:
@@ -81,9 +85,11 @@ class FusedRunner:
         )
         empty = self._tabulate(None, 1).steps
         steps = empty.new_zeros(max_steps, *empty.shape[1:], device=device)
+        max_pages = capacity.max_sequences * pages_for(capacity.context_length + capacity.max_nodes)
+        pages = torch.zeros(len(self._storage.groups) * max_pages, dtype=torch.int32, device=device)
         # The largest goes first, so that the others fit into the memory that it has used.
         for size in (size for size in reversed(_BUCKETS) if size <= capacity.max_batch):
-            tables = self._tabulate(None, size).to(device)._replace(steps=steps)
+            tables = self._tabulate(None, size).to(device)._replace(pages=pages, steps=steps)
             run = partial(self._run, tables, None)
             if pool and waits_for_host(run):
                 logger.warning(
@@ -93,23 +99,24 @@ class FusedRunner:
             self._graphs[size] = tables, record(run, pool) if pool else run
 
     def _tabulate(self, layout: Layout | None, size: int) -> _Tables:
-        max_sequences, num_stages = self._capacity.max_sequences, len(self._network.stages)
+        max_sequences = self._capacity.max_sequences
         num_tiles = min(size, max_sequences + size // _TILE_ROWS)
-        tiles = np.zeros((num_tiles, kernels.ADDRESSES.value + num_stages), np.int64)
+        tiles = np.zeros((num_tiles, kernels.NUM_COLUMNS.value), np.int64)
+        pages = np.asarray(layout.pages if layout else [], np.int32)
         tokens, positions = np.zeros(size, np.int64), np.zeros(size, np.int64)
         node_positions = np.full((size, self._capacity.max_nodes), HIDDEN, np.int32)
         if layout:
             num_rows, num_nodes = layout.node_positions.shape
             tokens[:num_rows], positions[:num_rows] = layout.tokens, layout.positions
             node_positions[:num_rows, :num_nodes] = layout.node_positions
-            entries = _tile(layout, num_stages)
+            entries = _tile(layout)
             tiles[: len(entries)] = entries
         num_state_stages = len(self._network.state_stages)
         walks, steps = walk.tabulate(
             layout.walks if layout else [], num_state_stages, Tensor.data_ptr
         )
         walks = np.pad(walks, [(0, min(size, max_sequences) - len(walks)), (0, 0), (0, 0)])
-        arrays = tokens, positions, node_positions, tiles, walks, steps
+        arrays = tokens, positions, node_positions, tiles, pages, walks, steps
         return _Tables(*map(torch.from_numpy, arrays))
 
     def _run(self, tables: _Tables, output_rows: Tensor | None) -> Tensor:
@@ -117,7 +124,7 @@ class FusedRunner:
         devices = {one.device for one in network.stages} | {
             one.device for one in network.state_stages
         }
-        one_pass = _FusedPass({device: tables.to(device) for device in devices})
+        one_pass = _FusedPass({device: tables.to(device) for device in devices}, self._storage)
         with network.using_experts(_EXPERTS):
             return network.run(tables.tokens, tables.positions, one_pass, output_rows)
 
@@ -126,12 +133,14 @@ class _FusedPass(NamedTuple):
     """A `Pass`, with its tables on each device that has layers."""
 
     tables: dict[torch.device, _Tables]
+    storage: Storage
 
     def attend(self, layer: Layer, heads: list[Tensor], scoring: Scoring) -> Tensor:
         query, key, value = (tensor.transpose(0, 1).contiguous() for tensor in heads)
         tables, (_, num_heads, dim) = self.tables[query.device], query.shape
         tiles, padded_dim = tables.tiles, max(1 << (dim - 1).bit_length(), 16)
-        place = (tiles, tiles.stride(0), layer.stage, layer.index_in_stage)
+        cache, group = self.storage.layer(layer.stage, layer.index_in_stage)
+        place = (tiles, tables.pages, group, cache, cache.stride(0))
         shape = {"KV_HEADS": key.shape[1], "DIM": dim, "PADDED_DIM": padded_dim}
         output = torch.zeros_like(query)
         with torch.cuda.device(query.get_device()):
@@ -156,14 +165,10 @@ class _FusedPass(NamedTuple):
         return recurrence_kernels.recur(kind, layer.index_in_stage, walks, steps, inputs, weights)
 
 
-def _tile(layout: Layout, num_stages: int) -> list[list[int]]:
+def _tile(layout: Layout) -> list[list[int]]:
     entries = []
-    for sequence, rows in layout.segments:
-        shared = [
-            sequence.trunk_length,
-            sequence.room,
-            *(array.data_ptr() for array in sequence.arrays[:num_stages]),
-        ]
+    for sequence, rows, first_page in layout.segments:
+        shared = sequence.trunk_length, first_page, pages_for(sequence.num_slots)
         for first in rows[::_TILE_ROWS]:
             num_left = rows.stop - first
             entries.append(

@@ -8,7 +8,7 @@ prompt was cached shows in the time to the first token, and would give away what
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from edgespec_engines.interface import Engine, reusable_length
+from edgespec_engines.interface import Engine, Extent, reusable_length
 
 _MAX_CUT_TOKENS = 32
 """A cached trunk that would lose more is another chat's, which only shares a system prompt."""
@@ -40,14 +40,21 @@ class PrefixCache:
     def num_idle_tokens(self) -> int:
         return sum(len(trunk.ids) for trunk in self._idle)
 
+    def find(self, token_ids: Sequence[int], owner: object) -> tuple[Trunk, int]:
+        """Return the trunk of `owner`'s that has the most of `token_ids`, and how many it has."""
+        best, length = (self._idle or self._trunks)[0], 0
+        for trunk in dict.fromkeys([*self._idle, *self._trunks]):
+            # Most part from it no later than the best so far, which one token tells.
+            is_rival = trunk.owner is owner and trunk.ids[length : length + 1] == [
+                token_ids[length]
+            ]
+            if is_rival and (common := reusable_length(trunk.ids, token_ids)) > length:
+                best, length = trunk, common
+        return best, length
+
     def acquire(self, token_ids: Sequence[int], owner: object) -> Trunk:
         """Return an idle trunk with the longest prefix of `token_ids` that `owner` has cached."""
-        lengths = {
-            trunk: reusable_length(trunk.ids, token_ids) if trunk.owner is owner else 0
-            for trunk in self._trunks
-        }
-        source = max(lengths, key=lambda trunk: (lengths[trunk], trunk in self._idle))
-        length = lengths[source]
+        source, length = self.find(token_ids, owner)
         loses_little = len(source.ids) - length <= min(length, _MAX_CUT_TOKENS)
         is_ours = source in self._idle and (loses_little or length == len(token_ids) - 1)
         trunk = source if is_ours else min(self._idle, key=lambda trunk: bool(trunk.ids))
@@ -66,6 +73,19 @@ class PrefixCache:
     def cut(self, trunk: Trunk, length: int) -> None:
         """Drop the trunk's nodes, and its tokens from `length` on."""
         del trunk.ids[self._engine.rewind(trunk.sequence, length) :]
+
+    def make_room(self, running: Sequence[Extent]) -> None:
+        """Cut idle trunks, least recently used first, until those that run fit in beside them."""
+        engine, least_cut = self._engine, 1
+        while filled := [trunk for trunk in self._idle if trunk.ids]:
+            idle = (Extent(one.sequence, len(one.ids), len(one.ids)) for one in filled)
+            if (excess := engine.footprint([*running, *idle]) - engine.capacity.cache_tokens) <= 0:
+                return
+            # Cutting frees nothing of what other trunks share, so each cut goes deeper.
+            least_cut = max(excess, 2 * least_cut)
+            length = len(filled[0].ids)
+            self.cut(filled[0], max(length - least_cut, 0))
+            least_cut = least_cut if least_cut < length else 1
 
     def shrink_idle(self, num_tokens: int) -> None:
         """Cut idle trunks, least recently used first, until they hold at most `num_tokens`."""

@@ -7,7 +7,7 @@ Each says where it came from. *Measured* ones were compared with other values on
 
 
 class BatchTuning:
-    """Who joins a pass, and with how much prefill (verify/scheduler.py, batch.py). All judged."""
+    """Who joins a pass, and with how much prefill (verify/batch.py, scheduler.py). All judged."""
 
     PREFILL_PASS_S = 1.0
     """A cancel takes effect between passes, so even with no reply to stall they are short."""
@@ -19,6 +19,29 @@ class BatchTuning:
     """A request that could prefill fewer in a pass had better wait."""
     HEADROOM_TOKENS = 16
     """Per running request, so that one that joins is not preempted at once."""
+    MAX_PASSERS = 16
+    """A request that so many have passed bars the way, but not to keys that have less than its."""
+    MAX_REFUSED = 4
+    """Of each key's line, before the rest go untried. All but the first are its shortest."""
+    MIN_AWAITED = 64
+    """Fewer common tokens than this are computed twice, which is sooner than waiting for them."""
+    MAX_BACKGROUND_SLOWDOWN = 1.03
+    """Of a pass that has other work."""
+
+
+class PaceTuning:
+    """What a reply is owed while others speculate (verify/pace.py). Tried, with 2 to 32 clients."""
+
+    FLOOR = 0.95
+    """Of the speed of plain decoding. It leaves room for a reply that ends while it is behind."""
+    FIRST_LEAD = 0.5
+    """In tokens. Without one, no pass could take the risk from which leads come."""
+    MAX_LEAD = 8
+    """Or a fast start would excuse a long crawl."""
+    HORIZON_PASSES = 2
+    """A lead is spent, and a debt repaid, over about so many."""
+    MAX_DEMAND = 0.98
+    """However far behind one reply is, the others may have nodes that cost next to nothing."""
 
 
 class CalibrationTuning:

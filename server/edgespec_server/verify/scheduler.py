@@ -1,8 +1,7 @@
 """What goes into a pass: DSpark scheduling, on plain numbers.
 
-Every running request has at least one token in every pass, so none can starve. What is left to
-choose is whether another request may join, how much prefill rides along, and which draft nodes are
-worth their place.
+Every reply that is under way has a token in every pass, so none can starve. What is left to choose
+is how many may run, how much prefill rides along, and which draft nodes are worth their place.
 """
 
 import heapq
@@ -30,13 +29,11 @@ class Scheduler:
     max_nodes: int
     token_latency_s: float | None = None
 
-    def has_room(self, num_running: int) -> bool:
-        """Return whether one more request may join."""
-        if num_running == 0 or self.token_latency_s is None:
-            return True
-        return (
-            self.cost.size_within(self.token_latency_s) >= num_running + Tuning.MIN_JOINING_TOKENS
-        )
+    def max_running(self) -> int:
+        """Return how many requests may share a pass."""
+        if self.token_latency_s is None:
+            return self.cost.max_size
+        return max(self.cost.size_within(self.token_latency_s) - Tuning.MIN_JOINING_TOKENS + 1, 1)
 
     def draft_limit_s(self, num_running: int) -> float:
         """Return how long the verifier's own sources may work before a pass."""
@@ -45,37 +42,58 @@ class Scheduler:
             min(self.token_latency_s or math.inf, LocalDraftTuning.MAX_SLOWDOWN * plain_s) - plain_s
         )
 
-    def share_prefill(self, num_pending: Sequence[int], num_decoding: int) -> list[int]:
-        """Return how many of its pending tokens each request runs. The oldest gets the most."""
-        num_running = len(num_pending)
-        if num_decoding:
-            limit_s = Tuning.MAX_PREFILL_SLOWDOWN * self.cost.seconds(num_running)
+    def prefill_size(self, num_decoding: int, *, is_background: bool = False) -> int:
+        """Return how many tokens of prompts may go into a pass.
+
+        One that has only background work is short too, since any other request would wait for it.
+        """
+        if num_decoding or is_background:
+            limit_s = Tuning.MAX_PREFILL_SLOWDOWN * self.cost.seconds(
+                self._within(num_decoding + 1)
+            )
             size = self.cost.size_within(min(limit_s, self.token_latency_s or limit_s))
         else:
             size = max(self.cost.size_within(Tuning.PREFILL_PASS_S), Tuning.MIN_PREFILL_SIZE)
-        spare, shares = max(min(size, self.cost.max_size) - num_running, 0), []
-        for count in num_pending:
-            shares.append(min(count, 1 + spare))
-            spare -= shares[-1] - 1
-        return shares
+        return self._within(max(size, num_decoding + 1)) - num_decoding
 
-    def admit(self, offers: Sequence[Offer], num_tokens: int, spent_s: float = 0) -> list[Admitted]:
+    def spare_size(self, size: int) -> int:
+        """Return how many more tokens a pass of `size` can take at almost no cost."""
+        limit_s = Tuning.MAX_BACKGROUND_SLOWDOWN * self.cost.seconds(size)
+        return max(self.cost.size_within(min(limit_s, self.token_latency_s or limit_s)) - size, 0)
+
+    def admit(
+        self,
+        offers: Sequence[Offer],
+        num_tokens: int,
+        spent_s: float = 0,
+        least_speedups: Sequence[float] = (),
+    ) -> list[Admitted]:
         """Return the nodes of each offer that join a pass of `num_tokens` other tokens.
 
         A scored node commits one more token if the reply runs through it. So the best nodes for any
         size are the likeliest of all requests, and only the size is left to choose: that with the
         most expected tokens per second. Those include `spent_s`, which drafting here has taken.
+
+        But no size is taken at which a request would expect less than its least speed-up over a
+        plain pass, unless the one that is worst off still gains by it.
         """
         bids = heapq.merge(*map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0])
         ranked = list(islice(bids, min(self.max_nodes, self.cost.max_size - num_tokens)))
+        plain_s, *table = self.cost.table(num_tokens + len(ranked))[num_tokens - 1 :]
         expected, total = [1.0] * len(offers), float(num_tokens)
-        plain_s = self.cost.seconds(num_tokens)
+        # The time that each request can afford for each token that it gets.
+        token_s = [
+            self._longest_token_s(one, plain_s) for one in least_speedups or [0] * len(offers)
+        ]
+        affordable_s = list(token_s)
+        least_ratio = min(min(token_s, default=math.inf) / (spent_s + plain_s), 1)
         best_rate, best_count = total / (spent_s + plain_s), 0
         for count, (survival, index, _) in enumerate(ranked, 1):
             expected[index] += survival
+            affordable_s[index] = expected[index] * token_s[index]
             total += survival
-            seconds = spent_s + self.cost.seconds(num_tokens + count)
-            if total / seconds > best_rate and self._keeps_latency(seconds, plain_s, expected):
+            seconds = spent_s + table[count - 1]
+            if total / seconds > best_rate and min(affordable_s) / seconds >= least_ratio:
                 best_rate, best_count = total / seconds, count
         admitted: list[Admitted] = [{} for _ in offers]
         for survival, index, node in ranked[:best_count]:
@@ -94,10 +112,13 @@ class Scheduler:
         rate = (num_tokens + sum(survivals)) / self.cost.seconds(size)
         return min(rate * self.cost.marginal_seconds(size), weakest)
 
-    def _keeps_latency(self, seconds: float, plain_s: float, expected: Sequence[float]) -> bool:
+    def _longest_token_s(self, least_speedup: float, plain_s: float) -> float:
+        by_pace = plain_s / least_speedup if least_speedup > 0 else math.inf
         # If even a plain pass is too slow, drafts are still welcome as long as they slow nobody.
-        limit_s = self.token_latency_s
-        return limit_s is None or seconds / min(expected) <= max(limit_s, plain_s)
+        return min(by_pace, max(self.token_latency_s or math.inf, plain_s))
+
+    def _within(self, size: int) -> int:
+        return min(size, self.cost.max_size)
 
 
 def likeliest_chain(offer: Offer) -> Offer:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from edgespec_engines.models.catalog import AUTO, DEFAULT_CONTEXT_LENGTH
+from edgespec_engines.models.catalog import AUTO
 
 SourceName = Literal["retrieval", "recycling", "model"]
 """The last is the head or the draft model that the target was loaded with, if any."""
@@ -15,9 +15,10 @@ ALL_SOURCES: tuple[SourceName, ...] = get_args(SourceName)
 class VerifierSettings:
     """Fixed for the life of a verifier."""
 
-    context_length: int = DEFAULT_CONTEXT_LENGTH
+    context_length: int = 0
+    """0 means as many tokens as the model and the cache allow."""
     cache_tokens: int = 0
-    """Of all requests together. 0 means one whole context."""
+    """Of all requests together. 0 means what the machine can spare, and at least the context."""
     token_latency_s: float | None = None
     """A time per token that no user's reply is pushed beyond for the sake of others."""
     recommended_draft: str | None = AUTO

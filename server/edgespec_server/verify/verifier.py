@@ -30,6 +30,8 @@ from edgespec_server.request.turn_cache import TurnCache
 from edgespec_server.verify.batch import Batch
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.local_drafter import LocalDrafter
+from edgespec_server.verify.pace import Pace
+from edgespec_server.verify.prefill import share_prefill
 from edgespec_server.verify.scheduler import Admitted, Offer, Scheduler, likeliest_chain
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.source_account import local_accepted
@@ -77,15 +79,17 @@ class Verifier:
         self._clock = clock
         self._drafter = LocalDrafter(clock, cost.seconds(1))
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)
+        self._pace = Pace()
         self.batch = Batch(engine, self._scheduler)
 
     @classmethod
     def load(cls, model: Model, threads: int, settings: VerifierSettings) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
-        lengths = settings.context_length, settings.cache_tokens
-        engine = load(model, Capacity(*lengths, MAX_SEQUENCES, MAX_NODES, MAX_BATCH), threads)
-        seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
+        # First, since the target's cache may take what memory is left.
         draft = DraftModel.load(model.draft, threads, VERIFIER_CAPACITY) if model.draft else None
+        sizes = settings.context_length, settings.cache_tokens, MAX_SEQUENCES, MAX_NODES, MAX_BATCH
+        engine = load(model, Capacity(*sizes, goes_by_memory=True), threads)
+        seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
         cost = PassCost(seconds, MAX_BATCH)
         return cls(engine, cost, settings, model.fingerprint, draft_model=draft)
 
@@ -109,7 +113,7 @@ class Verifier:
 
     def submit(self, request: Request) -> None:
         """Queue a request, or raise `BusyError`. One other thread may call this while steps run."""
-        self.batch.enqueue(request)
+        self.batch.queue.add(request)
 
     def step(self) -> bool:
         """Run at most one pass, and send what came of it. Returns False if there was no work.
@@ -129,7 +133,7 @@ class Verifier:
         try:
             if self._draft(requests):
                 return True
-            inputs, admitted = self._propose(requests)
+            requests, inputs, admitted = self._propose(requests)
         except Exception:
             self._fail(self._find_culprit(requests))
             return True
@@ -139,6 +143,7 @@ class Verifier:
         except Exception:
             self._recover(requests)
             return True
+        slowdown = self._slowdown(inputs, admitted)
         reports = self._report(inputs, admitted, self._clock() - started)
         lessons = []
         for request, one, output, report in zip(requests, inputs, outputs, reports, strict=True):
@@ -147,6 +152,7 @@ class Verifier:
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
                 if tokens:
+                    self._pace.count(request, len(tokens), slowdown)
                     lessons.append((request, old_root, tokens, one.nodes, output.best))
         if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
             self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
@@ -162,9 +168,9 @@ class Verifier:
 
     def choose(self, decoding: Sequence[Request], num_tokens: int) -> list[Admitted]:
         """Return each request's draft nodes for a pass that has `num_tokens` other tokens."""
-        return self._scheduler.admit(
-            list(map(self.offer, decoding)), num_tokens, self._drafter.spent_s
-        )
+        offers = list(map(self.offer, decoding))
+        least_speedups = list(map(self._pace.least_speedup, decoding))
+        return self._scheduler.admit(offers, num_tokens, self._drafter.spent_s, least_speedups)
 
     def offer(self, request: Request) -> Offer:
         """Return the nodes of a request that the engine can score together."""
@@ -172,8 +178,12 @@ class Verifier:
         return offer if self.engine.capacity.has_branches else likeliest_chain(offer)
 
     def _draft(self, requests: Sequence[Request]) -> bool:
-        sequences = {one: self.batch.running[one].sequence for one in self._decoding(requests)}
-        return self._drafter.propose(sequences, self._scheduler.draft_limit_s(len(requests)))
+        decoding = self._decoding(_foremost(requests))
+        sequences = {one: self.batch.running[one].sequence for one in decoding}
+        limit_s = self._scheduler.draft_limit_s(len(requests))
+        if len(decoding) > 1 and any(map(self._pace.is_behind, decoding)):
+            limit_s = 0
+        return self._drafter.propose(sequences, limit_s)
 
     def _decoding(self, requests: Sequence[Request]) -> list[Request]:
         """The first token goes without drafts, which would only delay it."""
@@ -182,21 +192,37 @@ class Verifier:
             one for one in requests if one.tree.committed and one.length == len(trunks[one].ids) + 1
         ]
 
-    def _propose(self, requests: Sequence[Request]) -> tuple[list[SequenceInput], list[Admitted]]:
-        trunks, decoding = self.batch.running, self._decoding(requests)
-        pending = [request.length - len(trunks[request].ids) for request in requests]
-        shares = self._scheduler.share_prefill(pending, len(decoding))
-        nodes = dict(zip(decoding, self.choose(decoding, sum(shares)), strict=True))
+    def _propose(
+        self, requests: Sequence[Request]
+    ) -> tuple[list[Request], list[SequenceInput], list[Admitted]]:
+        """Return those that have a part in the next pass, with the input and the nodes of each."""
+        foremost, scheduler = _foremost(requests), self._scheduler
+        decoding = self._decoding(foremost)
+        shares = dict.fromkeys(decoding, 1)
+        size = scheduler.prefill_size(len(decoding), is_background=foremost[0].is_background)
+        shares |= self._share_out([one for one in foremost if one not in shares], size)
+        nodes = dict(zip(decoding, self.choose(decoding, sum(shares.values())), strict=True))
+        if background := [one for one in requests if one not in shares]:
+            size = sum(shares.values()) + sum(map(len, nodes.values()))
+            shares |= self._share_out(background, scheduler.spare_size(size))
+        served, has_head = [one for one in requests if shares[one]], "model" in self.sources.names
+        admitted = [nodes.get(one, {}) for one in served]
         inputs = [
-            request.make_input(
-                trunks[request],
-                share,
-                list(nodes.get(request, ())),
-                has_head="model" in self.sources.names,
-            )
-            for request, share in zip(requests, shares, strict=True)
+            one.make_input(self.batch.running[one], shares[one], list(own), has_head=has_head)
+            for one, own in zip(served, admitted, strict=True)
         ]
-        return inputs, [nodes.get(request, {}) for request in requests]
+        return served, inputs, admitted
+
+    def _share_out(self, requests: Sequence[Request], size: int) -> dict[Request, int]:
+        pending = [one.length - len(self.batch.running[one].ids) for one in requests]
+        shares = share_prefill([one.owner for one in requests], pending, size)
+        return dict(zip(requests, shares, strict=True))
+
+    def _slowdown(self, inputs: Sequence[SequenceInput], admitted: Sequence[Admitted]) -> float:
+        """Return how many times longer speculation has made a step, by the cost curve."""
+        size = sum(one.size for one in inputs)
+        plain_s = self.cost.seconds(size - sum(map(len, admitted)))
+        return (self._drafter.spent_s + self.cost.seconds(size)) / plain_s
 
     def _report(
         self, inputs: Sequence[SequenceInput], admitted: Sequence[Admitted], seconds: float
@@ -285,6 +311,11 @@ class Verifier:
         self.batch.remove(request)
         message = f"The verifier failed on this request{cause}. See its log, under {request.label}."
         request.finish(VerifierError(message))
+
+
+def _foremost(requests: Sequence[Request]) -> Sequence[Request]:
+    """Return those of the highest priority that any has."""
+    return [one for one in requests if not one.is_background] or requests
 
 
 def _find_capabilities(tokenizer: Tokenizer) -> tuple[str, ...]:

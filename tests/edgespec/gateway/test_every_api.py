@@ -6,7 +6,7 @@ import pytest
 
 from edgespec import Client
 from edgespec._gateway import answer, backend
-from edgespec_server.verify import batch
+from edgespec_server.verify import queue
 from tests.daemons import run_daemon
 from tests.edgespec.gateway.sdks import SCHEMA, SDKS, Chat, Messages, Ollama, Responses, fetch
 from tests.harness import spy_on, wait_until
@@ -96,7 +96,7 @@ def test_each_refusal_has_its_status_and_its_code(port, monkeypatch):
     for kind, error in failures(port, "x" * 300):
         words = {Messages: "prompt is too long: 318 tokens > 255 maximum", Ollama: "exceeds the"}
         assert words.get(kind, "maximum context length is 256 tokens") in str(error)
-    monkeypatch.setattr(batch, "MAX_QUEUED_REQUESTS", 0)
+    monkeypatch.setattr(queue, "MAX_QUEUED_REQUESTS", 0)
     check(failures(port), 429, "Try again later", "rate_limit_exceeded", "rate_limit_error")
 
 

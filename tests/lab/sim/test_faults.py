@@ -16,7 +16,7 @@ from edgespec_lab.sim.speed import chat_of
 from edgespec_lab.sim.world import Setup
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
-from edgespec_server.verify import batch
+from edgespec_server.verify import queue
 from tests.lab.sim.helpers import (
     CPU_VERIFIER,
     Listener,
@@ -43,7 +43,7 @@ def text_of(tokens):
 
 def assert_clean(verifier):
     assert not verifier.batch.running
-    assert not verifier.batch._queue
+    assert not verifier.batch.queue
     assert not any(verifier.engine.nodes.values())
     verifier.forget()
     assert not verifier.engine.trunks
@@ -189,7 +189,7 @@ def test_a_resumed_reply_waits_for_room_on_a_busy_verifier(monkeypatch):
             listener = Listener(session)
             await asyncio.sleep(1)
             with monkeypatch.context() as patch:
-                patch.setattr(batch, "MAX_QUEUED_REQUESTS", 0)
+                patch.setattr(queue, "MAX_QUEUED_REQUESTS", 0)
                 session.connection.abort()
                 await asyncio.sleep(20)
                 assert "waiting already" in str(await Listener(session).end)
@@ -222,7 +222,7 @@ def test_a_cancel_frees_the_verifier_within_one_step_and_touches_no_other(phase)
             assert bool(listener.reply.token_ids) == (phase == "decoding")
             session.cancel(listener.request)
             await asyncio.sleep(0.025 + 0.45)
-            assert len(world.verifier.batch.running) + len(world.verifier.batch._queue) == 1
+            assert len(world.verifier.batch.running) + len(world.verifier.batch.queue) == 1
             assert await other.end is None
             assert other.reply.token_ids == truth(LONG, 1)
 

@@ -5,6 +5,7 @@ import random
 import pytest
 
 from edgespec._draft.verifier_timing import DraftTiming
+from edgespec_engines.interface import Extent
 from edgespec_protocols.wire.messages import ChatMessage, Commit, Finished, Refused, Started
 from edgespec_server.verify.batch import Batch
 from tests.harness import (
@@ -56,7 +57,13 @@ def drain(verifier, users=()):
     ("target_model", "cache_tokens", "seed"),
     [
         *(("llama", cache_tokens, seed) for cache_tokens in (2000, 150) for seed in range(4)),
-        *(("torch", 2000, 0), ("torch", 150, 1), ("mlx", 150, 2)),
+        *(
+            ("cpu", 2000, 0),
+            ("cpu", 150, 1),
+            ("torch", 2000, 0),
+            ("torch", 150, 1),
+            ("mlx", 150, 2),
+        ),
     ],
     indirect=["target_model"],
 )
@@ -70,7 +77,9 @@ def test_replies_are_the_same_in_any_batch(
     monkeypatch.setattr(Batch, "preempt", lambda b, r: (preempted.append(r), preempt(b, r)))
 
     while verifier.step() or waiting:
-        assert sum(len(trunk.ids) for trunk in verifier.batch.cache._trunks) <= cache_tokens + 48
+        lengths = {trunk.sequence: len(trunk.ids) for trunk in verifier.batch.cache._trunks}
+        extents = [Extent(one, length, length) for one, length in lengths.items() if length]
+        assert engine.footprint(extents) <= cache_tokens + 48
         if waiting and rng.random() < 0.4:
             users.append(waiting.pop().join(verifier))
         for user in users:
@@ -82,7 +91,7 @@ def test_replies_are_the_same_in_any_batch(
         tokens, is_cancelled = user.transcript.tokens, user.transcript.reason == "cancelled"
         assert tokens == (user.truth[: len(tokens)] if is_cancelled else user.truth)
         assert len(user.transcript.of(Started)) <= 1
-    assert bool(preempted) == (cache_tokens == 150)
+    assert bool(preempted) == (cache_tokens < 2000)
     assert len({seq_input.sequence for seq_input in inputs if seq_input.nodes}) > 1
     verifier.forget()
     assert not sequences_of(engine), "the cache leaks"

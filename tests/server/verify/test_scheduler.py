@@ -6,6 +6,7 @@ import pytest
 
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree
+from edgespec_server.verify.prefill import share_prefill
 from edgespec_server.verify.scheduler import Scheduler
 from tests.harness import chain
 
@@ -75,13 +76,35 @@ def test_a_lone_user_gets_drafts_even_if_the_latency_is_out_of_reach():
 
 
 def test_requests_join_only_within_the_token_latency():
-    assert [Scheduler(GENTLE, 64, 0.165).has_room(n) for n in (2, 3)] == [True, False]
-    assert Scheduler(GENTLE, 64, 0.001).has_room(0)
+    assert [Scheduler(GENTLE, 64, one).max_running() for one in (0.165, 0.001)] == [3, 1]
 
 
-def test_prefill_at_most_doubles_a_step_for_replies_and_every_request_advances():
-    shares = Scheduler(GENTLE, 64).share_prefill([1, 5, 500, 500], num_decoding=1)
-    assert (shares[:2], shares[3]) == ([1, 5], 1)
-    assert GENTLE.seconds(sum(shares)) == pytest.approx(2 * GENTLE.seconds(4), abs=0.011)
-    assert Scheduler(GENTLE, 64).share_prefill([500], num_decoding=0)[0] > 80
-    assert Scheduler(GENTLE, 64, 0.001).share_prefill([1, 500], num_decoding=1) == [1, 1]
+def test_prefill_at_most_doubles_a_step_for_replies_and_always_advances():
+    size = Scheduler(GENTLE, 64).prefill_size(num_decoding=3)
+    assert GENTLE.seconds(3 + size) == pytest.approx(2 * GENTLE.seconds(4), abs=0.011)
+    assert Scheduler(GENTLE, 64).prefill_size(num_decoding=0) > 80
+    assert Scheduler(GENTLE, 64).prefill_size(num_decoding=0, is_background=True) < 15
+    assert Scheduler(GENTLE, 64, 0.001).prefill_size(num_decoding=1) == 1
+
+
+@pytest.mark.parametrize(
+    ("owners", "pending", "size", "expected"),
+    [
+        ("aaab", [500, 500, 500, 500], 60, [10, 10, 10, 30]),
+        ("aaa", [500, 5, 500], 60, [28, 5, 27]),
+        ("aaaa", [500] * 4, 2, [1, 1, 0, 0]),
+        ("ab", [500, 20], 200, [20, 20]),
+        ("ab", [500, 2], 200, [22, 2]),
+        ("", [], 200, []),
+    ],
+)
+def test_prefill_is_shared_between_keys_and_then_within_them(owners, pending, size, expected):
+    assert share_prefill(owners, pending, size) == expected
+
+
+def test_one_user_s_drafts_slow_another_only_as_far_as_that_one_can_afford():
+    def num_admitted(least):
+        offers = [certain_chain(30), []]
+        return len(Scheduler(GENTLE, 64).admit(offers, 2, least_speedups=[0.9, least])[0])
+
+    assert (num_admitted(0.9), num_admitted(0.49), num_admitted(0)) == (1, 12, 30)

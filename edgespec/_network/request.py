@@ -40,6 +40,8 @@ class Extras(NamedTuple):
     """Whether it ends once it has started, with nothing generated."""
     reach_s: float | None = None
     """Until it has started, it fails after this long without a link."""
+    is_background: bool = False
+    """Whether it is only speculated on. It then ends with `BusyError` if its room is needed."""
 
 
 NO_EXTRAS = Extras()
@@ -113,6 +115,7 @@ class Request:
             adds_start=raw.adds_start if raw else True,
             infill=raw.infill if raw else None,
             prediction=self.extras.prediction,
+            is_background=self.extras.is_background,
         )
         return fit_to(target, message, self.options)
 

@@ -282,7 +282,9 @@ class Session:
             case messages.Finished():
                 request.finish(message, self.target.end_tokens)
                 self._end(request, None)
-            case messages.Refused(code=errors.BusyError.code) if reply.stats.reconnects:
+            case messages.Refused(code=errors.BusyError.code) if (
+                reply.stats.reconnects and not request.extras.is_background
+            ):
                 # It had its place before the link failed, so it waits for another.
                 self._detach(request)
                 delay_s = self._backoff_s(request.lost_s)

@@ -105,9 +105,15 @@ async def soak(url, pid, cases, minutes):
 
 def main(minutes):
     with tempfile.TemporaryDirectory() as folder:
-        model = prepare(str(tiny.write_model(Path(folder, "tiny"))), "f32", engine="llama")
+        soak_model(
+            prepare(str(tiny.write_model(Path(folder, "tiny"))), "f32", engine="cpu"), minutes
+        )
+
+
+def soak_model(model, minutes):
     cases = list(make_cases(model))
     flags = ["--api-key", ",".join(KEYS), "--cache-tokens", "4096", "--retrieval"]
+    flags += ["--engine", "cpu", "--dtype", "f32"]
     with run_daemon(
         model.path, *flags, delay_s=0, keep=lambda line: line["level"] == "error"
     ) as daemon:

@@ -90,8 +90,8 @@ class ProtocolState:
             raise AssertionError(error) from None
         return frame
 
-    def receive(self, frame: bytes | str) -> Message | None:
-        """Return the message, or None if it came too late to matter. May raise `ProtocolError`.
+    def receive(self, frame: bytes | str) -> Message:
+        """Return the message, which may be for a request that has ended. Raises `ProtocolError`.
 
         After an `UnreadableRequestError` the connection can go on, and that request is open.
         """
@@ -102,15 +102,15 @@ class ProtocolState:
             raise
         if _sender(message) is self._role:
             raise ProtocolError(f"Only a {self._role.value} may send {_name(message)}.")
-        has_ended = self._advance(message) is State.ENDED
-        return None if has_ended and isinstance(message, Draft | Cancel) else message
+        self._advance(message)
+        return message
 
-    def _advance(self, message: Message) -> State:
+    def _advance(self, message: Message) -> None:
         if isinstance(message, Hello | Welcome | Fatal) or self._state is not State.OPEN:
             self._state = _transition(
                 CONNECTION_TRANSITIONS, self._state, message, "the connection"
             )
-            return self._state
+            return
         request_id = message.request_id
         absent = State.UNUSED if request_id > self._last_request_id else State.ENDED
         state = self._requests.get(request_id, absent)
@@ -119,7 +119,6 @@ class ProtocolState:
         self._requests[request_id] = state
         if state is State.ENDED:
             del self._requests[request_id]
-        return state
 
 
 def _transition(table: Transitions, state: State, message: Message, subject: str) -> State:

@@ -12,6 +12,8 @@ from pathlib import Path
 from edgespec_engines.models.catalog import DEFAULT_MAX_CONNECTIONS, DEFAULT_MAX_REQUESTS
 from edgespec_protocols.errors import VerifierError
 from edgespec_server.daemon.grammar_cache import GrammarCache
+from edgespec_server.daemon.limits import DRAFT_RATE, KEY_RATE, Allowance
+from edgespec_server.verify.calibration import Calibration
 
 logger = logging.getLogger(__name__)
 
@@ -29,6 +31,10 @@ class Account:
     num_requests: int = 0
     num_unfinished_bytes: int = 0
     grammars: GrammarCache = field(default_factory=GrammarCache)
+    frames: Allowance = field(default_factory=lambda: Allowance(KEY_RATE))
+    drafts: Allowance = field(default_factory=lambda: Allowance(DRAFT_RATE))
+    calibration: Calibration | None = None
+    """The record of its drafts. No new request or connection wipes that clean."""
 
 
 class Keys:

@@ -24,7 +24,6 @@ from edgespec_server.request.prompt import describe_prompt
 from edgespec_server.request.request import Request
 from edgespec_server.telemetry.metrics import Metrics
 from edgespec_server.telemetry.request_log import RequestLog
-from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.worker import Worker
 
 logger = logging.getLogger(__name__)
@@ -55,10 +54,9 @@ class Connection:
         self._worker = worker
         self._metrics = metrics
         self._engine = worker.verifier.engine
-        self._calibration: Calibration | None = None
         self._loop = asyncio.get_running_loop()
         self._state = ProtocolState(Role.SERVER)
-        self._rate_limiter = limits.RateLimiter(self._loop.time())
+        self._allowance = limits.Allowance(limits.CONNECTION_RATE)
         self._is_greeted = False
         self._idle_since = self._loop.time()
         self._requests: dict[int, Request] = {}
@@ -72,10 +70,12 @@ class Connection:
         writer = spawn(self._write(), self._abort)
         try:
             async for frame in self.socket:
-                self._rate_limiter.spend(self._loop.time(), codec.payload_bytes(frame))
+                num_bytes = codec.payload_bytes(frame)
+                # Even 0 s helps: a full socket would otherwise keep the loop to itself.
+                delay_s = self._account.frames.delay_s(self._loop.time(), num_bytes)
                 if not self._is_dismissed:
-                    await self._handle(frame)
-                await asyncio.sleep(0)  # a full socket would otherwise keep the loop to itself
+                    await self._handle(frame, num_bytes)
+                await asyncio.sleep(delay_s)
         except ProtocolError as error:
             self.socket.note_refusal("protocol")
             self._outbox.put_nowait(
@@ -118,36 +118,49 @@ class Connection:
         """The client reconnects, and resumes its replies."""
         self.socket.transport.abort()
 
-    async def _handle(self, frame: bytes | str) -> None:
+    async def _handle(self, frame: bytes | str, num_bytes: int) -> None:
         """A fault that is one request's fails that request alone."""
+        message: messages.Message | UnreadableRequestError
         try:
             message = self._state.receive(frame)
         except UnreadableRequestError as error:
-            await self._generate(error)
+            message = error
+        if isinstance(message, messages.Draft):
+            self._take_draft(message, num_bytes)
             return
+        if not self._allowance.allows(self._loop.time(), num_bytes):
+            rate = limits.CONNECTION_RATE
+            raise ProtocolError(
+                f"The connection sends more than {rate.frames_per_s} frames or {rate.bytes_per_s} "
+                "bytes a second. Send fewer prompts."
+            )
         match message:
             case messages.Hello():
                 self._take_over(message.session_id)
                 # Sent before the next frame is read, so a request may follow its hello at once.
                 await self._send(self._welcome(message))
                 self._is_greeted = True
-            case messages.Generate():
+            case messages.Generate() | UnreadableRequestError():
                 await self._generate(message)
-            case messages.Draft() if message.request_id in self._requests:
-                request = self._requests[message.request_id]
-                try:
-                    request.receive(Block.unpack(message.block))
-                except ProtocolError as error:
-                    self.socket.note_refusal("protocol")
-                    request.cancel(error)
             case messages.Cancel() if message.request_id in self._requests:
                 self._requests[message.request_id].cancel()
+
+    def _take_draft(self, draft: messages.Draft, num_bytes: int) -> None:
+        if (request := self._requests.get(draft.request_id)) is None:
+            return
+        if not self._account.drafts.allows(self._loop.time(), num_bytes):
+            self._metrics.dropped_drafts.inc()
+            return
+        try:
+            request.receive(Block.unpack(draft.block))
+        except ProtocolError as error:
+            self.socket.note_refusal("protocol")
+            request.cancel(error)
 
     def _take_over(self, session_id: bytes | None) -> None:
         """The client's last connection may look open here, with replies that nobody will read."""
         if session_id:
             if earlier := self._sessions.get((self._account, session_id)):
-                self._calibration = earlier._calibration
                 earlier.socket.transport.abort()
             self._session_id, self._sessions[self._account, session_id] = session_id, self
 
@@ -236,11 +249,10 @@ class Connection:
             self._deliver(request_log, messages.Refused.of(request_id, error))
 
     def _make_request(self, message: messages.Generate, request_log: RequestLog) -> Request:
-        verifier = self._worker.verifier
-        # Its requests share one record, so that a new request wipes no slate clean.
-        self._calibration = self._calibration or verifier.calibration.fork()
+        verifier, account = self._worker.verifier, self._account
+        account.calibration = account.calibration or verifier.calibration.fork()
         send = partial(self._post, request_log)
-        return verifier.make_request(message, self._calibration, send, self._account)
+        return verifier.make_request(message, account.calibration, send, account)
 
     def _count_requests(self, change: int) -> None:
         self.num_requests += change

@@ -48,6 +48,7 @@ class Metrics(Collector):
         )
         self.plain_passes = count("edgespec_plain_passes", "Passes of a request without drafts")
         self.fallbacks = count("edgespec_fallbacks", "Times that a drafted reply went plain")
+        self.dropped_drafts = count("edgespec_dropped_drafts", "Blocks past their key's rate")
         self.resumes = count("edgespec_resumed_requests", "Replies resumed after a reconnect")
         self.received_bytes = count("edgespec_received_bytes", "Bytes read from sockets")
         self.sent_bytes = count("edgespec_sent_bytes", "Bytes of frames sent")

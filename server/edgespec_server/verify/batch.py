@@ -125,7 +125,7 @@ class Batch:
         if ticket.max_cached is not None:
             num_cached = min(num_cached, ticket.max_cached)
         plan = self._plan() | {request: Extent(source.sequence, num_cached, len(ids))}
-        protected = {one for one, own in self._tickets.items() if own.has_yielded}
+        protected = {one for one, own in self._tickets.items() if own.is_protected}
         if (leaving := room.make_way(request, plan, protected)) is None:
             return False
         for other in leaving:

@@ -19,7 +19,7 @@ class Ticket:
     num_passers: int = 0
     """The later requests that have joined while it was the first in its key's line."""
     has_yielded: bool = False
-    """Whether it has been preempted for another key's fair share. That happens only once."""
+    """Whether it has been preempted for another key's fair share."""
     leader: Request | None = None
     """One that is computing the start of its prompt, which it waits for."""
     num_awaited: int = 0
@@ -30,6 +30,11 @@ class Ticket:
     @property
     def is_overdue(self) -> bool:
         return self.num_passers >= Tuning.MAX_PASSERS
+
+    @property
+    def is_protected(self) -> bool:
+        """Whether it has given way enough. Or a stream of short requests could starve it."""
+        return self.has_yielded or self.is_overdue
 
 
 class Queue:

@@ -75,7 +75,7 @@ class Verifier:
         self.is_broken = False
         """Whether not even one token can be run. Each step then only tries that again."""
         self.calibration = Calibration()
-        """What each connection forks its own from."""
+        """What each key forks its own from."""
         self._clock = clock
         self._drafter = LocalDrafter(clock, cost.seconds(1))
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)

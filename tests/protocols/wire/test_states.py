@@ -34,13 +34,13 @@ def ends():
     return client, server
 
 
-def test_frames_that_cross_a_reply_s_end_are_dropped(ends):
+def test_frames_that_cross_a_reply_s_end_are_no_fault(ends):
     client, server = ends
     assert server.receive(client.send(Draft(5, b""))) == Draft(5, b"")
     late = [client.send(Draft(5, b"")), client.send(Cancel(5))]
     assert client.receive(server.send(Finished(5, "stop", ""))) == Finished(5, "stop", "")
     server.receive(client.send(Generate(6, (), {})))
-    assert [server.receive(frame) for frame in late] == [None, None]
+    assert [encode(server.receive(frame)) for frame in late] == list(late)
 
 
 @pytest.mark.parametrize(
@@ -86,4 +86,4 @@ def test_a_request_that_cannot_be_read_is_open_and_can_be_refused():
     assert caught.value.request_id == 7
     assert server.receive(encode(Cancel(7))) == Cancel(7)
     server.send(Refused(7, "invalid_request", "No."))
-    assert server.receive(encode(Cancel(7))) is None
+    assert server.receive(encode(Cancel(7))) == Cancel(7)  # which may have crossed the refusal

@@ -1,5 +1,6 @@
 """Input past each limit gets a clear refusal, and costs a bystander nothing."""
 
+import asyncio
 import math
 import resource
 import socket as sockets
@@ -13,14 +14,27 @@ import zstandard
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.client import connect
 
-from edgespec import BusyError, Client, LinkError, RequestError
+from edgespec import BusyError, Chunk, Client, LinkError, RequestError
+from edgespec._network.dial import Address
+from edgespec._network.request import Extras
+from edgespec._network.session import Session
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.block import MAX_BLOCK_NODES
 from edgespec_protocols.wire.codec import MAX_FRAME_BYTES, MAX_PAYLOAD_BYTES, decode, encode
-from edgespec_protocols.wire.messages import Cancel, ChatMessage, Fatal, Generate, Hello, Refused
-from edgespec_server.daemon import limits, listener
+from edgespec_protocols.wire.messages import (
+    Cancel,
+    ChatMessage,
+    Draft,
+    Fatal,
+    Finished,
+    Generate,
+    Hello,
+    Refused,
+    Started,
+)
+from edgespec_server.daemon import access, limits, listener
 from tests.daemons import run_daemon
-from tests.harness import CHAT, chain, plain_reply, spy_on, submit, wait_until
+from tests.harness import CHAT, chain, make_verifier, plain_reply, spy_on, submit, wait_until
 from tests.server.daemon.test_access import get, metrics
 
 HELLO = encode(Hello((1,)))
@@ -171,6 +185,57 @@ def test_a_flood_of_drafts_is_cut_to_the_newest(verifier):
         request.receive(chain(0, [token] * MAX_BLOCK_NODES))
     request.merge_drafts()
     assert list(request.tree.root.children) == [96, 97, 98, 99]
+
+
+def test_drafts_past_a_key_s_rate_are_dropped_however_many_connections_send_them(
+    start_daemon, verifier, monkeypatch
+):
+    monkeypatch.setattr(access, "DRAFT_RATE", limits.Rate(1, 100, 2**20, 2**20))
+    url, flood = start_daemon(verifier), [encode(Draft(0, chain(0, [1]).pack()))] * 2000
+    spy_on(verifier.engine, delay_s=0.1)
+    with ExitStack() as stack:
+        links = [stack.enter_context(connect(url, proxy=None, max_queue=None)) for _ in range(2)]
+        for socket, num_floods in zip(links, (3, 1), strict=True):
+            socket.send(HELLO)
+            socket.send(ask(ignore_eos=True))
+            while not isinstance(decode(socket.recv(timeout=30)), Started):
+                pass
+            for frame in flood * num_floods:
+                socket.send(frame)
+        assert len({id(request.calibration) for request in verifier.batch.running}) == 1
+        for socket in links:
+            socket.send(encode(Cancel(0)))
+            while not isinstance(decode(socket.recv(timeout=30)), Finished):
+                pass
+    assert 7850 < metrics(url)["edgespec_dropped_drafts_total"] <= 7900
+
+
+def test_a_key_s_frames_are_read_no_faster_than_its_rate():
+    allowance = limits.Allowance(limits.Rate(10, 2, 1000, 1000))
+    assert [allowance.delay_s(0, 0) for _ in range(4)] == [0, 0, 0.1, 0.2]
+    assert allowance.delay_s(60, 3000) == 2
+
+
+def test_a_session_s_background_request_ends_as_busy_when_its_room_is_needed(
+    start_daemon, open_engine, target_path
+):
+    verifier = make_verifier(open_engine(target_path, max_sequences=1))
+    spy_on(verifier.engine, delay_s=0.02)
+
+    async def compete(url):
+        session, events = await Session.open(Address(url), None), asyncio.Queue()
+        options, extras = Options(seed=0, ignore_eos=True), Extras(is_background=True)
+        session.start(CHAT, options, events.put_nowait, extras=extras)
+        await events.get()
+        real = await session.chat(CHAT, Options(seed=0, max_tokens=1))
+        while isinstance(event := await events.get(), Chunk):
+            pass
+        await session.close()
+        return event, real.reply
+
+    event, reply = asyncio.run(compete(start_daemon(verifier)))
+    assert isinstance(event, BusyError)
+    assert reply.stats.cached_tokens == reply.stats.prompt_tokens - 1
 
 
 @pytest.fixture

@@ -21,6 +21,7 @@ from edgespec_engines.interface import (
     split_logits,
     unshared_footprint,
 )
+from edgespec_engines.models.catalog import DEFAULT_CONTEXT_LENGTH
 from edgespec_engines.models.config import architecture, quantisation
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.families import is_tested
@@ -71,7 +72,8 @@ class MlxEngine(Slots):
         else:
             probe = Probe(self.tokenizer, partial(_run_plainly, module))
         self._network: Network | None = Network(module, windows, _embedding_scale(model, config))
-        self.capacity = capacity.within(architecture.context_limit(config))
+        # A pass attends over idle slots too, so a cache of all spare memory would slow it.
+        self.capacity = capacity.within(architecture.context_limit(config), DEFAULT_CONTEXT_LENGTH)
         super().__init__(StateCache(self._network.state_stages, self.tokenizer.end_tokens))
         if probe:
             probe.check(self)

@@ -34,7 +34,7 @@ class PaceTuning:
 
     FLOOR = 0.95
     """Of the speed of plain decoding. It leaves room for a reply that ends while it is behind."""
-    FIRST_LEAD = 0.5
+    FIRST_LEAD = 0.2
     """In tokens. Without one, no pass could take the risk from which leads come."""
     MAX_LEAD = 8
     """Or a fast start would excuse a long crawl."""

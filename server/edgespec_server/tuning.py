@@ -42,6 +42,8 @@ class PaceTuning:
     """A lead is spent, and a debt repaid, over about so many."""
     MAX_DEMAND = 0.98
     """However far behind one reply is, the others may have nodes that cost next to nothing."""
+    MIN_WEIGHT = 0.4
+    """However far ahead a reply is, its nodes count for so much against those of one behind."""
 
 
 class CalibrationTuning:

@@ -13,7 +13,7 @@ from itertools import islice
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
 from edgespec_server.tuning import BatchTuning as Tuning
-from edgespec_server.tuning import LocalDraftTuning
+from edgespec_server.tuning import LocalDraftTuning, PaceTuning
 
 Offer = Iterable[tuple[float, Node]]
 """One request's nodes with their survivals, likeliest first and parents before children."""
@@ -74,17 +74,19 @@ class Scheduler:
         size are the likeliest of all requests, and only the size is left to choose: that with the
         most expected tokens per second. Those include `spent_s`, which drafting here has taken.
 
-        But no size is taken at which a request would expect less than its least speed-up over a
-        plain pass, unless the one that is worst off still gains by it.
+        But the nodes of a request that needs more of a speed-up rank higher. And no size is taken
+        at which one would expect less than its least, unless the one that is worst off still gains.
         """
-        bids = heapq.merge(*map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0])
+        least_speedups = least_speedups or [0] * len(offers)
+        weights = [max(one, PaceTuning.MIN_WEIGHT) for one in least_speedups]
+        bids = heapq.merge(
+            *map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0] * weights[bid[1]]
+        )
         ranked = list(islice(bids, min(self.max_nodes, self.cost.max_size - num_tokens)))
         plain_s, *table = self.cost.table(num_tokens + len(ranked))[num_tokens - 1 :]
         expected, total = [1.0] * len(offers), float(num_tokens)
         # The time that each request can afford for each token that it gets.
-        token_s = [
-            self._longest_token_s(one, plain_s) for one in least_speedups or [0] * len(offers)
-        ]
+        token_s = [self._longest_token_s(one, plain_s) for one in least_speedups]
         affordable_s = list(token_s)
         least_ratio = min(min(token_s, default=math.inf) / (spent_s + plain_s), 1)
         best_rate, best_count = total / (spent_s + plain_s), 0

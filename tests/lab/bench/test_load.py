@@ -7,7 +7,7 @@ from edgespec_lab.bench.load import records
 from edgespec_lab.bench.load.calibration import expected_error
 from edgespec_lab.bench.load.recording import record
 from edgespec_lab.bench.load.records import Recording, Results, Run, Trial
-from edgespec_lab.bench.load.replay_device import ReplayDevice, honest
+from edgespec_lab.bench.load.replay_device import ReplayDevice, honest, silent
 from edgespec_lab.bench.load.replay_verifier import FixedLengthVerifier, ReplayVerifier
 from edgespec_lab.bench.load.run import run
 from edgespec_lab.bench.load.summary import summarize
@@ -15,6 +15,7 @@ from edgespec_lab.bench.records import BenchSettings
 from edgespec_lab.prompts import Prompt
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.wire.messages import Commit
+from edgespec_server.verify.pace import Pace
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_tui.cli import main
 from edgespec_tui.commands.bench import load as load_command
@@ -79,6 +80,25 @@ def test_the_scheduler_keeps_up_with_the_best_fixed_choice_at_any_load(simulate,
     assert [
         one.ratio > 1.15 for one in comparisons if (one.num_clients, one.baseline) == (4, "ar")
     ] == [True]
+
+
+@pytest.mark.parametrize("curve", CURVES)
+def test_the_slowest_user_pays_little_for_the_drafts_of_others(simulate, curve, monkeypatch):
+    play, begin = simulate(CURVES[curve]), ReplayDevice.__init__
+
+    def some_silent(device, request, recording, drafts, *rest):
+        begin(device, request, recording, drafts if recording.prompt else silent, *rest)
+
+    def figures():
+        (ar, ours), _ = play(records.plan([16], 1, ["edgespec"], 128))
+        return ours.slowest_user_tokens_per_s / ar.slowest_user_tokens_per_s, ours.ratio
+
+    monkeypatch.setattr(ReplayDevice, "__init__", some_silent)
+    slowest, total = figures()
+    assert slowest >= 0.9
+    assert total > 1
+    monkeypatch.setattr(Pace, "least_speedup", lambda *_: 0)
+    assert figures()[0] < 0.9
 
 
 def test_false_certainty_costs_the_others_at_most_5_percent(simulate):

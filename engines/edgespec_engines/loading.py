@@ -5,11 +5,13 @@ import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import get_args
 from unittest.mock import patch
 
 from edgespec_engines.backends.llama import UnconvertibleError
+from edgespec_engines.backends.torch.parallel.launch import find_launch
 from edgespec_engines.heads.loading import check_head, has_mtp_layer
 from edgespec_engines.interface import Capacity, Engine
 from edgespec_engines.machine.installed import require
@@ -20,6 +22,7 @@ from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.config.head_kind import head_kind
 from edgespec_engines.models.engine_choice import (
     HEAD_ENGINES,
+    check_can_split,
     check_head_can_run,
     check_named,
     choose_engine,
@@ -51,10 +54,12 @@ def prepare(
     engine: EngineName | None = None,
     is_draft: bool = False,
     has_head: bool = False,
+    num_ranks: int = 1,
 ) -> Model:
     """Download a model, choose its engine, and convert it as needed, or raise `ModelError`.
 
-    `has_head` asks for an engine that can run a draft head beside it.
+    `has_head` asks for an engine that can run a draft head beside it, and `num_ranks` for one that
+    can split it so many ways.
     """
     for kind, value, choices in (("dtype", dtype, Dtype), ("engine", engine, EngineName)):
         if value not in (None, *get_args(choices)):
@@ -65,11 +70,16 @@ def prepare(
         check_named(engine, dtype, is_gguf=is_gguf)
     if has_head:
         check_head_can_run(engine, dtype, is_gguf=is_gguf)
+    if num_ranks > 1:
+        check_can_split(engine, dtype, is_gguf=is_gguf, is_launched=bool(find_launch(num_ranks)))
+        engine = "llama" if is_gguf else engine or "torch"
     if engine or is_gguf:
         require(engine or "llama", name)
+    if num_ranks > 1:
+        _check_machine(engine, num_ranks)
     if is_gguf:
         _check_gguf(path := locate(model, progress), dtype)
-        return Model("llama", path, name, fingerprint=fingerprint(path, ""))
+        return Model("llama", path, name, fingerprint=fingerprint(path, ""), num_ranks=num_ranks)
 
     ranked = [engine] if engine else rank_engines(dtype, is_draft=is_draft)
     ranked = [one for one in ranked if one in HEAD_ENGINES or not has_head]
@@ -82,7 +92,17 @@ def prepare(
                 f"{name} is in MLX's format, and no draft head runs on MLX. "
                 "Use the model's original weights, or leave the head out."
             )
-        return choose_engine(name, config, ["mlx"] if is_for_mlx else ranked, progress)
+        if num_ranks > 1 and quantisation.precision(config):
+            raise ModelError(
+                f"{name} is quantised, and only float weights can be split over ranks. "
+                "Use the original weights or a GGUF file, or leave --tensor-parallel out."
+            )
+        chosen = choose_engine(name, config, ["mlx"] if is_for_mlx else ranked, progress)
+        if num_ranks > 1 and chosen == "torch":
+            from edgespec_engines.backends.torch.parallel.plan import check_plan
+
+            check_plan(name, config, num_ranks)
+        return chosen
 
     check_folder(folder := locate(model, progress, choose))
     config = read_config(folder)
@@ -92,7 +112,8 @@ def prepare(
             return Model(chosen, folder, name, fingerprint=fingerprint(folder, ""))
         usual: Dtype = "q8" if is_draft and chosen != "torch" else "bf16"
         try:
-            return _run_on(chosen, folder, name, dtype or usual, progress)
+            prepared = _run_on(chosen, folder, name, dtype or usual, progress)
+            return replace(prepared, num_ranks=num_ranks)
         except UnconvertibleError:  # for its tokenizer or its tensors, of which a config is silent
             ranked.remove(chosen)
             if not ranked:
@@ -105,13 +126,15 @@ def prepare_target(
     dtype: Dtype | None,
     progress: Progress,
     engine: EngineName | None,
+    num_ranks: int = 1,
 ) -> Model:
     """As `prepare`, with what drafts on the verifier: "auto", "none", "mtp" or a MODEL."""
+    prepare_it = partial(prepare, model, dtype, progress, engine=engine, num_ranks=num_ranks)
     if local_draft in (AUTO, "none"):
-        target = prepare(model, dtype, progress, engine=engine)
+        target = prepare_it()
         return _with_mtp_if_possible(target) if local_draft == AUTO else target
     if local_draft == "mtp":
-        target = prepare(model, dtype, progress, engine=engine, has_head=True)
+        target = prepare_it(has_head=True)
         if not has_mtp_layer(target.path):
             raise ModelError(
                 f"{target.name} has no MTP layer of a kind that edgespec runs, which is Qwen3.5's. "
@@ -120,9 +143,9 @@ def prepare_target(
         return _with_head(target, target.path)
     folder = locate(local_draft, progress)
     if folder.is_dir() and head_kind(read_config(folder)):
-        return _with_head(prepare(model, dtype, progress, engine=engine, has_head=True), folder)
+        return _with_head(prepare_it(has_head=True), folder)
     draft = prepare(local_draft, None, progress, is_draft=True)
-    return replace(prepare(model, dtype, progress, engine=engine), draft=draft)
+    return replace(prepare_it(), draft=draft)
 
 
 def _with_head(target: Model, folder: Path) -> Model:
@@ -158,6 +181,11 @@ def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
 
         return CpuEngine(model, capacity, threads)
 
+    if model.engine == "torch" and model.num_ranks > 1:
+        from edgespec_engines.backends.torch.parallel.leader import Leader
+
+        return Leader.load(model, capacity, threads)
+
     if model.engine == "torch":
         from edgespec_engines.backends.torch.engine import TorchEngine
 
@@ -175,7 +203,7 @@ def _load(model: Model, capacity: Capacity, threads: int) -> Engine:
 
     # llama.cpp logs through a Python callback, where a Ctrl-C on the main thread would be lost.
     with ThreadPoolExecutor(1) as loader:
-        return loader.submit(LlamaEngine, model.path, capacity, threads).result()
+        return loader.submit(LlamaEngine, model.path, capacity, threads, model.num_ranks).result()
 
 
 def _run_on(engine: EngineName, folder: Path, name: str, dtype: Dtype, progress: Progress) -> Model:
@@ -187,6 +215,17 @@ def _run_on(engine: EngineName, folder: Path, name: str, dtype: Dtype, progress:
     # The engines agree on float weights, but each quantises in its own way.
     precision = dtype if dtype in ("f32", "bf16") else f"{dtype} on {engine}"
     return Model(engine, path, name, dtype, fingerprint(folder, precision))
+
+
+def _check_machine(engine: EngineName | None, num_ranks: int) -> None:
+    if engine == "llama":
+        from edgespec_engines.backends.llama.split import choose_cards
+
+        choose_cards(num_ranks)
+    else:
+        from edgespec_engines.backends.torch.parallel.group import check_machine
+
+        check_machine(num_ranks)
 
 
 def _check_bits(name: str, config: Config, dtype: Dtype | None) -> None:

@@ -82,7 +82,7 @@ def time_pass(engine: Engine, size: int, trunk_length: int = 0) -> float:
 
 def _record_name(engine: Engine, model: Model, threads: int, max_size: int) -> str:
     machine = platform.node(), platform.machine(), os.cpu_count()
-    weights = model.path.resolve(), model.path.stat().st_mtime_ns, model.dtype
+    weights = model.path.resolve(), model.path.stat().st_mtime_ns, model.dtype, model.num_ranks
     program = _FORMAT_VERSION, version("edgespec"), engine.backend
     facts = machine, weights, program, threads, max_size
     return f"profiles/{hashlib.sha256(repr(facts).encode()).hexdigest()}.json"

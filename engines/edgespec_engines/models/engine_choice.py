@@ -41,6 +41,26 @@ def check_head_can_run(engine: EngineName | None, dtype: Dtype | None, *, is_ggu
             raise ModelError(f"A draft head runs on the cpu or the torch engine only. {remedy}")
 
 
+def check_can_split(
+    engine: EngineName | None, dtype: Dtype | None, *, is_gguf: bool, is_launched: bool
+) -> None:
+    """Raise `ModelError` if the user's choices leave no engine that splits a model's tensors."""
+    if is_gguf or engine == "llama":
+        if is_launched:
+            raise ModelError(
+                "llama.cpp splits a model within one process. Start it without torchrun."
+            )
+    elif engine not in (None, "torch"):
+        raise ModelError(
+            f"The {engine} engine cannot split a model. Leave out --engine or --tensor-parallel."
+        )
+    elif dtype not in (None, "f32", "bf16"):
+        raise ModelError(
+            f"The torch engine splits f32 and bf16 weights, not {dtype}. "
+            "Use one of those, or on cards --engine llama."
+        )
+
+
 def rank_engines(dtype: Dtype | None, *, is_draft: bool) -> list[EngineName]:
     """Return the engines that have this precision, the fastest on this machine first."""
     ranked: list[EngineName]

@@ -27,6 +27,8 @@ class Model:
     """The folder of a draft head to run beside it. For its MTP layer, that is its own folder."""
     draft: "Model | None" = None
     """A draft model to run beside it on the verifier."""
+    num_ranks: int = 1
+    """How many ways its tensors are split: over torch's processes, or over llama.cpp's cards."""
 
 
 def no_progress(_label: str, _done: int, _total: int) -> None:

@@ -1,7 +1,6 @@
 """The `Engine` on llama.cpp's low-level API."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +13,7 @@ import numpy as np
 from edgespec_engines.backends.llama import chains, native
 from edgespec_engines.backends.llama.chains import Chain
 from edgespec_engines.backends.llama.lanes import Lanes, Row
+from edgespec_engines.backends.llama.split import load_split
 from edgespec_engines.backends.llama.tokenizer import LlamaTokenizer
 from edgespec_engines.interface import (
     Capacity,
@@ -35,10 +35,10 @@ class LlamaEngine:
     head_source = None
     footprint = staticmethod(unshared_footprint)
 
-    def __init__(self, path: Path, capacity: Capacity, threads: int) -> None:
+    def __init__(self, path: Path, capacity: Capacity, threads: int, num_cards: int = 1) -> None:
         native.initialize()
         with ExitStack() as resources:
-            model = _load_model(path, resources)
+            model, devices = _load_model(path, num_cards, resources)
             self.name = native.read_metadata(model, "general.name") or path.stem
             self.tokenizer: Tokenizer = LlamaTokenizer(model)
             self.capacity = capacity.within(llama_cpp.llama_model_n_ctx_train(model))
@@ -46,7 +46,7 @@ class LlamaEngine:
                 count = min(capacity.max_sequences, chains.MAX_SEQUENCES)
                 self.capacity = replace(self.capacity, max_sequences=count, has_branches=False)
             self.backend = llama_cpp.llama_print_system_info().decode()
-            self.placement = Placement.on("llama", native.gpu_names(), _precision(model))
+            self.placement = Placement.on("llama", devices, _precision(model))
             self._context = _create_context(model, self.capacity, threads, resources)
             memory = llama_cpp.llama_get_memory(self._context)
             if memory is None or llama_cpp.llama_model_has_encoder(model):  # also diffusion
@@ -135,17 +135,17 @@ def _join(parts: Sequence[Logits]) -> Logits:
     return filled[0] if len(filled) == 1 else np.concatenate(filled)
 
 
-def _load_model(path: Path, resources: ExitStack) -> llama_cpp.llama_model_p:
-    params = llama_cpp.llama_model_default_params()
-    model: llama_cpp.llama_model_p | None
-    model = llama_cpp.llama_model_load_from_file(os.fsencode(path), params)
+def _load_model(
+    path: Path, num_cards: int, resources: ExitStack
+) -> tuple[llama_cpp.llama_model_p, list[str]]:
+    model, devices = load_split(path, num_cards)
     if not model:
         raise ModelError(
             f"Could not load {path} ({native.take_error()}). "
             "Give a whole GGUF file, or the folder of a safetensors model."
         )
     resources.callback(llama_cpp.llama_model_free, model)
-    return model
+    return model, devices
 
 
 def _precision(model: llama_cpp.llama_model_p) -> str:

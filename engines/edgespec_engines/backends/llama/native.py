@@ -4,6 +4,7 @@ import ctypes
 import functools
 import logging
 from collections import deque
+from typing import NamedTuple
 
 import llama_cpp
 from llama_cpp._ggml import libggml
@@ -30,7 +31,18 @@ def initialize() -> None:
     llama_cpp.llama_backend_init()
 
 
+class Gpu(NamedTuple):
+    """One of ggml's devices."""
+
+    device: int
+    name: str
+
+
 def gpu_names() -> list[str]:
+    return [gpu.name for gpu in list_gpus()]
+
+
+def list_gpus() -> list[Gpu]:
     """Return the GPUs of this machine that llama.cpp was built for. It puts all layers on them."""
     initialize()
     # The binding does not cover ggml's list of devices.
@@ -43,7 +55,8 @@ def gpu_names() -> list[str]:
         )
     )
     devices = map(get, range(libggml.ggml_backend_dev_count()))
-    return [describe(one).decode(errors="replace") for one in devices if kind(one) in _GPU_TYPES]
+    gpus = (one for one in devices if kind(one) in _GPU_TYPES)
+    return [Gpu(one, describe(one).decode(errors="replace")) for one in gpus]
 
 
 def take_error() -> str:

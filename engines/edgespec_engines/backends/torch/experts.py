@@ -30,8 +30,16 @@ def matrices(experts: Any, name: str) -> Tensor:
 def run_experts(
     experts: Any, inputs: Tensor, chosen: Tensor, shares: Tensor, multiply: Multiply
 ) -> Tensor:
-    """Take `[rows, width]`, and each row's experts and their shares as `[rows, k]`."""
+    """Take `[rows, width]`, and each row's experts and their shares as `[rows, k]`.
+
+    If ranks share the experts, the id after this rank's last stands for all those of the others.
+    `multiply` may return anything for such an assignment.
+    """
     ids, (up, down) = chosen.flatten(), projections(experts)
+    is_elsewhere = None
+    if getattr(experts, "_is_expert_parallel", False):
+        is_elsewhere = ids == experts.num_experts
+        ids = ids.masked_fill(is_elsewhere, 0)
 
     def project(name: str, assigned: Tensor) -> Tensor:
         product = multiply(name, assigned)
@@ -41,4 +49,6 @@ def run_experts(
     outputs = project(down, (experts._apply_gate if experts.has_gate else experts.act_fn)(inner))
     if experts.has_post_expert_norm:
         outputs = experts._apply_post_expert_norm(outputs, ids)
+    if is_elsewhere is not None:  # its share is 0, but that would not cancel a NaN
+        outputs = outputs.masked_fill(is_elsewhere[:, None], 0)
     return (outputs.view(*chosen.shape, -1) * shares[:, :, None]).sum(1).to(inputs.dtype)

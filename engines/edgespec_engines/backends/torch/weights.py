@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ import transformers
 from edgespec_engines.backends.cpu.kernel import load_kernel
 from edgespec_engines.backends.torch.network import Network
 from edgespec_engines.backends.torch.packing import pack_weights
+from edgespec_engines.backends.torch.parallel.group import least_of_ranks
+from edgespec_engines.backends.torch.parallel.plan import Plan, on_own_device
 from edgespec_engines.models.catalog import Dtype
 from edgespec_engines.models.config import quantisation
 from edgespec_engines.models.config.architecture import LANGUAGE_MODEL_PREFIXES
@@ -25,7 +27,8 @@ logger = logging.getLogger(__name__)
 
 def load_network(model: Model) -> Network:
     """Raises `ModelError`."""
-    device_map = None if model.dtype == "q8" else _device_map()  # only our CPU kernel has int8
+    # Only our CPU kernel has int8, and each of several ranks has a device of its own.
+    device_map = None if model.dtype == "q8" or model.num_ranks > 1 else _device_map()
     method = quantisation.method(read_config(model.path))
     precision, needs_kernel = model.dtype or method or "bf16", method in ("fp8", "mxfp4")
     if needs_kernel and torch.cuda.is_available():
@@ -37,8 +40,10 @@ def load_network(model: Model) -> Network:
             logger.warning("The %s weights are widened to bf16, since: %s", method, error)
     with _explaining(model):
         module = _read(model, device_map, widens=needs_kernel)
-        if device_map is None and model.dtype != "f32" and (needs_kernel or not method):
+        is_on_cpu = device_map is None and module.device.type == "cpu"
+        if is_on_cpu and model.dtype != "f32" and (needs_kernel or not method):
             _tune_for_cpu(module, model.dtype or "bf16")
+        least_of_ranks(0)  # all wait here, since the first pass would give up on a slow reader
         return Network(module, precision)
 
 
@@ -87,15 +92,21 @@ def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
     stored, config = read_config(model.path), load_config(model)
     if widens:
         config.quantization_config["dequantize"] = True
-    loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-        model.path,
-        config=config,
-        dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
-        key_mapping=LANGUAGE_MODEL_PREFIXES if stored["wrapper"] else None,
-        device_map=device_map,
-        use_safetensors=True,
-        output_loading_info=True,
-    )
+    split = None
+    if model.num_ranks > 1:
+        has_head = not least_of_ranks(model.head is None)
+        split = Plan(model.name, load_config(model)).configure(model.num_ranks, has_head=has_head)
+    with on_own_device() if split else nullcontext():
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            model.path,
+            config=config,
+            dtype=torch.float32 if model.dtype == "f32" else torch.bfloat16,
+            key_mapping=LANGUAGE_MODEL_PREFIXES if stored["wrapper"] else None,
+            device_map=device_map,
+            distributed_config=split,
+            use_safetensors=True,
+            output_loading_info=True,
+        )
     module, report = loaded
     if report["missing_keys"]:  # transformers would fill them with random numbers
         missing = min(report["missing_keys"])
@@ -105,11 +116,12 @@ def _read(model: Model, device_map: Any, *, widens: bool = False) -> Any:
 
 
 def _tune_for_cpu(module: Any, dtype: Dtype) -> None:
+    kernel = None
     try:
         kernel = load_kernel()
     except ModelError as error:
         if dtype == "q8":
             raise
         logger.warning("Passes will be slow. %s", error)
-    else:
+    if least_of_ranks(kernel is not None) and kernel:  # or the ranks would add up unlike types
         pack_weights(module, kernel, dtype)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import socket
 import subprocess
 import sys
 import threading
@@ -38,6 +39,11 @@ def run_daemon(model, *flags, port=0, delay_s=0.01, keep=lambda line: True, env=
         finally:
             daemon.kill()
         reader.join()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def _port_in(line):

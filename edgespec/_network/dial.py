@@ -74,6 +74,8 @@ async def dial(address: Address) -> ClientConnection:
             cause, remedy = "what answers there is a gateway, with OpenAI's API", _NOT_A_GATEWAY
         elif status == 429:
             remedy = "This key has too many connections. Close some."
+        elif status == 503:
+            remedy = "It may be loading its model, or shutting down. Try again shortly."
     except ssl.SSLCertVerificationError as error:
         cause = f"its certificate is not trusted ({error.verify_message})"
         remedy = (

@@ -5,12 +5,11 @@ import logging
 import os
 import ssl
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
-from functools import partial
+from contextlib import AsyncExitStack, asynccontextmanager
 from http import HTTPStatus
 from typing import Any
 
-from websockets.asyncio.server import serve
+from websockets.asyncio.server import Server, serve
 from websockets.frames import CloseCode
 from websockets.http11 import Request, Response
 
@@ -34,9 +33,8 @@ _DRAIN_INTERVAL_S = 0.05
 class Daemon:
     """Answers HTTP, admits connections, and drains them when it is told to stop."""
 
-    port: int
-
-    def __init__(self, worker: Worker, access: Access) -> None:
+    def __init__(self, worker: Worker, access: Access, port: int) -> None:
+        self.port = port
         self.metrics = Metrics(worker.verifier.engine.name, worker.verifier.batch)
         self._worker = worker
         self._access = access
@@ -97,9 +95,8 @@ class Daemon:
         for connection in self._connections:
             connection.socket.transport.abort()
 
-    def route(self, socket: Any, request: Request) -> Response | None:
+    def route(self, socket: Socket, request: Request) -> Response | None:
         """Answer plain HTTP, or return None to let the WebSocket handshake go on."""
-        assert isinstance(socket, Socket)
         path, headers, access = request.path.partition("?")[0], request.headers, self._access
 
         def refuse(status: HTTPStatus, reason: str, text: str) -> Response:
@@ -134,27 +131,26 @@ class Daemon:
         return None
 
 
-@asynccontextmanager
-async def listen(
-    verifier: Verifier,
-    host: str,
-    port: int,
-    access: Access | None = None,
-    tls: ssl.SSLContext | None = None,
-    start_worker: Callable[[Verifier], Worker] = ThreadWorker,
-) -> AsyncIterator[Daemon]:
-    """Serve while the context lasts. If `port` is 0, the system picks one."""
-    worker = start_worker(verifier)
-    try:
-        daemon, pending = Daemon(worker, access or Access()), dict[Socket, None]()
-        make_socket: Any = partial(Socket, daemon.metrics, pending)
+class Listener:
+    """The port. It opens before there is a verifier, so that health answers while that loads."""
+
+    port: int
+    _server: Server
+
+    def __init__(self) -> None:
+        self._daemon: Daemon | None = None
+        self._pending: dict[Socket, None] = {}
+
+    async def open(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
+        """If `port` is 0, the system picks one. Raises `VerifierError`."""
+        make_socket: Any = self._make_socket
         try:
-            server = await serve(
-                daemon.serve,
+            self._server = await serve(
+                self._serve,
                 host,
                 port,
                 create_connection=make_socket,
-                process_request=daemon.route,
+                process_request=self._route,
                 compression=None,  # the codec compresses the frames that gain from it
                 max_size=MAX_FRAME_BYTES,
                 max_queue=4,
@@ -167,28 +163,66 @@ async def listen(
             )
         except (OSError, UnicodeError) as error:
             raise cannot_listen(host, port, error) from None
-        daemon.port = server.sockets[0].getsockname()[1]
-        async with server:
-            watchdog = spawn(daemon.watch(), daemon.fail)
-            try:
-                yield daemon
-            finally:
-                watchdog.cancel()
-                # A client that does not read, or never spoke, must not hold up the end.
-                asyncio.get_running_loop().call_later(1, daemon.abort)
-                for socket in list(pending):
-                    socket.transport.abort()
-    finally:
-        await worker.stop()
+        self.port = self._server.sockets[0].getsockname()[1]
+
+    @asynccontextmanager
+    async def serving(
+        self,
+        verifier: Verifier,
+        access: Access | None = None,
+        start_worker: Callable[[Verifier], Worker] = ThreadWorker,
+    ) -> AsyncIterator[Daemon]:
+        """Admit clients while the context lasts, and then close the port."""
+        async with AsyncExitStack() as stack:
+            worker = start_worker(verifier)
+            stack.push_async_callback(worker.stop)
+            stack.push_async_callback(self.close)
+            daemon = self._daemon = Daemon(worker, access or Access(), self.port)
+            for socket in self._pending:
+                socket.metrics = daemon.metrics
+            stack.callback(spawn(daemon.watch(), daemon.fail).cancel)
+            yield daemon
+
+    async def close(self) -> None:
+        """A client that does not read, or never spoke, does not hold this up."""
+        if self._daemon:
+            asyncio.get_running_loop().call_later(1, self._daemon.abort)
+        for socket in list(self._pending):
+            socket.transport.abort()
+        self._server.close()
+        await self._server.wait_closed()
+
+    def _make_socket(self, *args: Any, **kwargs: Any) -> Socket:
+        metrics = self._daemon.metrics if self._daemon else None
+        return Socket(metrics, self._pending, *args, **kwargs)
+
+    def _route(self, socket: Any, request: Request) -> Response | None:
+        assert isinstance(socket, Socket)
+        if self._daemon:
+            return self._daemon.route(socket, request)
+        if request.path.partition("?")[0] == "/health/live":
+            return socket.respond(200, "ok\n")
+        return socket.respond(503, "The verifier is loading its model.\n")
+
+    async def _serve(self, socket: Any) -> None:
+        assert self._daemon is not None
+        await self._daemon.serve(socket)
 
 
-async def check_port(host: str, port: int) -> None:
-    """Raise what `listen` would, before minutes go into loading a model."""
-    try:
-        loop = asyncio.get_running_loop()
-        (await loop.create_server(asyncio.Protocol, host, port, start_serving=False)).close()
-    except (OSError, UnicodeError) as error:
-        raise cannot_listen(host, port, error) from None
+@asynccontextmanager
+async def listen(
+    verifier: Verifier,
+    host: str,
+    port: int,
+    access: Access | None = None,
+    tls: ssl.SSLContext | None = None,
+    start_worker: Callable[[Verifier], Worker] = ThreadWorker,
+) -> AsyncIterator[Daemon]:
+    """Serve a loaded verifier while the context lasts. If `port` is 0, the system picks one."""
+    listener = Listener()
+    await listener.open(host, port, tls)
+    async with listener.serving(verifier, access, start_worker) as daemon:
+        yield daemon
 
 
 def cannot_listen(host: str, port: int, error: Exception) -> VerifierError:

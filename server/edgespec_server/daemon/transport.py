@@ -35,12 +35,13 @@ class Socket(ServerConnection):
     """A WebSocket that drops a client which floods it, dawdles or stops reading."""
 
     def __init__(
-        self, metrics: Metrics, pending: dict["Socket", None], *args: Any, **kwargs: Any
+        self, metrics: Metrics | None, pending: dict["Socket", None], *args: Any, **kwargs: Any
     ) -> None:
         """`pending` is shared, and holds those that have not been admitted yet, oldest first."""
         super().__init__(*args, **kwargs)
         self.account: Account | None = None
-        self._metrics = metrics
+        self.metrics = metrics
+        """None while the model loads, when nobody is admitted."""
         self._pending = pending
         self._unsent_bytes, self._progress_at = 0, self.loop.time()
         self._reported_rtt_s = 0.0
@@ -58,15 +59,17 @@ class Socket(ServerConnection):
         return {"connection": self.id.hex[:12], "address": address, "key": key}
 
     def admit(self, account: Account) -> None:
+        assert self.metrics is not None
         if not self.connection_lost_waiter.done():
             self._pending.pop(self, None)
             self.account, self._unfinished_bytes = account, 0
             account.num_connections += 1
-            self._metrics.connections.inc()
+            self.metrics.connections.inc()
 
     def note_refusal(self, reason: str) -> None:
         """The log gets only the kind, since details may quote what the client sent."""
-        self._metrics.refusals.labels(reason).inc()
+        if self.metrics:
+            self.metrics.refusals.labels(reason).inc()
         logger.warning("Refused", extra={"reason": reason, **self.facts})
 
     def drop(self, reason: str) -> None:
@@ -89,9 +92,9 @@ class Socket(ServerConnection):
         for _, pinged_at in self.pending_pings.values():
             if now - max(pinged_at, self._uploaded_at) > limits.STALL_S:
                 self.transport.abort()
-        if self.latency != self._reported_rtt_s:
+        if self.metrics and self.latency != self._reported_rtt_s:
             self._reported_rtt_s = self.latency
-            self._metrics.rtt.observe(self.latency)
+            self.metrics.rtt.observe(self.latency)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -104,13 +107,14 @@ class Socket(ServerConnection):
     def connection_lost(self, exc: Exception | None) -> None:
         self._pending.pop(self, None)
         self._count_unfinished(-self._unfinished_bytes)
-        if self.account:
+        if self.account and self.metrics:
             self.account.num_connections -= 1
-            self._metrics.connections.dec()
+            self.metrics.connections.dec()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
-        self._metrics.received_bytes.inc(len(data))
+        if self.metrics:
+            self.metrics.received_bytes.inc(len(data))
         if self._is_misdirected is None:
             self._is_misdirected = bool(_MISDIRECTED.match(data))
             if self._is_misdirected:

@@ -12,7 +12,7 @@ import pytest
 import trustme
 
 from edgespec import Client, LinkError
-from tests.daemons import run_daemon
+from tests.daemons import free_port, run_daemon
 from tests.harness import CHAT, plain_reply, wait_until
 from tests.server.daemon.test_access import get, metrics
 
@@ -59,8 +59,7 @@ def run_nginx(folder, ports):
     certificate = authority.issue_cert("127.0.0.1")
     certificate.cert_chain_pems[0].write_to_path(folder / "fullchain.pem")
     certificate.private_key_pem.write_to_path(folder / "privkey.pem")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     site = (ROOT / "configs/nginx.conf").read_text().replace("/etc/edgespec", str(folder))
     site = site.replace("listen 443", f"listen 127.0.0.1:{port}").replace("=5s", "=1s")
     site = site.replace(":8765", f":{ports[0]}").replace(":8767", f":{ports[1]}")

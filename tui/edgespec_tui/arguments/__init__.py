@@ -132,6 +132,8 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add = Flags(parser)
     add("model MODEL", "a hub id, a folder or a GGUF file", nargs="?")
     add_engine(add)
+    summary = "split the model over N cards or processes; these need a private network"
+    add("--tensor-parallel N", summary, between(1, 256), default=1)
     summary = "tokens of prompt and reply, at most the model's own limit"
     add("--context N", summary, between(16, 2**21), default=catalog.DEFAULT_CONTEXT_LENGTH)
     summary = "tokens of KV cache that all requests share (default: as --context)"

@@ -7,21 +7,25 @@ import os
 import signal
 import socket
 import sys
+import threading
 from argparse import Namespace
-from contextlib import closing, nullcontext, suppress
-from functools import cache
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
+from functools import cache, partial
 from pathlib import Path
 
-from edgespec_engines.loading import prepare_target
+from edgespec_engines.backends.torch.parallel.launch import find_launch
+from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.machine.gpu import explain_idle_card
+from edgespec_engines.machine.installed import require
 from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.errors import EdgespecError, RequestError, VerifierError
 from edgespec_protocols.tasks import spawn
 from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_server.daemon.access import Access, Keys
-from edgespec_server.daemon.listener import Daemon, cannot_listen, check_port, listen
+from edgespec_server.daemon.listener import Daemon, Listener, cannot_listen
 from edgespec_server.daemon.tls import Tls
 from edgespec_server.telemetry.logs import start_logging
 from edgespec_server.verify.settings import ALL_SOURCES, VerifierSettings
@@ -38,6 +42,8 @@ _MAX_DOWN_S = 60
 def main(args: Namespace) -> None:
     if not args.model:
         raise RequestError(f"Name a model to serve, as in `edgespec serve {DEFAULT_TARGET}`.")
+    if (launch := find_launch(args.tensor_parallel)) and launch.rank > 0:
+        _follow(args)
     if args.tls_key and not args.tls_cert:
         raise RequestError("--tls-key goes with a certificate. Add --tls-cert.")
     keys = Keys([key for keys in args.api_key or () for key in keys.split(",")], args.api_key_file)
@@ -50,17 +56,46 @@ def main(args: Namespace) -> None:
             f"On {args.host!r}, anyone who reaches this machine could use the model. "
             "Add --api-key or --api-key-file, or else --allow-anonymous."
         )
-    asyncio.run(check_port(args.host, args.port))
     if hasattr(signal, "SIGHUP"):
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # a reload must not end a daemon that loads
     start_logging()
     _raise_file_limit()
-    verifier = _load(args)
-    with closing(verifier):
+    with ExitStack() as models, asyncio.Runner() as runner:  # the last pass ends before its model
+        listener = Listener()
+        runner.run(listener.open(args.host, args.port, tls.context if tls else None))
+        try:
+            with _running_aside(runner.get_loop()):
+                verifier = models.enter_context(closing(_load(args)))
+        except BaseException:
+            runner.run(listener.close())
+            raise
         warnings = [explain_idle_card(verifier.engine.placement)]
         if is_public and not tls:
             warnings.append("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
-        asyncio.run(_serve(verifier, args, access, tls, warnings))
+        runner.run(_serve(listener, verifier, args, access, tls, warnings))
+
+
+def _follow(args: Namespace) -> None:
+    """Be one of torchrun's further ranks. Of the flags, only those for the target apply."""
+    start_logging()
+    require("torch", args.model)
+    from edgespec_engines.backends.torch.parallel.follower import follow
+
+    num_ranks = args.tensor_parallel
+    prepare_own = partial(prepare, args.model, args.dtype, engine=args.engine, num_ranks=num_ranks)
+    follow(num_ranks, prepare_own, args.threads or num_cores())
+
+
+@contextmanager
+def _running_aside(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Run the loop on a thread meanwhile. Loading needs the main one, where Ctrl-C can stop it."""
+    thread = threading.Thread(target=loop.run_forever, name="health")
+    thread.start()
+    try:
+        yield
+    finally:
+        loop.call_soon_threadsafe(loop.stop)
+        thread.join()
 
 
 def _load(args: Namespace) -> Verifier:
@@ -73,13 +108,20 @@ def _load(args: Namespace) -> Verifier:
         chat_template=args.chat_template and _read_template(args.chat_template),
         sources=ALL_SOURCES if local_draft != "none" else ["retrieval"] if args.retrieval else [],
     )
+    if find_launch(num_ranks := args.tensor_parallel):
+        require("torch", args.model)
+        from edgespec_engines.backends.torch.parallel.group import join
+
+        join(num_ranks)  # before the download, so that a rank which is lost meanwhile is missed
     log_once = cache(logger.info)
     with (
         show_progress("Loading and profiling the model")
         if sys.stderr.isatty()
         else nullcontext(lambda label, _done, _total: log_once("%s", label))
     ) as progress:
-        model = prepare_target(args.model, local_draft, args.dtype, progress, args.engine)
+        model = prepare_target(
+            args.model, local_draft, args.dtype, progress, args.engine, num_ranks
+        )
         return Verifier.load(model, args.threads or num_cores(), settings)
 
 
@@ -98,14 +140,24 @@ def _read_template(path: Path) -> str:
 
 
 async def _serve(
-    verifier: Verifier, args: Namespace, access: Access, tls: Tls | None, warnings: list[str | None]
+    listener: Listener,
+    verifier: Verifier,
+    args: Namespace,
+    access: Access,
+    tls: Tls | None,
+    warnings: list[str | None],
 ) -> None:
     terminated, loop = asyncio.Event(), asyncio.get_running_loop()
-    with suppress(NotImplementedError):  # on Windows
-        loop.add_signal_handler(signal.SIGTERM, terminated.set)
+
+    def terminate(*_: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)  # another rank may pass its own on, later
+        with suppress(RuntimeError):  # Ctrl-C has closed the loop
+            loop.call_soon_threadsafe(terminated.set)
+
+    signal.signal(signal.SIGTERM, terminate)
+    with suppress(NotImplementedError, AttributeError):  # on Windows
         loop.add_signal_handler(signal.SIGHUP, _reload, tls)
-    context = tls.context if tls else None
-    async with listen(verifier, args.host, args.port, access, context) as daemon:
+    async with listener.serving(verifier, access) as daemon:
         host = f"[{args.host}]" if ":" in args.host else args.host
         logger.info(
             "Serving %s on %s (%s; %.0f ms a plain step)",

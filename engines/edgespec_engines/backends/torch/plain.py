@@ -53,6 +53,7 @@ class _PlainPass:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         self._views: dict[tuple[int, int], tuple[Tensor, list[_View]]] = {}
+        self._scratch: dict[tuple[int, int], Tensor] = {}
         self._closed_forms: dict[torch.device, ClosedForm] = {}
 
     def attend(self, layer: Layer, heads: list[Tensor], scoring: Scoring) -> Tensor:
@@ -66,9 +67,13 @@ class _PlainPass:
         (pages, places), views = self._views[kind]
         if not layer.is_borrowing:
             cache[pages, 0, places] = torch.cat((key, value)).transpose(0, 1).flatten(1)
-        outputs = []
+        if kind not in self._scratch:  # fresh memory for each layer would be slow to touch
+            most = max(len(view.pages) for view in views)
+            self._scratch[kind] = cache.new_empty(most, *cache.shape[1:])
+        outputs, scratch = [], self._scratch[kind]
         for (_, rows, _), view in zip(layout.segments, views, strict=True):
-            slots = cache.index_select(0, view.pages).view(-1, 2, len(key), key.shape[2])
+            gathered = torch.index_select(cache, 0, view.pages, out=scratch[: len(view.pages)])
+            slots = gathered.view(-1, 2, len(key), key.shape[2])
             keys, values = slots[: view.num_slots].movedim(0, 2).split(1)
             own = query[:, rows.start : rows.stop]
             outputs.append(_attend(scoring, own, keys, values, view.bias))

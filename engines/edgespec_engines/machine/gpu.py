@@ -48,7 +48,8 @@ def llama_has_one() -> bool:
 
 def explain_idle_card(placement: Placement, engine_flag: str = "--engine") -> str | None:
     """Return what to tell the user, if a model runs on the CPU beside an NVIDIA card."""
-    if placement.device != Placement.CPU or (card := _find_card()) is None:
+    device = placement.device.partition(",")[0]  # without the number of ranks
+    if device != Placement.CPU or (card := _find_card()) is None:
         return None
     reason = card.problem or _why_hidden()
     if not reason and placement.engine == "llama":

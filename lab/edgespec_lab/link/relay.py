@@ -23,13 +23,19 @@ _NUM_ATTEMPTS = 20
 
 @asynccontextmanager
 async def connect_over(
-    port: int, shape: LinkShape, seed: int, controller: DraftController | None
+    port: int,
+    shape: LinkShape,
+    seed: int,
+    controller: DraftController | None,
+    key: str | None = None,
 ) -> AsyncIterator[Session]:
     """Yield a session with the daemon at `port`, over a link whose faults may hit the handshake."""
     async with relay(port, shape, seed) as near_port:
         for _ in range(_NUM_ATTEMPTS):
             with suppress(UnreachableError):
-                session = await Session.open(Address(f"ws://127.0.0.1:{near_port}"), controller)
+                session = await Session.open(
+                    Address(f"ws://127.0.0.1:{near_port}", key), controller
+                )
                 break
         else:
             raise UnreachableError("No connection over this link outlasts its handshake. Ease it.")

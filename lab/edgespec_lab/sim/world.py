@@ -1,6 +1,7 @@
 """A device, a link and a daemon on one virtual loop."""
 
 import asyncio
+import itertools
 from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass, replace
@@ -22,6 +23,7 @@ from edgespec_lab.sim.overheads import ChargedVerifier
 from edgespec_lab.sim.traces import Table, Traces
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.retrieval import History
+from edgespec_server.daemon.access import Access, Account, Keys
 from edgespec_server.daemon.listener import listen
 from edgespec_server.request.request import Request
 from edgespec_server.verify.settings import ALL_SOURCES, SourceName, VerifierSettings
@@ -63,6 +65,7 @@ class World:
             self._context_length = models.target.engine.capacity.context_length
         self._daemon = AsyncExitStack()
         self._port = 0
+        self._keys = (f"user-{number}" for number in itertools.count())
 
     async def start_daemon(self, fingerprint: str = "") -> None:
         """Start one that knows nothing of any before it, at the same address."""
@@ -83,7 +86,9 @@ class World:
             self._draft_model(own_table, own_capacity) if own_table else None,
         )
         verifier.spend = self._loop.spend
-        daemon = listen(verifier, "127.0.0.1", self._port, start_worker=_LoopWorker)
+        daemon = listen(
+            verifier, "127.0.0.1", self._port, Access(_AnyKey()), start_worker=_LoopWorker
+        )
         self._port = (await self._daemon.enter_async_context(daemon)).port
 
     async def stop_daemon(self) -> None:
@@ -96,7 +101,7 @@ class World:
     def connect(
         self, seed: int = 0, *, drafts: bool = True
     ) -> AbstractAsyncContextManager[Session]:
-        """Open the session of a new device, which has a link of its own."""
+        """Open the session of a new device, which has a link and a key of its own."""
         model = self._draft_model(self._setup.draft_seconds, DEVICE_CAPACITY)
         history = History()
 
@@ -105,7 +110,7 @@ class World:
             return Drafter(sources, clock=self._loop.time)
 
         controller = DraftController(make_drafter, duty=self._setup.draft_duty) if drafts else None
-        return connect_over(self._port, self._setup.link, seed, controller)
+        return connect_over(self._port, self._setup.link, seed, controller, next(self._keys))
 
     def _draft_model(self, table: Table, capacity: Capacity) -> DraftModel:
         if not self._has_text:  # a trace cannot be followed with its start cut out
@@ -118,6 +123,17 @@ class World:
         if isinstance(models, Memos):
             return MemoEngine(models.draft if is_draft else models.target, capacity, cost, spend)
         return TraceEngine(models.replies, capacity, cost, spend, is_draft=is_draft)
+
+
+class _AnyKey(Keys):
+    """Opens an account for each key that it is shown."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._opened: dict[str, Account] = {}
+
+    def find(self, authorization: str) -> Account:
+        return self._opened.setdefault(authorization, Account("user"))
 
 
 class _LoopWorker:

@@ -10,7 +10,6 @@ from websockets.asyncio.server import ServerConnection
 from websockets.frames import DATA_OPCODES, Frame
 from websockets.protocol import Event
 
-from edgespec_protocols.errors import ProtocolError
 from edgespec_protocols.wire.codec import MAX_FRAME_BYTES
 from edgespec_server.daemon import limits
 from edgespec_server.daemon.access import Account
@@ -49,7 +48,7 @@ class Socket(ServerConnection):
         """Of the request or the message that is still arriving."""
         self._is_misdirected: bool | None = None
         """Known from its first bytes."""
-        self._control_rate_limiter = limits.RateLimiter(self.loop.time())
+        self._control_allowance = limits.Allowance(limits.CONNECTION_RATE)
 
     @property
     def facts(self) -> dict[str, object]:
@@ -142,9 +141,7 @@ class Socket(ServerConnection):
                     self._count_unfinished(
                         -min(len(event.data) + _CONTROL_HEADER_BYTES, self._unfinished_bytes)
                     )
-                try:
-                    self._control_rate_limiter.spend(self.loop.time(), 0)
-                except ProtocolError:
+                if not self._control_allowance.allows(self.loop.time(), 0):
                     self.drop("rate")
         super().process_event(event)
 

@@ -49,3 +49,14 @@ def test_an_architecture_without_a_tensor_split_gets_whole_layers(tmp_path, monk
 def test_too_few_cards_are_refused_before_the_download():
     with pytest.raises(ModelError, match=r"over 4 cards, and llama\.cpp finds 3"):
         prepare("no/such-model:Q4_K_M", num_ranks=4)
+
+
+@pytest.mark.usefixtures("_three_cards")
+def test_the_cache_goes_by_what_the_cards_have_free(tmp_path, monkeypatch):
+    folder = tiny.write_model(tmp_path / "tiny", max_position_embeddings=2**20)
+    model, asked = prepare(str(folder), "f32", engine="llama"), Capacity(0, 0, 2, 4, 16, True, True)
+    assert native.free_bytes(native.list_gpus()[0]) > 2**28
+    monkeypatch.setattr("sys.platform", "linux")
+    monkeypatch.setattr(native, "free_bytes", lambda _: 2**31 + 2**26)
+    with closing(load(model, asked, 1)) as engine:
+        assert 20_000 < engine.capacity.context_length == engine.capacity.cache_tokens < 2**15

@@ -10,7 +10,8 @@ import pytest
 
 from edgespec import Client
 from edgespec._network.dial import UnreachableError
-from tests.daemons import free_port
+from tests import tiny
+from tests.daemons import free_port, run_daemon
 from tests.harness import CHAT, plain_reply, wait_until
 from tests.server.daemon.test_access import get
 
@@ -70,3 +71,20 @@ def test_a_model_that_does_not_load_gets_one_message(tmp_path):
         _, errors = daemon.communicate("\n", 30)
     assert (daemon.returncode, errors.count("\n")) == (1, 1)
     assert errors.startswith("edgespec: Could not load")
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (
+            [],
+            "has 65,536 tokens, and a context 1,024. Users at once: 62 with a whole context, or 64",
+        ),
+        (["--context=100", "--cache-tokens=400"], "and a context 100. Users at once: 3 with"),
+    ],
+)
+def test_the_log_says_how_much_it_holds(tmp_path, flags, words):
+    folder = tiny.write_model(tmp_path / "tiny", max_position_embeddings=1024)
+    with run_daemon(folder, "--engine=cpu", *flags) as daemon:
+        wait_until(lambda: daemon.log)
+    assert words in daemon.log[0]["message"]

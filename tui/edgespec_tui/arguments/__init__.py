@@ -10,6 +10,7 @@ from edgespec_engines.models import catalog
 from edgespec_protocols.thinking import THINK_LEVELS
 from edgespec_tui.arguments.lab import add_bench, add_simulate
 from edgespec_tui.arguments.shared import (
+    UNSTATED_CONTEXT,
     Flags,
     add_command,
     add_connection,
@@ -134,9 +135,9 @@ def _add_serve(parser: argparse.ArgumentParser) -> None:
     add_engine(add)
     summary = "split the model over N cards or processes; these need a private network"
     add("--tensor-parallel N", summary, between(1, 256), default=1)
-    summary = "tokens of prompt and reply, at most the model's own limit"
-    add("--context N", summary, between(16, 2**21), default=catalog.DEFAULT_CONTEXT_LENGTH)
-    summary = "tokens of KV cache that all requests share (default: as --context)"
+    summary = "tokens of prompt and reply (default: what the model and the cache allow)"
+    add("--context N", summary, between(16, 2**21), default=UNSTATED_CONTEXT)
+    summary = "tokens of KV cache that all requests share (default: by the free memory)"
     add("--cache-tokens N", summary, between(16, 2**24))
     summary = "a time per token that no reply is slowed beyond for the sake of others"
     add("--token-latency MS", summary, between(1, 10**6))

@@ -7,8 +7,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
+from edgespec_engines.models.catalog import (
+    AUTO,
+    DEFAULT_CONTEXT_LENGTH,
+    DEFAULT_TARGET,
+    Dtype,
+    EngineName,
+)
 from edgespec_protocols.errors import RequestError
+
+
+class _Unstated(int):
+    """A default that can be told from the same number, typed."""
+
+
+UNSTATED_CONTEXT = _Unstated(DEFAULT_CONTEXT_LENGTH)
+"""To a program that reads the parser's defaults it is what it always was. It stands for more."""
 
 
 def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:

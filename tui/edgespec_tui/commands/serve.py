@@ -15,6 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from edgespec_engines.backends.torch.parallel.launch import find_launch
+from edgespec_engines.interface import Engine, Extent
 from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.machine.gpu import explain_idle_card
@@ -30,13 +31,14 @@ from edgespec_server.daemon.tls import Tls
 from edgespec_server.telemetry.logs import start_logging
 from edgespec_server.verify.settings import ALL_SOURCES, VerifierSettings
 from edgespec_server.verify.verifier import Verifier
-from edgespec_tui.arguments.shared import choose_local_draft
+from edgespec_tui.arguments.shared import UNSTATED_CONTEXT, choose_local_draft
 from edgespec_tui.config import read_text
 from edgespec_tui.output.progress import show_progress
 
 logger = logging.getLogger("edgespec_server")
 
 _MAX_DOWN_S = 60
+_CHAT_TOKENS = 2000
 
 
 def main(args: Namespace) -> None:
@@ -101,7 +103,7 @@ def _running_aside(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
 def _load(args: Namespace) -> Verifier:
     local_draft = choose_local_draft(args)
     settings = VerifierSettings(
-        context_length=args.context,
+        context_length=0 if args.context is UNSTATED_CONTEXT else args.context,
         cache_tokens=args.cache_tokens or 0,
         token_latency_s=args.token_latency and args.token_latency / 1000,
         recommended_draft=None if args.recommend == "none" else args.recommend or AUTO,
@@ -166,6 +168,7 @@ async def _serve(
             verifier.engine.placement,
             1000 * verifier.cost.seconds(1),
         )
+        logger.info("%s", _describe_room(verifier.engine))
         for warning in filter(None, warnings):
             logger.warning("%s", warning)
         watchdog = spawn(_exit_if_it_stays_down(daemon), lambda _: os._exit(1))
@@ -176,6 +179,22 @@ async def _serve(
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         watchdog.cancel()
         await daemon.drain(args.drain_timeout)
+
+
+def _describe_room(engine: Engine) -> str:
+    capacity = engine.capacity
+
+    def count_users(length: int) -> int:
+        counts = range(1, capacity.max_sequences + 1)
+        needs = (engine.footprint([Extent(0, 0, length)] * count) for count in counts)
+        return sum(need <= capacity.cache_tokens for need in needs)
+
+    context, chat = capacity.context_length, min(_CHAT_TOKENS, capacity.context_length // 2)
+    return (
+        f"The KV cache has {capacity.cache_tokens:,} tokens, and a context {context:,}. "
+        f"Users at once: {count_users(context)} with a whole context, "
+        f"or {count_users(chat)} with {chat:,} tokens each"
+    )
 
 
 async def _exit_if_it_stays_down(daemon: Daemon) -> None:

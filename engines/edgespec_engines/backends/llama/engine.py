@@ -13,6 +13,7 @@ import numpy as np
 from edgespec_engines.backends.llama import chains, native
 from edgespec_engines.backends.llama.chains import Chain
 from edgespec_engines.backends.llama.lanes import Lanes, Row
+from edgespec_engines.backends.llama.memory import count_affordable
 from edgespec_engines.backends.llama.split import load_split
 from edgespec_engines.backends.llama.tokenizer import LlamaTokenizer
 from edgespec_engines.interface import (
@@ -41,7 +42,10 @@ class LlamaEngine:
             model, devices = _load_model(path, num_cards, resources)
             self.name = native.read_metadata(model, "general.name") or path.stem
             self.tokenizer: Tokenizer = LlamaTokenizer(model)
-            self.capacity = capacity.within(llama_cpp.llama_model_n_ctx_train(model))
+            num_affordable = count_affordable(model, native.list_gpus()[: len(devices)])
+            self.capacity = capacity.within(
+                llama_cpp.llama_model_n_ctx_train(model), num_affordable
+            )
             if llama_cpp.llama_model_is_recurrent(model) or llama_cpp.llama_model_is_hybrid(model):
                 count = min(capacity.max_sequences, chains.MAX_SEQUENCES)
                 self.capacity = replace(self.capacity, max_sequences=count, has_branches=False)

@@ -59,6 +59,12 @@ def list_gpus() -> list[Gpu]:
     return [Gpu(one, describe(one).decode(errors="replace")) for one in gpus]
 
 
+def free_bytes(gpu: Gpu) -> int:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    libggml.ggml_backend_dev_memory(ctypes.c_void_p(gpu.device), *map(ctypes.byref, (free, total)))
+    return free.value
+
+
 def take_error() -> str:
     """Return why the last call failed. llama.cpp logs the cause first, then its consequences."""
     cause = _errors[0] if _errors else "llama.cpp gave no reason"

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Self
@@ -12,6 +13,7 @@ from torch import Tensor
 from edgespec_engines.backends.torch.head_arrays import make_host
 from edgespec_engines.backends.torch.memory import count_affordable
 from edgespec_engines.backends.torch.network import Network
+from edgespec_engines.backends.torch.parallel.group import fail_with_ranks, least_of_ranks
 from edgespec_engines.backends.torch.picking import pick_on_device
 from edgespec_engines.backends.torch.plain import PlainRunner
 from edgespec_engines.backends.torch.weights import load_network
@@ -62,7 +64,9 @@ class TorchEngine(KVCache):
         groups = Groups([*(one.paged for one in network.stages), *(head.stages if head else ())])
         states = StateCache(network.state_stages, tokenizer.end_tokens)
         num_affordable = count_affordable(groups.bytes_per_token(), states.most_bytes(capacity))
-        capacity = fit_capacity(capacity, groups, network.context_limit, num_affordable)
+        own = fit_capacity(capacity, groups, network.context_limit, num_affordable)
+        agreed = replace(capacity, cache_tokens=least_of_ranks(own.cache_tokens))
+        capacity = fit_capacity(agreed, groups, network.context_limit, num_affordable)
         try:
             super().__init__(groups, capacity, states)
         except _NO_MEMORY:
@@ -72,10 +76,11 @@ class TorchEngine(KVCache):
         self.runner: Callable[[Layout], Tensor] | None = PlainRunner(network)
         if fuses:
             self._fuse(network)
-        elif fuses is None and _can_fuse(network):
+        elif fuses is None and least_of_ranks(_can_fuse(network)):
             try:
                 self._fuse(network)
             except Exception as error:  # Triton needs a C compiler, for one
+                fail_with_ranks(error)
                 logger.warning(
                     "The fused CUDA path did not start, so passes will be slower: %s", error
                 )

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from edgespec_engines.backends.torch.parallel.group import count_ranks_here
 from edgespec_engines.machine.memory import spare_card_tokens, spare_ram_tokens
 
 
@@ -29,7 +30,7 @@ def count_affordable(token_bytes: Counter[str], state_bytes: Counter[str]) -> in
     return min(
         spare_card_tokens(size, _free_bytes(device) - state_bytes[device])
         if device.startswith("cuda")
-        else spare_ram_tokens(size)
+        else spare_ram_tokens(size * count_ranks_here())
         for device, size in token_bytes.items()
     )
 

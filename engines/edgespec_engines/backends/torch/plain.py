@@ -74,7 +74,7 @@ class _PlainPass:
         for (_, rows, _), view in zip(layout.segments, views, strict=True):
             gathered = torch.index_select(cache, 0, view.pages, out=scratch[: len(view.pages)])
             slots = gathered.view(-1, 2, len(key), key.shape[2])
-            keys, values = slots[: view.num_slots].movedim(0, 2).split(1)
+            keys, values = slots[: view.num_slots].movedim(0, 2).chunk(2)
             own = query[:, rows.start : rows.stop]
             outputs.append(_attend(scoring, own, keys, values, view.bias))
         return torch.cat(outputs)

@@ -20,6 +20,7 @@ from edgespec_engines.backends.torch.fused.expert_kernels import run_fused_exper
 from edgespec_engines.backends.torch.fused.graphs import record, waits_for_host
 from edgespec_engines.backends.torch.hooks import Scoring
 from edgespec_engines.backends.torch.network import Network
+from edgespec_engines.backends.torch.parallel.group import least_of_ranks
 from edgespec_engines.backends.torch.survey import Layer
 from edgespec_engines.interface import Capacity
 from edgespec_engines.kv.layout import HIDDEN, Layout
@@ -91,7 +92,7 @@ class FusedRunner:
         for size in (size for size in reversed(_BUCKETS) if size <= capacity.max_batch):
             tables = self._tabulate(None, size).to(device)._replace(pages=pages, steps=steps)
             run = partial(self._run, tables, None)
-            if pool and waits_for_host(run):
+            if pool and not least_of_ranks(not waits_for_host(run)):  # all ranks record, or none
                 logger.warning(
                     "Passes of this model wait for the host, so no graph can replay them."
                 )

@@ -108,6 +108,5 @@ class Follower:
 def _check_length(length: int, expected: int) -> None:
     if length != expected:
         raise ModelError(
-            f"Its cache has kept {length} tokens of a sequence, and that of rank 0 {expected}, "
-            "perhaps for lack of memory. Ask for fewer --cache-tokens."
+            f"Its cache has kept {length} tokens of a sequence, and that of rank 0 {expected}."
         )

@@ -41,6 +41,12 @@ def least_of_ranks(n: int) -> int:
     return group.least(n) if group else n
 
 
+def count_ranks_here() -> int:
+    """Return how many of the ranks that are loading a model together share this machine."""
+    group = _loading.get()
+    return group.num_local_ranks if group else 1
+
+
 def fail_with_ranks(error: Exception) -> None:
     """Call this before recovering from a failed pass while loading. See `Group.fail_together`."""
     if group := _loading.get():

@@ -10,8 +10,11 @@ from edgespec import LinkError, RequestError
 from edgespec._network.dial import Address
 from edgespec._network.request import Extras
 from edgespec._network.session import PATIENCE_S
+from edgespec_engines.heads.arrays import NumpyArrays
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups, Stage
 from edgespec_lab.link.shape import LinkShape
-from edgespec_lab.sim.engine import TraceTokenizer
+from edgespec_lab.sim.engine import TraceEngine, TraceTokenizer
 from edgespec_lab.sim.speed import chat_of
 from edgespec_lab.sim.world import Setup
 from edgespec_protocols.sampling.options import Options
@@ -41,12 +44,37 @@ def text_of(tokens):
     return b"".join(TraceTokenizer.pieces[token] for token in tokens[:-1]).decode(errors="replace")
 
 
+class PagedTraceEngine(TraceEngine):
+    """Also takes each call to a paged cache, whose accounting the verifier then goes by."""
+
+    def __init__(self, replies, capacity, *rest, is_draft):
+        super().__init__(replies, capacity, *rest, is_draft=is_draft)
+        self.cache = KVCache(Groups([Stage(NumpyArrays(), num_layers=1, width=1)]), capacity)
+        self.footprint = self.cache.footprint
+
+    def forward(self, inputs):
+        self.cache.extend(inputs)
+        return super().forward(inputs)
+
+    def keep(self, sequence, path):
+        self.cache.keep(sequence, path)
+        super().keep(sequence, path)
+
+    def rewind(self, sequence, length):
+        return super().rewind(sequence, self.cache.rewind(sequence, length))
+
+    def fork(self, source, target, length):
+        return super().fork(source, target, self.cache.fork(source, target, length))
+
+
 def assert_clean(verifier):
     assert not verifier.batch.running
     assert not verifier.batch.queue
     assert not any(verifier.engine.nodes.values())
     verifier.forget()
     assert not verifier.engine.trunks
+    if isinstance(verifier.engine, PagedTraceEngine):
+        assert verifier.engine.cache.pool.num_used == 0
 
 
 def disturbed_run(seed):
@@ -94,8 +122,12 @@ def disturbed_run(seed):
     return play(MIXED, Setup(CPU_VERIFIER, (0.06,), link), scene)
 
 
-def test_a_thousand_disturbed_runs_give_the_undisturbed_replies_and_leak_nothing(caplog):
-    replies = [reply for seed in range(1000) for reply in disturbed_run(seed)]
+def test_a_thousand_disturbed_runs_give_the_undisturbed_replies_and_leak_nothing(
+    caplog, monkeypatch
+):
+    replies = [reply for seed in range(750) for reply in disturbed_run(seed)]
+    monkeypatch.setattr("edgespec_lab.sim.world.TraceEngine", PagedTraceEngine)
+    replies += [reply for seed in range(750, 1000) for reply in disturbed_run(seed)]
     assert sum(reply.stats.reconnects > 0 for reply in replies) > 400
     assert sum(reply.finish_reason == "cancelled" for reply in replies) > 150
     assert sum(reply.stats.accepted_tokens > 0 for reply in replies) > 400

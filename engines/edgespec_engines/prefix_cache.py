@@ -22,6 +22,10 @@ class Trunk:
     ids: list[int] = field(default_factory=list)
     owner: object = None
 
+    @property
+    def extent(self) -> Extent:
+        return Extent(self.sequence, len(self.ids), len(self.ids))
+
 
 class PrefixCache:
     """Hands out trunks, each with as much of its prompt as earlier requests have left."""
@@ -76,16 +80,23 @@ class PrefixCache:
 
     def make_room(self, running: Sequence[Extent]) -> None:
         """Cut idle trunks, least recently used first, until those that run fit in beside them."""
-        engine, least_cut = self._engine, 1
-        while filled := [trunk for trunk in self._idle if trunk.ids]:
-            idle = (Extent(one.sequence, len(one.ids), len(one.ids)) for one in filled)
-            if (excess := engine.footprint([*running, *idle]) - engine.capacity.cache_tokens) <= 0:
-                return
-            # Cutting frees nothing of what other trunks share, so each cut goes deeper.
-            least_cut = max(excess, 2 * least_cut)
-            length = len(filled[0].ids)
-            self.cut(filled[0], max(length - least_cut, 0))
-            least_cut = least_cut if least_cut < length else 1
+        for trunk in self._idle:
+            depth = 0  # it doubles, since cutting frees nothing of what other trunks share
+            while trunk.ids:
+                idle = [one.extent for one in self._idle if one.ids]
+                footprint = self._engine.footprint([*running, *idle])
+                if (excess := footprint - self._engine.capacity.cache_tokens) <= 0:
+                    return
+                depth = max(excess, 2 * depth)
+                self.cut(trunk, max(len(trunk.ids) - depth, 0))
+
+    def of_others(self, owner: object) -> dict[object, list[Extent]]:
+        """Return what each other owner has cached."""
+        extents: dict[object, list[Extent]] = {}
+        for trunk in self._trunks:
+            if trunk.ids and trunk.owner is not owner:
+                extents.setdefault(trunk.owner, []).append(trunk.extent)
+        return extents
 
     def shrink_idle(self, num_tokens: int) -> None:
         """Cut idle trunks, least recently used first, until they hold at most `num_tokens`."""

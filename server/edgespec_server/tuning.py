@@ -20,9 +20,13 @@ class BatchTuning:
     HEADROOM_TOKENS = 16
     """Per running request, so that one that joins is not preempted at once."""
     MAX_PASSERS = 16
-    """A request that so many have passed bars the way, but not to keys that have less than its."""
-    MAX_REFUSED = 4
-    """Of each key's line, before the rest go untried. All but the first are its shortest."""
+    """After so many, room is held for a request, except against keys that have less than its."""
+    MAX_TRIES = 8
+    """That may fail before a pass. Half go to the oldest, and the rest to the shortest."""
+    PROTECTED_TOKENS = 32
+    """What a request gains before it gives way to another key again."""
+    SHORT_PASS_STEPS = 4
+    """A pass that ends a prompt may be cut to the time of so many, for its first token."""
     MIN_AWAITED = 64
     """Fewer common tokens than this are computed twice, which is sooner than waiting for them."""
     MAX_BACKGROUND_SLOWDOWN = 1.03

@@ -63,10 +63,15 @@ def footprint(
             pages = sequences[sequence].tables[group].pages[:num_whole] if num_whole else b""
             whole_pages += pages
             num_own = length - num_whole * PAGE_SLOTS
-            if window and num_own > (one_pass := max_batch + PAGE_SLOTS):
-                num_held = (num_whole - pages.count(NO_PAGE)) * PAGE_SLOTS if pages else 0
-                num_own = min(num_own, max(most_slots(window, max_batch) - num_held, one_pass))
+            if window:
+                num_held = num_whole - pages.count(NO_PAGE) if pages else 0
+                num_own = min(num_own, _most_growth(window, num_held, max_batch))
             num_slots += num_own + _UNFILLED_SLOTS
     holders = np.bincount(np.frombuffer(whole_pages, np.intc) - NO_PAGE)[1:]
     num_slots += int(np.count_nonzero(holders)) * PAGE_SLOTS
     return max(-(-num_slots // len(groups)) - _UNFILLED_SLOTS, 0)
+
+
+def _most_growth(window: int, num_pages: int, max_batch: int) -> int:
+    """Return the most slots that a window's table of so many pages gains: at least one pass's."""
+    return max(most_slots(window, max_batch) - num_pages * PAGE_SLOTS, max_batch + PAGE_SLOTS)

@@ -62,12 +62,14 @@ class Groups:
         self.parts: list[list[Part]] = [[] for _ in stages]
         """Of each stage, whose layers go round them in turn."""
         self.page_sizes = Counter[Memory]()
-        kinds = Counter[int | None]()
-        for stage in stages:
-            kinds[stage.window] += stage.num_layers * stage.layer_size * _itemsize(stage.memory)
-        for window, size in kinds.items():
+        # A memory without windows, such as a head's, has pages of its own size anyway.
+        shared, sizes = {one.memory for one in stages if one.window}, Counter[int | None]()
+        for stage in (one for one in stages if one.memory in shared):
+            sizes[stage.window] += stage.num_layers * stage.layer_size * _itemsize(stage.memory)
+        for window in dict.fromkeys(stage.window for stage in stages):
             most_layers = max(one.num_layers for one in stages if one.window == window)
-            count = min(math.ceil(size / min(kinds.values())), most_layers)
+            ratio = sizes[window] / min(sizes.values()) if window in sizes else 1
+            count = min(math.ceil(ratio), most_layers)
             for turn in range(count):
                 self._add_group(window, turn, count)
 

@@ -26,8 +26,8 @@ from edgespec_protocols.draft.retrieval import History
 from edgespec_server.daemon.access import Access, Account, Keys
 from edgespec_server.daemon.listener import listen
 from edgespec_server.request.request import Request
-from edgespec_server.verify.settings import ALL_SOURCES, SourceName, VerifierSettings
-from edgespec_server.verify.verifier import MAX_BATCH, MAX_SEQUENCES, Verifier
+from edgespec_server.verify.settings import ALL_SOURCES, MAX_RUNNING, SourceName, VerifierSettings
+from edgespec_server.verify.verifier import MAX_BATCH, Verifier
 
 Models = Traces | Memos
 """What stands in for the pair. Traces hold no text, so only a draft model can guess them."""
@@ -44,7 +44,7 @@ class Setup:
     local_sources: Collection[SourceName] = ALL_SOURCES
     local_draft_seconds: Table = ()
     """Those of the draft model on the verifier, if it has one."""
-    max_requests: int = MAX_SEQUENCES
+    max_requests: int = MAX_RUNNING
     """In one pass."""
 
 
@@ -80,7 +80,7 @@ class World:
         self.verifier = verifier = ChargedVerifier(
             self._engine(capacity, table, is_draft=False),
             to_cost(table, MAX_BATCH),
-            VerifierSettings(sources=names),
+            VerifierSettings(max_running=count, sources=names),
             fingerprint,
             self._loop.time,
             self._draft_model(own_table, own_capacity) if own_table else None,

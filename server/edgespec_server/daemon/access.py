@@ -29,6 +29,8 @@ class Account:
     is_revoked: bool = False
     num_connections: int = 0
     num_requests: int = 0
+    num_background: int = 0
+    """Of those requests."""
     num_unfinished_bytes: int = 0
     grammars: GrammarCache = field(default_factory=GrammarCache)
     frames: Allowance = field(default_factory=lambda: Allowance(KEY_RATE))

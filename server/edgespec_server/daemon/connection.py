@@ -197,7 +197,8 @@ class Connection:
         with refusing():
             if isinstance(message, UnreadableRequestError):
                 raise RequestError(str(message))
-            if self._account.num_requests > self._max_requests:
+            num_ignored = 0 if message.is_background else self._account.num_background
+            if self._account.num_requests - num_ignored > self._max_requests:
                 raise BusyError(f"This key has {self._max_requests} requests open. Wait for some.")
             if message.wants_prompt:
                 await self._send_prompt(message, request_log)
@@ -205,6 +206,7 @@ class Connection:
             request = await asyncio.to_thread(self._make_request, message, request_log)
             request.label = label
             self._requests[message.request_id] = request
+            self._account.num_background += request.is_background
             # Raw text that comes as ids and has no reply yet is, most likely, a new request.
             self._metrics.resumes.inc(
                 bool(message.reply_ids if message.text is not None else message.prompt_ids)
@@ -267,7 +269,8 @@ class Connection:
     def _deliver(self, request_log: RequestLog, message: messages.ReplyMessage) -> None:
         request_log.note(message)
         if isinstance(message, messages.Finished | messages.Refused):
-            self._requests.pop(message.request_id, None)
+            if request := self._requests.pop(message.request_id, None):
+                self._account.num_background -= request.is_background
             self._count_requests(-1)
         if self.socket.paused and self._outbox.qsize() >= limits.MAX_UNSENT_MESSAGES:
             self.socket.drop("not_reading")

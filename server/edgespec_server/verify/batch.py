@@ -5,8 +5,7 @@ request goes back to the head of the queue, and later goes on from its prompt an
 which is all that the sampling rule depends on.
 """
 
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 from edgespec_engines.interface import Engine, Extent, reusable_length
 from edgespec_engines.prefix_cache import PrefixCache, Trunk
@@ -14,7 +13,7 @@ from edgespec_protocols.errors import BusyError
 from edgespec_server.request.request import Request
 from edgespec_server.tuning import BatchTuning as Tuning
 from edgespec_server.verify.queue import Queue, Ticket
-from edgespec_server.verify.room import Room
+from edgespec_server.verify.room import Plan, Room
 from edgespec_server.verify.scheduler import Scheduler
 
 _DROPPED = "This request ran in the background, and others needed its room. Try again later."
@@ -23,18 +22,20 @@ _DROPPED = "This request ran in the background, and others needed its room. Try 
 class Batch:
     """The running requests, each with its trunk in the cache, and the queue of those that wait."""
 
-    def __init__(self, engine: Engine, scheduler: Scheduler) -> None:
+    def __init__(self, engine: Engine, scheduler: Scheduler, max_running: int) -> None:
         self.cache = PrefixCache(engine)
         self.queue = Queue()
         self.running: dict[Request, Trunk] = {}
         """Oldest first."""
+        self.max_running = min(max_running, engine.capacity.max_sequences)
         self.num_preemptions = 0
         self.cache_share = 0.0
         """That of the running requests, of 1."""
         self._tickets: dict[Request, Ticket] = {}
+        self._followers: list[Ticket] = []
         self._engine, self._scheduler = engine, scheduler
         self._last_tried: object = None
-        """Who ran and who waited then. Until that changes, nobody else can fit."""
+        """Who ran and who waited then. Nobody else can fit until that changes, or room is freed."""
 
     @property
     def num_queued(self) -> int:
@@ -43,21 +44,27 @@ class Batch:
     def refresh(self) -> None:
         """Let requests leave and join, so that the next pass fits into the cache."""
         self._dismiss_finished()
-        capacity = self._engine.capacity
-        num_seats = min(capacity.max_sequences, self._scheduler.max_running())
-        room = Room(num_seats, capacity.cache_tokens, self._engine.footprint)
-        while self._measure() > 1 and len(self.running) > 1:
-            self.preempt(room.first_to_go(self._plan()))
+        share_before = self.cache_share
+        while self._update_share() > 1 and len(self.running) > 1:
+            self.preempt(self._room().first_to_go(self._plan()))
         self._release_followers()
         waiting = [ticket for ticket in self.queue.tickets if not ticket.leader]
-        if waiting and (present := (num_seats, [*self.running], waiting)) != self._last_tried:
-            self._last_tried = present
-            if self._admit(room, is_background=False):
-                self._admit(room, is_background=True)
-            self._measure()
-        elif not waiting:
-            self._last_tried = None
+        present = waiting and (self._num_seats(), [*self.running], self._protected(), waiting)
+        if waiting and (present != self._last_tried or self.cache_share < share_before):
+            if self._admit(is_background=False):
+                self._admit(is_background=True)
+            self._update_share()
+        self._last_tried = present
         self.cache.make_room(list(self._plan().values()))
+
+    def num_pending(self, request: Request) -> int:
+        """Return how many of a running request's tokens its next pass could take.
+
+        It stops where others wait to fork it, since a state cannot be cut back to there.
+        """
+        num_cached = len(self.running[request].ids)
+        stops = (one.num_awaited for one in self._followers if one.leader is request)
+        return min([request.length, *stops]) - num_cached
 
     def remove(self, request: Request) -> Ticket:
         self.cache.release(self.running.pop(request))
@@ -85,62 +92,74 @@ class Batch:
             for request, trunk in self.running.items()
         }
 
-    def _measure(self) -> float:
+    def _num_seats(self) -> int:
+        return min(self.max_running, self._scheduler.max_running())
+
+    def _room(self) -> Room:
+        return Room(self._engine, self._num_seats())
+
+    def _protected(self) -> set[Request]:
+        tickets = self._tickets.items()
+        return {one for one, own in tickets if len(self.running[one].ids) < own.protected_until}
+
+    def _update_share(self) -> float:
         num_tokens = self._engine.footprint(list(self._plan().values()))
         self.cache_share = num_tokens / self._engine.capacity.cache_tokens
         return self.cache_share
 
-    def _admit(self, room: Room, *, is_background: bool) -> bool:
-        """Let in those of one priority that fit. Returns whether all did."""
-        lines = self.queue.lines(is_background=is_background)
-        turns = {owner: self._take_turns(room, line) for owner, line in lines.items()}
-        shares = {owner: room.share_of(owner, self._plan()) for owner in lines}
-        refused: list[Ticket] = []
-        while shares and not any(ticket.is_overdue for ticket in refused):
-            owner = min(shares, key=shares.__getitem__)
-            match next(turns[owner], None):
-                case None:
-                    del shares[owner]
-                case ticket if ticket.request in self.running:
-                    shares[owner] = room.share_of(owner, self._plan())
-                case ticket if not ticket.leader:
-                    refused.append(ticket)
-        return not refused
+    def _admit(self, *, is_background: bool) -> bool:
+        """Let in those of one priority that fit. Returns whether none is left out."""
+        untried, room = self.queue.ready(is_background=is_background), self._room()
+        left_out: list[Ticket] = []
+        while untried and len(left_out) < Tuning.MAX_TRIES:
+            by_length = len(left_out) >= Tuning.MAX_TRIES // 2
+            untried.remove(ticket := _next_in_turn(untried, room.shares(self._plan()), by_length))
+            overdue = next((one for one in left_out if one.is_overdue and not one.leader), None)
+            if self._try_to_join(ticket, room, overdue):
+                room = self._room()
+            else:
+                left_out.append(ticket)
+        return not untried and all(ticket.leader for ticket in left_out)
 
-    def _take_turns(self, room: Room, line: Sequence[Ticket]) -> Iterator[Ticket]:
-        """Try one key's tickets, and yield each. The shortest may pass one that does not fit."""
-        rest, num_refused = deque(line), 0
-        while rest and num_refused < Tuning.MAX_REFUSED:
-            ticket = rest.popleft()
-            if not self._try_to_join(room, ticket) and not ticket.leader:
-                rest = deque(sorted(rest, key=lambda one: one.request.length))
-                num_refused += 1
-            yield ticket
-
-    def _try_to_join(self, room: Room, ticket: Ticket) -> bool:
+    def _try_to_join(self, ticket: Ticket, room: Room, overdue: Ticket | None) -> bool:
         request, ids = ticket.request, ticket.request.token_ids
-        source, num_cached = self.cache.find(ids, request.owner)
-        if self._follow_leader(ticket, ids, num_cached):
+        extent = self._extent_for(ticket, ids)
+        if self._follow_leader(ticket, ids, extent.num_cached):
             return False
-        if ticket.max_cached is not None:
-            num_cached = min(num_cached, ticket.max_cached)
-        plan = self._plan() | {request: Extent(source.sequence, num_cached, len(ids))}
-        protected = {one for one, own in self._tickets.items() if own.is_protected}
-        if (leaving := room.make_way(request, plan, protected)) is None:
+        plan = self._plan() | {request: extent}
+        if overdue and not room.fits(self._without_obstacles(plan, overdue)):
+            return False
+        if request.is_background and not room.can_spare(
+            extent, self.cache.of_others(request.owner)
+        ):
+            return False
+        if (leaving := room.make_way(request, plan, self._protected())) is None:
             return False
         for other in leaving:
-            self._tickets[other].has_yielded = True
+            self._tickets[other].protect(len(self.running[other].ids))
             self.preempt(other)
         trunk = self.running[request] = self.cache.acquire(ids, request.owner)
-        if len(trunk.ids) < num_cached and len(self.running) > 1 and self._measure() > 1:
+        if len(trunk.ids) < extent.num_cached and not self._room().fits(self._plan()):
             ticket.max_cached = len(trunk.ids)
             self.cache.release(self.running.pop(request))
             return False
-        self.queue.count_passer(ticket)
-        self.queue.remove(ticket)
+        self.queue.let_in(ticket, num_cached=len(trunk.ids))
         self._tickets[request] = ticket
         request.start(num_cached=len(trunk.ids))
         return True
+
+    def _extent_for(self, ticket: Ticket, ids: Sequence[int]) -> Extent:
+        source, num_cached = self.cache.find(ids, ticket.request.owner)
+        if ticket.max_cached is not None:
+            num_cached = min(num_cached, ticket.max_cached)
+        return Extent(source.sequence, num_cached, len(ids))
+
+    def _without_obstacles(self, plan: Plan, overdue: Ticket) -> Plan:
+        """Return a plan as it will be once the requests that an overdue one waits for have left."""
+        if overdue.obstacles is None:
+            overdue.obstacles = frozenset(self.running)
+        later = {one: extent for one, extent in plan.items() if one not in overdue.obstacles}
+        return later | {overdue.request: Extent(0, 0, overdue.request.length)}
 
     def _follow_leader(self, ticket: Ticket, ids: Sequence[int], num_cached: int) -> bool:
         """Have it wait, if a running request is about to compute much more of its prompt."""
@@ -149,12 +168,23 @@ class Batch:
             is_alike = (other.owner, other.is_background) == (request.owner, request.is_background)
             if is_alike and len(trunk.ids) < len(other.prompt_ids) and len(ids) > enough:
                 common = reusable_length(other.prompt_ids, ids)
-                if common >= enough:
+                if common >= max(enough, len(trunk.ids) + 1):
                     ticket.leader, ticket.num_awaited, enough = other, common, common + 1
+        self._followers += [ticket] if ticket.leader else []
         return ticket.leader is not None
 
     def _release_followers(self) -> None:
-        for ticket in self.queue.tickets:
+        for ticket in self._followers:
             trunk = self.running.get(ticket.leader) if ticket.leader else None
             if trunk is None or len(trunk.ids) >= ticket.num_awaited:
                 ticket.leader = None
+        self._followers = [ticket for ticket in self._followers if ticket.leader]
+
+
+def _next_in_turn(
+    tickets: Sequence[Ticket], shares: Mapping[object, float], by_length: bool
+) -> Ticket:
+    """Return the oldest or the shortest, of the keys that have the least."""
+    return min(
+        tickets, key=lambda one: (shares.get(one.request.owner, 0), by_length * one.request.length)
+    )

@@ -1,20 +1,26 @@
 """Whose prompt gets how much of a pass: equal shares for keys, and then for a key's requests."""
 
+from collections import deque
 from collections.abc import Hashable, Sequence
 
-from edgespec_server.tuning import BatchTuning as Tuning
 
+def share_prefill(
+    owners: Sequence[Hashable], num_pending: Sequence[int], sizes: range, turn: int = 0
+) -> list[int]:
+    """Return how many of its pending tokens each request runs. The oldest come first.
 
-def share_prefill(owners: Sequence[Hashable], num_pending: Sequence[int], size: int) -> list[int]:
-    """Return how many of its pending tokens each request runs, of `size` in all. Oldest first."""
+    The total is the largest of `sizes`, or a smaller one that ends some key's prefill sooner. What
+    cannot be split between keys goes round them, as `turn` counts up.
+    """
     members: dict[Hashable, list[int]] = {}
     for index, owner in enumerate(owners):
         members.setdefault(owner, []).append(index)
-    needs = [sum(num_pending[index] for index in own) for own in members.values()]
-    # The others get no more than the key that is done first, whose first token would wait for it.
-    size = min(size, max(len(needs) * min(needs, default=0), Tuning.MIN_PREFILL_SIZE))
+    keys = deque(members.values())
+    keys.rotate(-turn)
+    needs = [sum(num_pending[index] for index in own) for own in keys]
+    size = min(max(len(needs) * min(needs, default=0), sizes.start), sizes.stop - 1)
     shares = [0] * len(owners)
-    for own, total in zip(members.values(), _split_evenly(needs, size), strict=True):
+    for own, total in zip(keys, _split_evenly(needs, size), strict=True):
         parts = _split_evenly([num_pending[index] for index in own], total)
         for index, part in zip(own, parts, strict=True):
             shares[index] = part

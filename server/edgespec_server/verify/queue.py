@@ -18,8 +18,10 @@ class Ticket:
     request: Request
     num_passers: int = 0
     """The later requests that have joined while it was the first in its key's line."""
-    has_yielded: bool = False
-    """Whether it has been preempted for another key's fair share."""
+    obstacles: frozenset[Request] | None = None
+    """Those that ran as it became overdue. All that join later must leave it room."""
+    protected_until: int = 0
+    """It has given way enough until its trunk is so long. Or short requests could starve it."""
     leader: Request | None = None
     """One that is computing the start of its prompt, which it waits for."""
     num_awaited: int = 0
@@ -31,10 +33,9 @@ class Ticket:
     def is_overdue(self) -> bool:
         return self.num_passers >= Tuning.MAX_PASSERS
 
-    @property
-    def is_protected(self) -> bool:
-        """Whether it has given way enough. Or a stream of short requests could starve it."""
-        return self.has_yielded or self.is_overdue
+    def protect(self, trunk_length: int) -> None:
+        """Have it give way to no other key, until it has got a little further than this."""
+        self.protected_until = max(self.protected_until, trunk_length + Tuning.PROTECTED_TOKENS)
 
 
 class Queue:
@@ -62,20 +63,25 @@ class Queue:
     def remove(self, ticket: Ticket) -> None:
         self._tickets.remove(ticket)
 
-    def lines(self, *, is_background: bool) -> dict[object, list[Ticket]]:
-        """Return each key's tickets of one priority, but for those that wait for a leader."""
-        lines: dict[object, list[Ticket]] = {}
-        for ticket in self.tickets:
-            if ticket.request.is_background == is_background and not ticket.leader:
-                lines.setdefault(ticket.request.owner, []).append(ticket)
-        return lines
+    def ready(self, *, is_background: bool) -> list[Ticket]:
+        """Return those of one priority, but for any that have ended or wait for a leader."""
+        return [
+            ticket
+            for ticket in self.tickets
+            if ticket.request.is_background == is_background
+            and not (ticket.leader or ticket.request.finish_reason)
+        ]
 
-    def count_passer(self, passer: Ticket) -> None:
-        """Note that a ticket leaves before the first of each line that is ahead of it."""
-        ahead = takewhile(lambda one: one is not passer, self.tickets)
-        firsts = {one.request.owner: one for one in reversed([*ahead]) if not one.leader}
-        for ticket in firsts.values():
+    def let_in(self, passer: Ticket, num_cached: int) -> None:
+        """Remove one that joins the batch. It passes the first of each key that is ahead of it."""
+        line = self.ready(is_background=passer.request.is_background)
+        ahead = list(takewhile(lambda one: one is not passer, line))
+        for ticket in {one.request.owner: one for one in reversed(ahead)}.values():
             ticket.num_passers += 1
+        if passer.is_overdue:
+            passer.protect(num_cached)
+        passer.obstacles = passer.max_cached = None
+        self.remove(passer)
 
     def _make_room_for(self, request: Request) -> None:
         """Refuse a request in the background, or else the last of the key that has the most."""

@@ -4,10 +4,10 @@ Two things can run out: seats in the batch, and tokens of cache. Each key that i
 share of both, an equal one. It may take more for as long as no other key wants its own.
 """
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 
-from edgespec_engines.interface import Extent
+from edgespec_engines.interface import Engine, Extent
 from edgespec_server.request.request import Request
 from edgespec_server.tuning import BatchTuning as Tuning
 
@@ -17,18 +17,25 @@ _Measure = Callable[[Sequence[Extent]], float]
 """The share of seats or of the cache that some trunks take, of 1."""
 
 
-@dataclass(frozen=True, slots=True)
 class Room:
-    """What there is to share."""
+    """What there is to share, for as long as no running trunk changes."""
 
-    num_seats: int
-    cache_tokens: int
-    footprint: Callable[[Sequence[Extent]], int]
+    def __init__(self, engine: Engine, num_seats: int) -> None:
+        self._num_seats, self._cache_tokens = num_seats, engine.capacity.cache_tokens
+        self._footprint = functools.cache(engine.footprint)
 
-    def share_of(self, owner: object, plan: Plan) -> float:
-        """Return how much a key has of whichever it has more of."""
-        own = _foreground_by_owner(plan).get(owner, [])
-        return max(self._seats(own), self._tokens(own))
+    def fits(self, plan: Plan) -> bool:
+        return self._scarce(plan) is None
+
+    def shares(self, plan: Plan) -> dict[object, float]:
+        """Return how much each key has, of whichever it has more of."""
+        owned = _foreground_by_owner(plan).items()
+        return {owner: max(self._seats(own), self._tokens(own)) for owner, own in owned}
+
+    def can_spare(self, extent: Extent, others: Mapping[object, Sequence[Extent]]) -> bool:
+        """Return whether a trunk is within a fair share, or needs none of other keys' `others`."""
+        everything = [extent, *(one for own in others.values() for one in own)]
+        return self._tokens([extent]) <= 1 / (1 + len(others)) or self._tokens(everything) <= 1
 
     def first_to_go(self, plan: Plan) -> Request:
         """Return who gives way once the running requests have outgrown the cache."""
@@ -50,10 +57,14 @@ class Room:
         extents = list(plan.values())
         if len(extents) == 1:  # the context is what fits alone
             return None
-        if len(extents) > self.num_seats:
+        if len(extents) > self._num_seats:
             return self._seats
         headroom = Tuning.HEADROOM_TOKENS * (len(extents) - 1)
-        return self._tokens if self.footprint(extents) + headroom > self.cache_tokens else None
+        return (
+            self._tokens
+            if self._footprint(tuple(extents)) + headroom > self._cache_tokens
+            else None
+        )
 
     def _find_yielder(
         self, newcomer: Request, plan: Plan, measure: _Measure, protected: Collection[Request]
@@ -77,10 +88,10 @@ class Room:
         )
 
     def _seats(self, extents: Sequence[Extent]) -> float:
-        return len(extents) / self.num_seats
+        return len(extents) / self._num_seats
 
     def _tokens(self, extents: Sequence[Extent]) -> float:
-        return self.footprint(extents) / self.cache_tokens
+        return self._footprint(tuple(extents)) / self._cache_tokens
 
 
 def _foreground_by_owner(plan: Plan) -> dict[object, list[Extent]]:

@@ -56,6 +56,11 @@ class Scheduler:
             size = max(self.cost.size_within(Tuning.PREFILL_PASS_S), Tuning.MIN_PREFILL_SIZE)
         return self._within(max(size, num_decoding + 1)) - num_decoding
 
+    def short_prefill_size(self) -> int:
+        """Return the fewest tokens with which a pass still makes good use of its time."""
+        limit_s = Tuning.SHORT_PASS_STEPS * self.cost.seconds(1)
+        return max(self.cost.size_within(limit_s), Tuning.MIN_PREFILL_SIZE)
+
     def spare_size(self, size: int) -> int:
         """Return how many more tokens a pass of `size` can take at almost no cost."""
         limit_s = Tuning.MAX_BACKGROUND_SLOWDOWN * self.cost.seconds(size)

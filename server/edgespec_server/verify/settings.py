@@ -9,6 +9,7 @@ from edgespec_engines.models.catalog import AUTO
 SourceName = Literal["retrieval", "recycling", "model"]
 """The last is the head or the draft model that the target was loaded with, if any."""
 ALL_SOURCES: tuple[SourceName, ...] = get_args(SourceName)
+MAX_RUNNING = 64
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -19,6 +20,8 @@ class VerifierSettings:
     """0 means as many tokens as the model and the cache allow."""
     cache_tokens: int = 0
     """Of all requests together. 0 means what the machine can spare, and at least the context."""
+    max_running: int = MAX_RUNNING
+    """Requests in one pass."""
     token_latency_s: float | None = None
     """A time per token that no user's reply is pushed beyond for the sake of others."""
     recommended_draft: str | None = AUTO

@@ -39,7 +39,7 @@ from edgespec_server.verify.sources import LocalSources
 
 logger = logging.getLogger(__name__)
 
-MAX_SEQUENCES = 64
+_NUM_SPARE_SEQUENCES = 16  # so that a full batch leaves room for idle and preempted trunks
 MAX_NODES = 128
 MAX_BATCH = 512
 _PROFILE_BUDGET_S = 2.0
@@ -79,15 +79,16 @@ class Verifier:
         self._clock = clock
         self._drafter = LocalDrafter(clock, cost.seconds(1))
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)
-        self._pace = Pace()
-        self.batch = Batch(engine, self._scheduler)
+        self._pace, self._num_passes = Pace(), 0
+        self.batch = Batch(engine, self._scheduler, settings.max_running)
 
     @classmethod
     def load(cls, model: Model, threads: int, settings: VerifierSettings) -> Self:
         """Load a prepared model and profile it, or raise `ModelError`."""
         # First, since the target's cache may take what memory is left.
         draft = DraftModel.load(model.draft, threads, VERIFIER_CAPACITY) if model.draft else None
-        sizes = settings.context_length, settings.cache_tokens, MAX_SEQUENCES, MAX_NODES, MAX_BATCH
+        num_sequences = settings.max_running + _NUM_SPARE_SEQUENCES
+        sizes = settings.context_length, settings.cache_tokens, num_sequences, MAX_NODES, MAX_BATCH
         engine = load(model, Capacity(*sizes, goes_by_memory=True), threads)
         seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
         cost = PassCost(seconds, MAX_BATCH)
@@ -143,6 +144,7 @@ class Verifier:
         except Exception:
             self._recover(requests)
             return True
+        self._num_passes += 1
         slowdown = self._slowdown(inputs, admitted)
         reports = self._report(inputs, admitted, self._clock() - started)
         lessons = []
@@ -214,8 +216,12 @@ class Verifier:
         return served, inputs, admitted
 
     def _share_out(self, requests: Sequence[Request], size: int) -> dict[Request, int]:
-        pending = [one.length - len(self.batch.running[one].ids) for one in requests]
-        shares = share_prefill([one.owner for one in requests], pending, size)
+        owners, pending = (
+            [one.owner for one in requests],
+            list(map(self.batch.num_pending, requests)),
+        )
+        sizes = range(self._scheduler.short_prefill_size(), size + 1)
+        shares = share_prefill(owners, pending, sizes, turn=self._num_passes)
         return dict(zip(requests, shares, strict=True))
 
     def _slowdown(self, inputs: Sequence[SequenceInput], admitted: Sequence[Admitted]) -> float:
@@ -278,8 +284,8 @@ class Verifier:
     def _recover(self, requests: Sequence[Request]) -> None:
         """Start over after a failed pass, with more memory.
 
-        The idle trunks give way first, or else the youngest request. If a pass soon fails again,
-        the longest request is the likelier cause, and would otherwise fail all others in turn.
+        The idle trunks give way first, or else the background or the youngest request. If a pass
+        soon fails again, the longest is the likelier cause, and would fail all others in turn.
         """
         cache, longest = self.batch.cache, max(requests, key=lambda request: request.length)
         had_idle_tokens = cache.num_idle_tokens > 0
@@ -291,7 +297,7 @@ class Verifier:
         elif had_idle_tokens:
             logger.exception("A pass failed, and is tried again with an empty cache")
         else:
-            self._fail(requests[-1], _SHORT_OF_MEMORY)
+            self._fail(max(reversed(requests), key=lambda one: one.is_background), _SHORT_OF_MEMORY)
         for request in requests:
             request.num_suspect_passes = _NUM_SUSPECT_PASSES
         self._test_engine()

@@ -123,6 +123,11 @@ def test_layers_are_dealt_out_so_that_pages_are_of_one_size():
     assert len({like_gemma.find(0, layer) for layer in range(52)}) == 52
 
 
+def test_a_head_splits_no_group():
+    stages = [Stage(MEMORY, 12, 16, window=128), Stage(MEMORY, 12, 16)]
+    assert Groups([*stages, Stage(NumpyArrays(), 1, 60)]).windows == [128, None]
+
+
 @pytest.mark.parametrize(
     ("context", "cache_tokens", "affordable", "expected"),
     [

@@ -78,7 +78,7 @@ def test_a_model_that_does_not_load_gets_one_message(tmp_path):
     [
         (
             [],
-            "has 65,536 tokens, and a context 1,024. Users at once: 62 with a whole context, or 64",
+            "has 81,920 tokens, and a context 1,024. Users at once: 64 with a whole context, or 64",
         ),
         (["--context=100", "--cache-tokens=400"], "and a context 100. Users at once: 3 with"),
     ],

@@ -13,7 +13,7 @@ from edgespec_server.verify import queue
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 from tests.engines.families import write_family
-from tests.harness import Transcript, make_verifier, spy_on
+from tests.harness import FlatCost, Transcript, make_verifier, spy_on
 
 A, B = "key a", "key b"
 
@@ -29,7 +29,7 @@ def long_model(tmp_path_factory):
 def serve(open_engine, long_model):
     def start(cache_tokens=8192, max_sequences=8, model=long_model):
         engine = open_engine(model, 8192, cache_tokens=cache_tokens, max_sequences=max_sequences)
-        return make_verifier(engine, sources=())
+        return Verifier(engine, FlatCost(32), VerifierSettings(sources=()))
 
     return start
 
@@ -82,17 +82,29 @@ def test_keys_share_the_seats_however_many_requests_each_has(serve):
     assert sorted(one.owner for one in verifier.batch.running) == [A] * 4 + [B] * 4
 
 
-def test_a_reply_that_yields_to_another_key_is_the_same_and_yields_only_once(serve):
-    verifier = serve(cache_tokens=400)
-    alone = ask(verifier, A, text(300, 0), max_tokens=60)
+def test_a_reply_that_keeps_yielding_to_another_key_gets_on_and_is_the_same(serve):
+    verifier, waits = serve(cache_tokens=500), []
+    alone = ask(verifier, A, text(350, 0), max_tokens=120)
     drain(verifier)
-    long = ask(verifier, A, text(300, 0), max_tokens=60)
-    for number, has_to_wait in ((1, False), (2, True)):
-        steps_until(verifier, lambda: [one.owner for one in verifier.batch.running] == [A])
-        chat = ask(verifier, B, text(100, number))
+    long = ask(verifier, A, text(350, 0), max_tokens=120)
+    while not long.of(Finished):
+        verifier.step()
+        chat = ask(verifier, B, text(150, len(waits) + 1))
+        waits.append(steps_until(verifier, lambda chat=chat: chat.of(Started)))
         steps_until(verifier, lambda chat=chat: chat.of(Finished))
-        assert bool(long.of(Finished)) == has_to_wait
-    assert (long.tokens, verifier.batch.num_preemptions) == (alone.tokens, 1)
+    assert long.tokens == alone.tokens
+    assert (waits[0], len(waits)) == (1, 5)
+    assert max(waits) < 1.5 * BatchTuning.PROTECTED_TOKENS
+
+
+def test_a_reply_that_yields_its_seat_keeps_its_cache(open_engine, long_model):
+    verifier = make_verifier(open_engine(long_model, 2000, max_sequences=3), (), max_running=2)
+    replies = [ask(verifier, A, text(200, number), max_tokens=30) for number in range(2)]
+    steps_until(verifier, lambda: all(one.tokens for one in replies))
+    inputs = spy_on(verifier.engine)
+    ask(verifier, B, [5])
+    drain(verifier)
+    assert (verifier.batch.num_preemptions, {len(one.tokens) for one in inputs}) == (1, {1})
 
 
 @pytest.mark.parametrize("passing_key", [A, B])
@@ -100,12 +112,43 @@ def test_a_request_that_fits_passes_one_that_does_not_within_a_bound(serve, pass
     verifier, passers = serve(cache_tokens=1000), []
     ask(verifier, passing_key, text(100, 0), max_tokens=30)
     verifier.step()
+    ask(verifier, A, text(950, 1), is_background=True)  # which is not the one that is passed
     large = ask(verifier, A, text(900, 1))
     while not large.of(Started):  # one is always running, so there would never be room
-        if len(verifier.batch.running) < 4 and verifier.batch.num_queued < 2:
+        if len(verifier.batch.running) < 4 and verifier.batch.num_queued < 3:
             passers.append(ask(verifier, passing_key, text(100, len(passers) + 2), max_tokens=60))
         verifier.step()
     assert sum(bool(one.of(Started)) for one in passers) == BatchTuning.MAX_PASSERS
+
+
+def test_an_overdue_request_bars_nobody_who_leaves_it_room(serve):
+    verifier = serve(cache_tokens=1000)
+    ask(verifier, "key c", text(200, 0), max_tokens=200)
+    verifier.step()
+    large = ask(verifier, A, text(800, 1))
+    for number in range(BatchTuning.MAX_PASSERS + 4):
+        chat = ask(verifier, B, text(5, number), max_tokens=1)
+        assert steps_until(verifier, lambda chat=chat: chat.tokens) == 1
+    assert not large.of(Started)
+
+
+def test_a_request_joins_once_another_s_windows_have_let_go(serve, tmp_path):
+    write_family(tmp_path, "mistral", max_position_embeddings=8192)
+    verifier = serve(cache_tokens=1100, model=prepare(str(tmp_path), "f32", engine="cpu"))
+    first, second = (ask(verifier, A, text(1500, number), max_tokens=50) for number in range(2))
+    verifier.step()
+    assert not second.of(Started)
+    steps_until(verifier, lambda: second.of(Started))
+    assert len(first.tokens) < 3
+
+
+def test_the_background_takes_no_more_than_its_share_from_other_keys_idle_chats(serve):
+    verifier = serve(cache_tokens=1000)
+    ask(verifier, B, text(450, 0))
+    drain(verifier)
+    large, small = (ask(verifier, A, text(n, n), is_background=True) for n in (900, 400))
+    drain(verifier)
+    assert (large.messages, len(small.tokens)) == ([], 5)
 
 
 def test_an_overdue_request_does_not_bar_a_key_that_has_less(serve):
@@ -117,7 +160,9 @@ def test_an_overdue_request_does_not_bar_a_key_that_has_less(serve):
     assert not first.tokens
 
 
-@pytest.mark.parametrize(("family", "engine"), [("llama", "cpu"), ("gemma3_text", "torch")])
+@pytest.mark.parametrize(
+    ("family", "engine"), [("llama", "cpu"), ("qwen3_5_text", "cpu"), ("gemma3_text", "torch")]
+)
 def test_a_system_prompt_is_computed_and_stored_once(serve, tmp_path, family, engine):
     write_family(tmp_path, family, max_position_embeddings=8192)
     verifier = serve(max_sequences=32, model=prepare(str(tmp_path), "f32", engine=engine))
@@ -126,6 +171,7 @@ def test_a_system_prompt_is_computed_and_stored_once(serve, tmp_path, family, en
     while verifier.step():
         most_pages = max(most_pages, verifier.engine.pool.num_used)
     assert all(len(chat.tokens) == 4 for chat in chats)
+    assert [chat.of(Started)[0].num_cached for chat in chats] == [0, *[2000] * 31]
     assert sum(len(one.tokens) for one in inputs) == 2000 + 32 * 4
     assert most_pages <= len(verifier.engine.storage.groups) * (2000 // 32 + 32)
     verifier.forget()

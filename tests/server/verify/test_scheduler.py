@@ -99,7 +99,16 @@ def test_prefill_at_most_doubles_a_step_for_replies_and_always_advances():
     ],
 )
 def test_prefill_is_shared_between_keys_and_then_within_them(owners, pending, size, expected):
-    assert share_prefill(owners, pending, size) == expected
+    assert share_prefill(owners, pending, range(24, size + 1)) == expected
+
+
+def test_what_cannot_be_split_goes_round_the_keys():
+    turns = [share_prefill("abc", [9, 9, 9], range(24, 3), turn) for turn in range(3)]
+    assert turns == [[1, 1, 0], [0, 1, 1], [1, 0, 1]]
+
+
+def test_no_prefill_is_cut_short_of_what_is_nearly_free():
+    assert Scheduler(GENTLE, 64).short_prefill_size() == 34
 
 
 def test_one_user_s_drafts_slow_another_only_as_far_as_that_one_can_afford():

@@ -15,7 +15,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from edgespec_engines.backends.torch.parallel.launch import find_launch
-from edgespec_engines.interface import Engine, Extent
+from edgespec_engines.interface import Extent
 from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.machine.gpu import explain_idle_card
@@ -168,7 +168,7 @@ async def _serve(
             verifier.engine.placement,
             1000 * verifier.cost.seconds(1),
         )
-        logger.info("%s", _describe_room(verifier.engine))
+        logger.info("%s", _describe_room(verifier))
         for warning in filter(None, warnings):
             logger.warning("%s", warning)
         watchdog = spawn(_exit_if_it_stays_down(daemon), lambda _: os._exit(1))
@@ -181,11 +181,11 @@ async def _serve(
         await daemon.drain(args.drain_timeout)
 
 
-def _describe_room(engine: Engine) -> str:
-    capacity = engine.capacity
+def _describe_room(verifier: Verifier) -> str:
+    engine, capacity = verifier.engine, verifier.engine.capacity
 
     def count_users(length: int) -> int:
-        counts = range(1, capacity.max_sequences + 1)
+        counts = range(1, verifier.batch.max_running + 1)
         needs = (engine.footprint([Extent(0, 0, length)] * count) for count in counts)
         return sum(need <= capacity.cache_tokens for need in needs)
 

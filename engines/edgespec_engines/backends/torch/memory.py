@@ -28,13 +28,15 @@ class TensorMemory(NamedTuple):
 def count_affordable(token_bytes: Counter[str], state_bytes: Counter[str]) -> int:
     """Return the tokens of cache that every device has room for. Both go by its name."""
     return min(
-        spare_card_tokens(size, _free_bytes(device) - state_bytes[device])
+        spare_card_tokens(size, _free_bytes(device, state_bytes[device]))
         if device.startswith("cuda")
         else spare_ram_tokens(size * count_ranks_here())
         for device, size in token_bytes.items()
     )
 
 
-def _free_bytes(card: str) -> int:
+def _free_bytes(card: str, state_bytes: int) -> int:
+    """States get at most half. Only a full batch needs all, and a small card holds none."""
     torch.cuda.empty_cache()  # of what loading has left
-    return torch.cuda.mem_get_info(card)[0]
+    free_bytes = torch.cuda.mem_get_info(card)[0]
+    return free_bytes - min(state_bytes, free_bytes // 2)

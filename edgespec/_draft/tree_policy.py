@@ -7,7 +7,6 @@ every node is due for some pass.
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec._tuning import TreeTuning as Tuning
@@ -20,15 +19,15 @@ _BLOCK_BYTES = 25
 _NODE_BYTES = 6
 
 
-class _Forecast(NamedTuple):
-    """When the verifier will come to a node, if the reply runs through it."""
+_Forecast = tuple[Node, float, int, float]
+"""When the verifier will come to a node, if the reply runs through it. After the node come:
 
-    node: Node
-    survival: float
-    due_pass: int
-    """The last pass that can pick the node's own token, which is if the verifier guesses none."""
-    next_pass: float
-    """The pass that picks the token after it, on average. The same one, if it scores the node."""
+- its survival;
+- its *due pass*, the last that can pick its token, which is if the verifier guesses none;
+- its *next pass*, which picks the token after it, on average. The same one, if it scores the node.
+
+Each round makes hundreds, and a named tuple takes several times longer to make.
+"""
 
 
 class TreePolicy:
@@ -72,23 +71,23 @@ class TreePolicy:
         floor = max(Tuning.SENT_SHARE_OF_PRICE * timing.price, Tuning.MIN_SENT_CHANCE)
         forecasts = list(self._forecast(timing))
         sent_at = {
-            one.node: self._sent_at[one.node] for one in forecasts if one.node in self._sent_at
+            node: self._sent_at[node] for node, _, _, _ in forecasts if node in self._sent_at
         }
-        wanted = [
-            one
-            for one in forecasts
-            if one.due_pass >= first_pass
-            and one.survival >= timing.min_survival
+        wanted = {
+            node: survival
+            for node, survival, due_pass, _ in forecasts
+            if due_pass >= first_pass
+            and survival >= timing.min_survival
             and (
-                abs(one.node.chance - self._told[one.node]) > Tuning.CHANGE_WORTH_TELLING
-                if one.node in sent_at
-                else one.node.chance >= floor
+                abs(node.chance - self._told[node]) > Tuning.CHANGE_WORTH_TELLING
+                if node in sent_at
+                else node.chance >= floor
             )
-        ]
+        }
         room = min((timing.room_bytes - _BLOCK_BYTES) / _NODE_BYTES, MAX_BLOCK_NODES)
         block: dict[Node, float] = {}
-        for one in sorted(wanted, key=lambda one: -one.survival):
-            path = {node: timing.now for node in one.node.path() if node not in block}
+        for one in sorted(wanted, key=wanted.__getitem__, reverse=True):
+            path = {node: timing.now for node in one.path() if node not in block}
             if len(block) + len(path) <= room:
                 block |= path
         self._sent_at = block | sent_at
@@ -101,20 +100,22 @@ class TreePolicy:
         """Yield the nodes that are likely enough to matter, taking unsent ones to leave now."""
         # No pass scores drafts of the first token, and the next has those sent during the prefill.
         price = timing.price if self._tree.committed else 2
-        soonest = timing.first_pass(timing.now)
-        stack = [(_Forecast(self._tree.root, 1, 1, 1), 1, 1.0, price)]
+        arrivals = {at: timing.first_pass(at) for at in {timing.now, *self._sent_at.values()}}
+        miss_rate = 1 - timing.local_hit_rate
+        stack = [(self._tree.root, 1.0, 1.0, 1, 1.0, price)]
         while stack:
-            above, due_pass, within_pass, price = stack.pop()
-            for node in above.node.children.values():
-                if (survival := above.survival * node.chance) < Tuning.MIN_VALUE:
+            parent, parent_survival, parent_pass, due_pass, within_pass, price = stack.pop()
+            for node in parent.children.values():
+                if (survival := parent_survival * node.chance) < Tuning.MIN_VALUE:
                     continue
-                sent_at = self._sent_at.get(node)
-                arrival = soonest if sent_at is None else timing.first_pass(sent_at)
+                arrival = arrivals[self._sent_at.get(node, timing.now)]
                 chance = within_pass * node.chance
                 is_scored = arrival <= due_pass and chance >= price
                 # If it is not there, the verifier needs a further pass unless it guesses the token.
-                absence = min(max(arrival - above.next_pass, 0), 1) if is_scored else 1
-                next_pass = above.next_pass + absence * (1 - timing.local_hit_rate)
-                yield (forecast := _Forecast(node, survival, due_pass, next_pass))
-                below = (due_pass, chance) if is_scored else (due_pass + 1, 1.0)
-                stack.append((forecast, *below, timing.price))
+                next_pass = parent_pass
+                if not is_scored or arrival > parent_pass:
+                    next_pass += (min(arrival - parent_pass, 1) if is_scored else 1) * miss_rate
+                yield node, survival, due_pass, next_pass
+                if node.children:
+                    below = (due_pass, chance) if is_scored else (due_pass + 1, 1.0)
+                    stack.append((node, survival, next_pass, *below, timing.price))

@@ -11,10 +11,10 @@ one for each length of the run before the guess, and all clients share them.
 
 import copy
 from bisect import bisect
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import cache
 from itertools import product
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,18 +29,26 @@ _LEVELS = 256  # as on the wire
 _MIN_CHANCE = 1e-3
 
 
-@cache
-def _grid(scales: Sequence[float], priors: Sequence[float]) -> tuple[Table, Table, Table]:
-    """Return the log-prior of each candidate curve, and two tables `[levels, curves]`.
+class _Grid(NamedTuple):
+    """Candidate curves. The tables go by the level of the best guess."""
 
-    By the best guess's level, they give its true chance, and the factor for its rivals' chances.
-    """
+    log_prior: Table
+    """`[curves]`"""
+    outcomes: Table
+    """`[levels, 3, curves]`: its true chance, the factor for its rivals' chances, and 1."""
+    log_best: Table
+    """`[levels, curves]`: the log-likelihood if it comes true."""
+
+
+@cache
+def _grid(scales: Sequence[float], priors: Sequence[float]) -> _Grid:
     stated = ((np.arange(_LEVELS) + 0.5) / _LEVELS)[:, None]
     settings = np.array([*product(scales, Tuning.TEMPERATURES, Tuning.SHIFTS)])
     scale, temperature, shift = settings.T
     best = 1 / (1 + np.exp(-np.log(stated / (1 - stated)) / temperature - shift))
     prior = np.prod([*product(priors, Tuning.TEMPERATURE_PRIORS, Tuning.SHIFT_PRIORS)], axis=1)
-    return np.log(prior), scale * best, scale * (1 - best) / (1 - stated)
+    outcomes = scale * best, scale * (1 - best) / (1 - stated), np.ones_like(best)
+    return _Grid(np.log(prior), np.stack(outcomes, 1), _log_likelihood(scale * best))
 
 
 class _Curve:
@@ -51,34 +59,42 @@ class _Curve:
     """
 
     def __init__(self, scales: Sequence[float], priors: Sequence[float], memory: float) -> None:
-        self._log_prior, self._best, self._factors = _grid(scales, priors)
-        self._evidence = np.zeros_like(self._log_prior)
-        self._memory = memory
-        self._mean: tuple[list[float], list[float]] | None = None
+        self._grid = _grid(scales, priors)
+        self._evidence = np.zeros_like(self._grid.log_prior)
+        self._memory = np.array(memory)  # numpy takes longer to multiply by a float
+        self._weights: Table | None = None
+        self._means: dict[int, tuple[float, float]] = {}
+        """Only at the levels that are asked for, since each pass changes the curve."""
 
-    def apply(self, stated: Sequence[float]) -> list[float]:
-        best, factors = self._mean = self._mean or self._posterior_mean()
+    def apply(self, stated: list[float]) -> list[float]:
         level = _level(highest := max(stated))
-        chances = [min(factors[level] * one, best[level]) for one in stated]
-        chances[stated.index(highest)] = best[level] if highest else 0
+        best, factor = self._means.get(level) or self._posterior_mean(level)
+        if len(stated) == 1:
+            return [best if highest else 0]
+        chances = [chance if (chance := factor * one) < best else best for one in stated]
+        chances[stated.index(highest)] = best if highest else 0
         return chances
 
-    def observe(self, stated: Sequence[float], winner: int | None) -> None:
+    def observe(self, stated: list[float], winner: int | None) -> None:
         """Learn which of some rival guesses came true, if any."""
-        level = _level(highest := max(stated))
-        best, factors = self._best[level], self._factors[level]
+        level, outcomes = _level(highest := max(stated)), self._grid.outcomes
         if winner is None:
-            likelihood = 1 - best - factors * (sum(stated) - highest)
+            news = _log_likelihood(np.dot((-1, highest - sum(stated), 1), outcomes[level]))
+        elif winner == stated.index(highest):
+            news = self._grid.log_best[level]
         else:
-            likelihood = best if winner == stated.index(highest) else factors * stated[winner]
-        self._evidence = self._memory * self._evidence + np.log(np.maximum(likelihood, _MIN_CHANCE))
-        self._mean = None
+            news = _log_likelihood(outcomes[level, 1] * stated[winner])
+        self._evidence *= self._memory
+        self._evidence += news
+        self._weights, self._means = None, {}
 
-    def _posterior_mean(self) -> tuple[list[float], list[float]]:
-        log_weights = self._log_prior + self._evidence
-        weights = np.exp(log_weights - log_weights.max())
-        weights /= weights.sum()
-        return self._best.dot(weights).tolist(), self._factors.dot(weights).tolist()
+    def _posterior_mean(self, level: int) -> tuple[float, float]:
+        if self._weights is None:
+            log_weights = self._grid.log_prior + self._evidence
+            self._weights = np.exp(log_weights - log_weights[log_weights.argmax()])
+        best, factor, total = self._grid.outcomes[level].dot(self._weights).tolist()
+        mean = self._means[level] = best / total, factor / total
+        return mean
 
 
 class Calibration:
@@ -95,7 +111,7 @@ class Calibration:
         return forked
 
     def correct_device(self, stated: Chances) -> Chances:
-        corrected = self._own.apply(_at_most_certain(stated.values()))
+        corrected = self._own.apply(_at_most_certain([*stated.values()]))
         return dict(zip(stated, corrected, strict=True))
 
     def chances(self, parent: Node) -> list[float]:
@@ -105,29 +121,35 @@ class Calibration:
     def observe(self, parent: Node, *tokens: int) -> None:
         """Learn that the target picked `tokens` after `parent`."""
         for node, token in parent.verdicts(tokens):
-            pooled = zip(node.children, _pooled_chances(node), strict=True)
-            if kept := {guess: one for guess, one in pooled if one >= Tuning.MIN_SHARED_CHANCE}:
-                self._after(node).observe([*kept.values()], _index([*kept], token))
+            kept: list[float] = []
+            winner = None
+            for guess, chance in zip(node.children, _pooled_chances(node), strict=True):
+                if chance >= Tuning.MIN_SHARED_CHANCE:
+                    winner = len(kept) if guess == token else winner
+                    kept.append(chance)
+            if kept:
+                self._after(node).observe(kept, winner)
             if stated := node.guesses.get(DEVICE):
-                self._own.observe(_at_most_certain(stated.values()), _index([*stated], token))
+                winner = [*stated].index(token) if token in stated else None
+                self._own.observe(_at_most_certain([*stated.values()]), winner)
 
     def _after(self, parent: Node) -> _Curve:
         return self._by_run[bisect(Tuning.RUN_BOUNDS, parent.run)]
-
-
-def _index(items: Sequence[int], item: int) -> int | None:
-    return items.index(item) if item in items else None
 
 
 def _pooled_chances(parent: Node) -> list[float]:
     return _at_most_certain([child.chance for child in parent.children.values()])
 
 
-def _at_most_certain(chances: Collection[float]) -> list[float]:
+def _at_most_certain(chances: list[float]) -> list[float]:
     """At most one child comes true, so siblings cannot have more than certainty between them."""
     total = sum(chances)
-    return [one / total for one in chances] if total > 1 else list(chances)
+    return [one / total for one in chances] if total > 1 else chances
 
 
 def _level(chance: float) -> int:
-    return min(int(chance * _LEVELS), _LEVELS - 1)
+    return int(chance * _LEVELS) if chance < 1 else _LEVELS - 1
+
+
+def _log_likelihood(chances: Table) -> Table:
+    return np.log(np.maximum(chances, _MIN_CHANCE))

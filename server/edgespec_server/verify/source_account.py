@@ -62,12 +62,15 @@ def finder_of(node: Node) -> tuple[Guesser | None, float]:
     for source, said in node.parent.guesses.items():
         if (chance := said.get(node.token, 0)) > best:
             finder, best, second = source, chance, best
-        else:
-            second = max(second, chance)
+        elif chance > second:
+            second = chance
     return finder, 1 - second / best if best else 0
 
 
 def local_accepted(nodes: Admitted) -> float:
     """Return the tokens that these nodes are expected to bring, less what the device has added."""
-    finders = ((survival, *finder_of(node)) for node, survival in nodes.items())
-    return sum(survival * (1 - share * (source is DEVICE)) for survival, source, share in finders)
+    total = 0.0
+    for node, survival in nodes.items():
+        source, share = finder_of(node)
+        total += survival * (1 - share) if source is DEVICE else survival
+    return total

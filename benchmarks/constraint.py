@@ -41,7 +41,10 @@ def main(model=DEFAULT_DRAFT):
         parser = ReplyParser(reply_format, options.offered_tools)
         parser.add(b"".join(texts[token] for token in ids[:length]).decode())
         jobs = {
-            "the drafter, for a node": lambda at: constraint.look_ahead(ids[at : at + DEPTH]),
+            "the drafter, for a node": lambda at: (
+                constraint.forced_after(ids[at : at + DEPTH]),
+                constraint.allowed_after(ids[at : at + DEPTH]),
+            ),
             "the verifier, for a token": lambda at: (
                 constraint.advance(ids[at]),
                 constraint.check(),

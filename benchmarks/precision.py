@@ -13,7 +13,7 @@ from edgespec_engines.loading import load, prepare
 from edgespec_engines.models.catalog import DEFAULT_TARGET
 from edgespec_lab.prompts import read_prompts
 from edgespec_protocols.draft.tree import Node
-from edgespec_protocols.sampling.sampler import log_softmax
+from edgespec_protocols.sampling.scores import log_softmax
 
 SETTINGS = [("cpu", "bf16"), ("cpu", "q8"), ("llama", "q8"), ("llama", "q4")]
 NUM_TEXTS, NUM_TOKENS = 10, 200

@@ -5,6 +5,7 @@ hanging below its end. Nodes are those of a `DraftTree` whose root stands for th
 """
 
 import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,14 +13,22 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edgespec_engines.dialect.control_tokens import SEAM
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.draft.source import Source
 from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens
+from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.sampling.scores import (
+    Candidates,
+    Logits,
+    LogProbabilities,
+    Tokens,
+    best_of_rows,
+    log_probabilities,
+)
 from edgespec_protocols.wire.messages import ChatMessage, Placement
 
 MAX_CHARS_PER_TOKEN = 16
@@ -71,6 +80,13 @@ class Extent(NamedTuple):
     length: int
 
 
+class Ranking(NamedTuple):
+    """How many of a row's best tokens a drafter wants, as `Sampler.rank` takes it."""
+
+    num_tokens: int
+    reach: float
+
+
 @dataclass(frozen=True, slots=True)
 class SequenceInput:
     """One sequence's share of a pass."""
@@ -89,6 +105,11 @@ class SequenceInput:
     """For the sampler: the reply down to the root."""
     has_head: bool = True
     """False if the model's head will not draft for this sequence, and so need not read along."""
+    ranking: Ranking | None = None
+    """Given this too, the output gives candidates instead of picks."""
+    allowed_at: Callable[[int], TokenMask | None] | None = None
+    """Under a grammar: the mask that a row will probably be asked for with. An output that ranks
+    all rows at once goes by this. A wrong one costs time, and changes no token."""
 
     @property
     def size(self) -> int:
@@ -99,45 +120,74 @@ class SequenceInput:
         """Its output has a row after its tokens, if it needs that, and one after each node."""
         return bool(self.tokens and self.needs_logits) + len(self.nodes)
 
+    def path_to(self, row: int) -> list[int]:
+        """Return the tokens from below the root down to a row of its output."""
+        index = row - (self.num_outputs - len(self.nodes))
+        return [node.token for node in self.nodes[index].path()] if index >= 0 else []
+
     def reply_at(self, row: int) -> list[int]:
         """Return the reply that a row of its output continues."""
-        index = row - (self.num_outputs - len(self.nodes))
-        path = self.nodes[index].path() if index >= 0 else []
-        return [*self.reply, *(node.token for node in path)]
+        return [*self.reply, *self.path_to(row)]
 
 
 class Output(Protocol):
-    """What a pass gave for one input. A row is of use until the input's tree moves past it."""
+    """What a pass gave for one input.
+
+    A row is of use until the engine's next pass, or until the input's tree moves past it.
+    """
 
     @property
     def logits(self) -> Logits:
-        """`[rows, vocab]`"""
+        """`[rows, vocab]`. They are slow to leave a card, so no reply or draft reads this."""
 
-    def pick(self, row: int) -> int:
+    def pick(self, row: int, allowed: TokenMask | None = None) -> int:
         """Return the token that the input's sampler picks from a row."""
 
-    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+    def candidates(self, row: int, allowed: TokenMask | None = None) -> Candidates:
+        """Return the best tokens of a row, by the input's sampler and ranking."""
+
+    def log_probabilities(self, row: int, token: int, count: int) -> LogProbabilities:
+        """Return those of a token and of the likeliest, if the sampler's options ask for them."""
+
+    def best(self, count: int) -> tuple[Tokens, Logits]:
         """Return the best tokens of each row, best first, and their logits: `[rows, count]`."""
 
 
-@dataclass(frozen=True, slots=True)
-class HostOutput:
-    """An `Output` in main memory. Only the rows that a reply runs through are ever sampled."""
+class HostRows(ABC):
+    """An `Output` in main memory. Only the rows that are asked for are ever sampled."""
+
+    seq_input: SequenceInput
+
+    @abstractmethod
+    def row_at(self, row: int) -> Logits:
+        """`[vocab]`"""
+
+    def pick(self, row: int, allowed: TokenMask | None = None) -> int:
+        assert self.seq_input.sampler is not None
+        return self.seq_input.sampler.pick(self.row_at(row), self.seq_input.reply_at(row), allowed)
+
+    def candidates(self, row: int, allowed: TokenMask | None = None) -> Candidates:
+        sampler, ranking = self.seq_input.sampler, self.seq_input.ranking
+        assert sampler is not None
+        assert ranking is not None
+        return sampler.rank(self.row_at(row), self.seq_input.reply_at(row), *ranking, allowed)
+
+    def log_probabilities(self, row: int, token: int, count: int) -> LogProbabilities:
+        return log_probabilities(self.row_at(row), token, count)
+
+
+@dataclass(frozen=True)
+class HostOutput(HostRows):
+    """Rows that a pass has computed all at once."""
 
     seq_input: SequenceInput
     logits: Logits
 
-    def pick(self, row: int) -> int:
-        assert self.seq_input.sampler is not None
-        return self.seq_input.sampler.pick(self.logits[row], self.seq_input.reply_at(row))
+    def row_at(self, row: int) -> Logits:
+        return np.asarray(self.logits[row])
 
-    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
-        tokens = np.zeros((len(self.logits), count), np.intp)
-        logits = np.full(tokens.shape, -np.inf, np.float32)
-        for index, row in enumerate(self.logits):
-            found = best_tokens(row, count)  # fewer, if fewer are finite
-            tokens[index, : len(found)], logits[index, : len(found)] = found, row[found]
-        return tokens, logits
+    def best(self, count: int) -> tuple[Tokens, Logits]:
+        return best_of_rows(self.logits, count)
 
 
 def split_logits(inputs: Sequence[SequenceInput], logits: Logits) -> list[Output]:

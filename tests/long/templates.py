@@ -211,7 +211,7 @@ class Trial:
             special = spec.reply_format.tokens.get(char, None if char else END_TOKEN)
             for token in [special] if special else char.encode():
                 constraint.check()
-                assert constraint.allowed[token], (
+                assert token in constraint.allowed, (
                     f"the grammar stops at {reply[at:]!r:.30} of {reply!r}"
                 )
                 constraint.advance(token)

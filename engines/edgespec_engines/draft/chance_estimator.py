@@ -5,33 +5,21 @@ difference scatters like Gumbel noise, the target picks a token with probability
 `softmax(sharpness * perturbed)`, at any temperature. The sharpness says how alike the models are.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 import numpy as np
 
 from edgespec_engines.draft.tuning import ModelTuning as Tuning
+from edgespec_engines.interface import Ranking
 from edgespec_protocols.draft.pooling import Chances
-from edgespec_protocols.sampling.sampler import Logits, Sampler, Scores, best_tokens, log_softmax
+from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.sampling.scores import Candidates, log_softmax
 
 NUM_CANDIDATES = 16
 _SHARPNESSES = np.geomspace(0.25, 16, 25)
 
 
-class Candidates(NamedTuple):
-    """The best tokens after one node."""
-
-    tokens: list[int]
-    scores: Scores
-
-    @classmethod
-    def best_of(cls, logits: Logits, sampler: Sampler, reply: Sequence[int]) -> "Candidates":
-        if logits.max() == -np.inf:  # a grammar allows nothing that this model can write
-            return cls([], logits[:0])
-        reach = Tuning.REACH + Tuning.NOISE_REACH * sampler.options.temperature
-        perturbed = sampler.perturb(logits, reply, reach)
-        tokens = best_tokens(perturbed, NUM_CANDIDATES)
-        return cls(tokens.tolist(), perturbed[tokens])
+def ranking_for(sampler: Sampler) -> Ranking:
+    """Return which tokens after a node are candidates."""
+    return Ranking(NUM_CANDIDATES, Tuning.REACH + Tuning.NOISE_REACH * sampler.options.temperature)
 
 
 class ChanceEstimator:

@@ -6,25 +6,39 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from edgespec_engines.draft.chance_estimator import Candidates
+from edgespec_engines.draft.chance_estimator import ranking_for
 from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.draft.tuning import ModelTuning as Tuning
-from edgespec_engines.grammar.constraint import mask
-from edgespec_engines.interface import Output, SequenceInput
+from edgespec_engines.interface import Output, Ranking, SequenceInput
 from edgespec_protocols.draft.batched import BatchedSource
 from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree, Node
-from edgespec_protocols.sampling.sampler import Logits, Sampler
+from edgespec_protocols.sampling.mask import TokenMask
+from edgespec_protocols.sampling.options import Options
+from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.sampling.scores import Candidates, Logits
+
+# Another tokenizer's guesses take the reply's noise only once they are the target's tokens.
+_BY_LOGIT = Sampler(Options(seed=0, temperature=0), ())
+_TO_TRANSLATE = Ranking(Tuning.NUM_TRANSLATED_GUESSES, math.inf)
 
 
 class _Expansion(NamedTuple):
     """A node of the tree that has been run."""
 
     scores: Logits | None
-    """Of all the target's tokens after it. They are large, and kept only if they may change."""
+    """With another tokenizer: of all the target's tokens after it, since they may change."""
     candidates: Candidates
     end: Node
     """The engine has nodes of its own, in its own tokens. This is the last that spells it."""
+
+
+class _Depth(NamedTuple):
+    """How far a node lies below the root."""
+
+    num_nodes: int
+    num_rows: int
+    """The same, in the model's own tokens."""
 
 
 class _Share(NamedTuple):
@@ -33,6 +47,8 @@ class _Share(NamedTuple):
     seq_input: SequenceInput
     ends: dict[Node, tuple[int, Node]]
     """For each node that it expands: the row of the output, and the engine's node for that row."""
+    masks: dict[int, TokenMask | None]
+    """For each of those rows, in the model's own tokens."""
 
 
 class ModelSource(BatchedSource):
@@ -47,16 +63,14 @@ class ModelSource(BatchedSource):
         """The committed text, in the model's own tokens. Its trunk is a prefix of that."""
         self._expanded: dict[Node, _Expansion] = {}
         """The root and the nodes that have been run. The engine caches just those."""
-        self._room = 0
+        self._depths: dict[Node, _Depth] = {}
+        """Of the nodes that have been considered since the root last moved."""
+        self.num_cached_nodes = self._room = 0
 
     @property
     def lag(self) -> int:
         trunk = self.model.trunks.get(self)
         return len(self._ids) - (len(trunk.ids) if trunk else 0)
-
-    @property
-    def num_cached_nodes(self) -> int:
-        return sum(self.num_rows(node) for node in self._expanded if node is not self.tree.root)
 
     def begin(self, context: DraftContext, tree: DraftTree) -> None:
         super().begin(context, tree)
@@ -66,14 +80,15 @@ class ModelSource(BatchedSource):
         self._ids = list(self.bridge.start)
         for tokens in (context.prompt_ids, tree.committed):
             self._ids += self.bridge.spell_all(tokens)
-        self._expanded = {}
+        self._keep_expanded({})
 
     def end(self) -> None:
         self.has_ended = True  # only the model's own thread may touch its cache
 
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:
         """Keep the cache of the subtree that survives."""
-        expanded, self._expanded = self._expanded, {}
+        expanded = self._expanded
+        self._keep_expanded({})
         self._ids += self.bridge.spell_all(tokens)
         for node, token in old_root.verdicts(tokens):
             if node in expanded:
@@ -90,7 +105,7 @@ class ModelSource(BatchedSource):
             self.model.cache.cut(trunk, len(trunk.ids))
         else:
             alive = [path[-1], *path[-1].descendants()]
-            self._expanded = {node: expanded[node] for node in alive if node in expanded}
+            self._keep_expanded({node: expanded[node] for node in alive if node in expanded})
 
     @classmethod
     def propose_together(cls, demands: Mapping[Self, Demand]) -> bool:
@@ -116,15 +131,16 @@ class ModelSource(BatchedSource):
     def can_expand(self, node: Node) -> bool:
         if node in self._expanded or node is self.tree.root:
             return node not in self._expanded
-        path, capacity = node.path(), self.model.engine.capacity
-        num_new = sum(self.num_rows(one) for one in path if one not in self._expanded)
-        own_depth = sum(map(self.num_rows, path))
-        is_on_chain = capacity.has_branches or own_depth - num_new == self.num_cached_nodes
+        above = node
+        while above not in self._expanded and above.parent:
+            above = above.parent
+        (depth, num_rows), capacity = self._depth_of(node), self.model.engine.capacity
+        num_cached = self._depth_of(above).num_rows
         return (
-            is_on_chain
-            and num_new <= self._room
-            and len(self._ids) + own_depth <= capacity.context_length
-            and self.context.wants_guess_after(node.token, len(self.tree.committed) + len(path))
+            (capacity.has_branches or num_cached == self.num_cached_nodes)
+            and num_rows - num_cached <= self._room
+            and len(self._ids) + num_rows <= capacity.context_length
+            and self.context.wants_guess_after(node.token, len(self.tree.committed) + depth)
         )
 
     def num_rows(self, node: Node) -> int:
@@ -165,6 +181,18 @@ class ModelSource(BatchedSource):
             model.trunks[source].ids += share.seq_input.tokens
             source._take_in(share, output)
 
+    def _keep_expanded(self, expanded: dict[Node, _Expansion]) -> None:
+        root = self.tree.root
+        self._expanded, self._depths = expanded, {root: _Depth(0, 0)}
+        self.num_cached_nodes = sum(self.num_rows(node) for node in expanded if node is not root)
+
+    def _depth_of(self, node: Node) -> _Depth:
+        if node not in self._depths:
+            for one in [node] if node.parent in self._depths else node.path():
+                num_nodes, num_rows = self._depths[one.parent or self.tree.root]
+                self._depths[one] = _Depth(num_nodes + 1, num_rows + self.num_rows(one))
+        return self._depths[node]
+
     def _make_ready(self) -> bool:
         """Get a trunk, if the model has one to lend."""
         model, window = self.model, self.model.window
@@ -174,7 +202,7 @@ class ModelSource(BatchedSource):
             del self._ids[start : start + math.ceil(excess / stride) * stride]
             model.take_back(self)
         if self not in model.trunks and not self.has_ended:
-            self._expanded = {}
+            self._keep_expanded({})
             model.lend(self, self._ids, self.context.owner)
         self._room = model.node_room(self)
         return self in model.trunks
@@ -184,7 +212,7 @@ class ModelSource(BatchedSource):
         if self.lag <= size:
             return self._share_for([self.tree.root], room=0)
         chunk = self._ids[len(trunk.ids) :][:size]
-        return _Share(SequenceInput(trunk.sequence, chunk, needs_logits=False), {})
+        return _Share(SequenceInput(trunk.sequence, chunk, needs_logits=False), {}, {})
 
     def _share_for(self, nodes: Sequence[Node], room: int) -> _Share:
         """Take those of the nodes that the engine has room and a shape for."""
@@ -200,16 +228,40 @@ class ModelSource(BatchedSource):
                     for token in self.bridge.spell(node.token):
                         own_nodes.append(end := Node(token, parent=end))
                     ends[node] = bool(tokens) + len(own_nodes) - 1, end
-        return _Share(SequenceInput(trunk.sequence, tokens, own_nodes), ends)
+        masks = {row: self.bridge.own_mask(self._allowed(one)) for one, (row, _) in ends.items()}
+        is_direct = self.bridge.shares_ids
+        seq_input = SequenceInput(
+            trunk.sequence,
+            tokens,
+            own_nodes,
+            sampler=self._sampler if is_direct else _BY_LOGIT,
+            reply=self.tree.committed,
+            ranking=ranking_for(self._sampler) if is_direct else _TO_TRANSLATE,
+            allowed_at=masks.get,
+        )
+        return _Share(seq_input, ends, masks)
+
+    def _allowed(self, node: Node) -> TokenMask | None:
+        return self.tree.allowed(node) if self.tree.allowed else None
 
     def _take_in(self, share: _Share, output: Output) -> None:
+        self.num_cached_nodes += len(share.seq_input.nodes)
         for node, (row, end) in share.ends.items():
-            logits = output.logits[row]
-            if node.token >= 0:  # as the root of an empty reply is not
-                longer, logits = self.bridge.lengthen(node.token, logits)
-                if longer and node.parent is not None:
-                    self._share_out(node.parent, node.token, longer)
-            self._guess_below(node, self.bridge.project(logits), end)
+            candidates = output.candidates(row, share.masks[row])
+            if self.bridge.shares_ids:
+                self._guess_below(node, _Expansion(None, candidates, end))
+            else:
+                self._translate(node, candidates, end)
+
+    def _translate(self, node: Node, guesses: Candidates, end: Node) -> None:
+        """Guess below a node, from the best of the model's own tokens after it."""
+        logits = np.full(len(self.model.engine.tokenizer.pieces), -np.inf, np.float32)
+        logits[guesses.tokens] = guesses.scores
+        if node.token >= 0:  # as the root of an empty reply is not
+            longer, logits = self.bridge.lengthen(node.token, logits)
+            if longer and node.parent is not None:
+                self._share_out(node.parent, node.token, longer)
+        self._rank_below(node, self.bridge.project(logits), end)
 
     def _share_out(self, parent: Node, token: int, longer: dict[int, float]) -> None:
         """Move a guess's probability to the longer tokens that it has turned out to begin."""
@@ -218,17 +270,18 @@ class ModelSource(BatchedSource):
         for other, chance in longer.items():
             scores[other] = np.logaddexp(scores[other], scores[token] + _log(chance))
         scores[token] += _log(1 - sum(longer.values()))
-        self._guess_below(parent, scores, end)
+        self._rank_below(parent, scores, end)
 
-    def _guess_below(self, node: Node, scores: Logits, end: Node) -> None:
-        """Hang the likely continuations below a node, likeliest first."""
+    def _rank_below(self, node: Node, scores: Logits, end: Node) -> None:
         reply = self.tree.committed + [above.token for above in node.path()]
-        legal = mask(scores, self.tree.allowed(node)) if self.tree.allowed else scores
-        candidates = Candidates.best_of(legal, self._sampler, reply)
-        self._expanded[node] = _Expansion(
-            scores if self.bridge.lengthens else None, candidates, end
-        )
-        self.tree.propose(self, node, self.model.estimator.estimate(candidates))
+        ranking = ranking_for(self._sampler)
+        candidates = self._sampler.rank(scores, reply, *ranking, self._allowed(node))
+        self._guess_below(node, _Expansion(scores, candidates, end))
+
+    def _guess_below(self, node: Node, expansion: _Expansion) -> None:
+        """Hang the likely continuations below a node, likeliest first."""
+        self._expanded[node] = expansion
+        self.tree.propose(self, node, self.model.estimator.estimate(expansion.candidates))
 
 
 def _log(chance: float) -> float:

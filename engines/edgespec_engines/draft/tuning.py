@@ -23,6 +23,8 @@ class ModelTuning:
     """Simulated. Less likely children are left out of the tree."""
     REACH, NOISE_REACH = 6, 8
     """Judged. In logits, and more per unit of temperature: a token further behind seldom wins."""
+    NUM_TRANSLATED_GUESSES = 256
+    """Judged. With another tokenizer: those that become the target's. Noise seldom lifts others."""
     NUM_LENGTHENING_GUESSES = 16
     """Judged. With another tokenizer: those that are tried as the rest of a longer token."""
     PRIOR_WEIGHT = 2.0
@@ -44,6 +46,9 @@ class GrammarTuning:
     """Of the forced text, to find its first token. That is longer than nearly any token."""
     MIN_SURVIVAL = 0.02
     """As low as the draft model's least likely guess, since forced text costs no pass."""
+    MIN_EXPECTED_SURVIVAL = 0.1
+    """Of a scored node whose mask is found for a card beforehand. A mask may take a millisecond,
+    and the lack of one costs a wait for the card only if the reply does come there."""
     MAX_DEPTH = 96
     """As for retrieval."""
     MAX_TREE_NODES = 768

@@ -12,7 +12,7 @@ guess goes to "25" instead, as a sibling. So finding a longer token costs no pas
 
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import chain
 from typing import Protocol
 
@@ -22,11 +22,13 @@ from edgespec_engines.draft.tuning import ModelTuning as Tuning
 from edgespec_engines.interface import Tokenizer
 from edgespec_protocols.draft.retrieval import Spelling
 from edgespec_protocols.draft.source import DraftContext
-from edgespec_protocols.sampling.sampler import Logits, best_tokens, log_softmax
+from edgespec_protocols.sampling.mask import TokenMask
+from edgespec_protocols.sampling.scores import Logits, best_tokens, log_softmax
 from edgespec_protocols.vocabulary import first_difference
 
 # Tokenizers split text into about these before they merge its bytes.
 _WORD = re.compile(rb" ?[A-Za-z]{1,32}| ?[^\sA-Za-z]{1,32}|\s{1,32}(?!\S)|\s")
+_NUM_KEPT_MASKS = 32  # free text and strings have the same few again and again
 
 
 class VocabBridge(Hashable, Spelling, Protocol):
@@ -34,14 +36,17 @@ class VocabBridge(Hashable, Spelling, Protocol):
 
     start: Sequence[int]
     """What the draft model must read before any of the target's tokens."""
-    lengthens: bool
-    """Whether `lengthen` ever finds a token."""
+    shares_ids: bool
+    """Whether the draft model's tokens are the target's, and so can be ranked as they are."""
 
     def spell(self, token: int) -> Sequence[int]:
         """Return a token of the target as one or more of the draft model's."""
 
     def spell_all(self, tokens: Sequence[int]) -> Sequence[int]:
         """As `spell` for each, and quick on a whole prompt."""
+
+    def own_mask(self, allowed: TokenMask | None) -> TokenMask | None:
+        """Return the draft model's tokens that count for allowed ones. None allows all."""
 
     def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
         """Take the draft model's logits after a token of the target, and split them in two.
@@ -64,10 +69,12 @@ class _SameVocabulary:
     """The bridge for two models with one tokenizer, which differ at most in padding."""
 
     start: Sequence[int] = ()
-    lengthens = False
+    shares_ids = True
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
+        is_wider = len(tokenizer.pieces) > vocab_size
+        self._known = TokenMask.pack(np.ones(vocab_size)) if is_wider else None
 
     def spell(self, token: int) -> Sequence[int]:
         # Any stand-in will do for an id that only the target has: drafts are just guesses.
@@ -77,6 +84,9 @@ class _SameVocabulary:
         if max(tokens, default=0) < len(self._tokenizer.pieces):
             return tokens
         return [own for token in tokens for own in self.spell(token)]
+
+    def own_mask(self, allowed: TokenMask | None) -> TokenMask | None:
+        return allowed or self._known
 
     def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
         return {}, logits
@@ -94,7 +104,7 @@ class _SameVocabulary:
 class _ThroughText:
     """The bridge for two tokenizers, whose tokens it matches by their text."""
 
-    lengthens = True
+    shares_ids = False
 
     def __init__(
         self, tokenizer: Tokenizer, context: DraftContext, pieces: Sequence[bytes]
@@ -104,13 +114,11 @@ class _ThroughText:
         self._draft_ids, target_ids = _by_piece(tokenizer.pieces), _by_piece(pieces)
         self._own_pieces, self._target_ids = tokenizer.pieces, target_ids
         self._spell = cache(self._spell_anew)
-        pairs = [
-            (_first_token(piece, target_ids)[0], i) for i, piece in enumerate(tokenizer.pieces)
-        ]
-        pairs = [pair for pair in pairs if pair[0] >= 0 and pair[1] not in tokenizer.end_tokens]
-        pairs += [(end, own) for end in context.end_tokens for own in tokenizer.end_tokens]
-        targets, self._order = np.array(sorted(pairs), np.intp).reshape(-1, 2).T
-        self._targets, self._starts = np.unique(targets, return_index=True)
+        self._targets = np.array([_first_token(one, target_ids)[0] for one in tokenizer.pieces])
+        """The token that each of the draft model's counts for, or -1. End tokens are apart."""
+        self._own_ends, self._ends = sorted(tokenizer.end_tokens), sorted(context.end_tokens)
+        self._targets[self._own_ends] = -1
+        self._translate = lru_cache(_NUM_KEPT_MASKS)(self._translate_anew)
 
     def spell(self, token: int) -> Sequence[int]:
         return self._spell(token)
@@ -118,9 +126,13 @@ class _ThroughText:
     def spell_all(self, tokens: Sequence[int]) -> Sequence[int]:
         return list(chain.from_iterable(map(self._spell, tokens)))
 
+    def own_mask(self, allowed: TokenMask | None) -> TokenMask | None:
+        return allowed and self._translate(allowed)
+
     def lengthen(self, token: int, logits: Logits) -> tuple[dict[int, float], Logits]:
         piece, longer, rest = self._pieces[token], dict[int, float](), logits.copy()
-        likeliest = best_tokens(logits, Tuning.NUM_LENGTHENING_GUESSES)
+        if not len(likeliest := best_tokens(logits, Tuning.NUM_LENGTHENING_GUESSES)):
+            return longer, rest
         for own, chance in zip(likeliest, np.exp(log_softmax(logits[likeliest])), strict=True):
             joined, length = _first_token(piece + self._own_pieces[own], self._target_ids)
             if length > len(piece) > 0:
@@ -128,9 +140,11 @@ class _ThroughText:
         return longer, rest
 
     def project(self, logits: Logits) -> Logits:
-        scores = np.full(len(self._pieces), -np.inf, np.float32)
-        scores[self._targets] = np.maximum.reduceat(logits[self._order], self._starts)
-        return scores
+        scores = np.full(len(self._pieces) + 1, -np.inf, np.float32)  # the last is for -1
+        guesses = np.flatnonzero(logits > -np.inf)
+        np.maximum.at(scores, self._targets[guesses], logits[guesses])
+        scores[self._ends] = scores[self._ends].clip(logits[self._own_ends].max(initial=-np.inf))
+        return scores[:-1]
 
     def text_of(self, token: int) -> bytes:
         return b"" if token in self._end_tokens else self._pieces[token]
@@ -140,6 +154,11 @@ class _ThroughText:
         words = _WORD.findall(text.encode())
         tokens = {word: _longest_tokens(word, self._target_ids) for word in set(words)}
         return [token for word in words for token in tokens[word]]
+
+    def _translate_anew(self, allowed: TokenMask) -> TokenMask:
+        flags = np.append(allowed.unpack(len(self._pieces)), False)[self._targets]
+        flags[self._own_ends] = any(end in allowed for end in self._ends)
+        return TokenMask.pack(flags)
 
     def _spell_anew(self, token: int) -> Sequence[int]:
         """By longest match, since a tokenizer takes no half characters."""

@@ -1,26 +1,21 @@
 """Following a grammar token by token, at a cost that does not grow with the reply."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from functools import lru_cache
+from typing import TypeVar
 
 import msgspec
-import numpy as np
 from llguidance import LLMatcher
-from numpy.typing import NDArray
 
 from edgespec_engines.grammar import compile_check
 from edgespec_engines.grammar.lark_writer import Grammar, GrammarSpec
 from edgespec_engines.grammar.sandbox import refusal, run_sandboxed
 from edgespec_protocols.errors import RequestError
-from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.sampling.mask import TokenMask
 
-Mask = NDArray[np.bool_]
+T = TypeVar("T")
 
 _MAX_COMPILED = 32  # of all owners
-
-
-def mask(logits: Logits, allowed: Mask) -> Logits:
-    return np.where(allowed[: len(logits)], logits, np.float32(-np.inf))
 
 
 class Constraint:
@@ -28,11 +23,11 @@ class Constraint:
 
     def __init__(self, matcher: LLMatcher, end_tokens: Collection[int]) -> None:
         self._matcher, self._end_tokens = matcher, end_tokens
-        self._allowed: Mask | None = None
+        self._allowed: TokenMask | None = None
         self._can_roll_back: bool | None = None
 
     @property
-    def allowed(self) -> Mask:
+    def allowed(self) -> TokenMask:
         """Which tokens may come next. At a dead end, none may."""
         if self._allowed is None:
             self._allowed = _allowed(self._matcher)
@@ -40,7 +35,7 @@ class Constraint:
 
     def check(self) -> None:
         """Raise `RequestError` at a dead end."""
-        if not self.allowed.any():
+        if self.allowed.is_empty:
             raise refusal(self._matcher.get_error() or "no token fits")
 
     def advance(self, *tokens: int) -> None:
@@ -48,33 +43,40 @@ class Constraint:
         self._matcher.consume_tokens(list(tokens))
         self._allowed = None
 
-    def look_ahead(self, tokens: Sequence[int]) -> tuple[Mask, bytes]:
-        """Return which tokens could follow these, and the text that would have to.
+    def allowed_after(self, tokens: Sequence[int]) -> TokenMask:
+        """Return which tokens could follow these. That may take a walk through the vocabulary."""
+        return self._look_ahead(tokens, _allowed, TokenMask()) if tokens else self.allowed
 
-        A copy of the matcher would take time in proportion to the reply, so it goes there and back.
-        """
+    def forced_after(self, tokens: Sequence[int]) -> bytes:
+        """Return the text that would have to follow these."""
+        return self._look_ahead(tokens, lambda matcher: matcher.compute_ff_bytes(), b"")
+
+    def _look_ahead(
+        self, tokens: Sequence[int], read: Callable[[LLMatcher], T], at_dead_end: T
+    ) -> T:
+        """A copy would take time in proportion to the reply, so the matcher goes there and back."""
         matcher, path = self._matcher, list(tokens)
         if not path:
-            return self.allowed, matcher.compute_ff_bytes()
+            return read(matcher)
         # llguidance never recovers from an illegal token, and miscounts after an end token.
         has_ended = any(token in self._end_tokens for token in path)
         if has_ended or matcher.validate_tokens(path) < len(path):
-            return np.zeros_like(self.allowed), b""
+            return at_dead_end
         if self._can_roll_back is None:  # it cannot with `stop=` or `max_tokens=`
             trial = matcher.deep_copy()
             self._can_roll_back = trial.consume_tokens(path) and trial.rollback(len(path))
         matcher = matcher if self._can_roll_back else matcher.deep_copy()
         matcher.consume_tokens(path)
-        ahead = _allowed(matcher), matcher.compute_ff_bytes()
+        ahead = read(matcher)
         if self._can_roll_back:
             matcher.rollback(len(path))
         return ahead
 
 
-def _allowed(matcher: LLMatcher) -> Mask:
-    allowed = np.frombuffer(matcher.compute_logit_bias(), np.uint8) > 0
+def _allowed(matcher: LLMatcher) -> TokenMask:
+    bits = matcher.compute_bitmask()
     # A failed matcher raises nothing and allows the end token, as if the reply were whole.
-    return allowed & (not matcher.is_error())
+    return TokenMask() if matcher.is_error() else TokenMask(bits)
 
 
 class GrammarCompiler:

@@ -11,8 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from edgespec_engines.draft.chance_estimator import Candidates
-from edgespec_engines.grammar.constraint import mask
+from edgespec_engines.draft.chance_estimator import ranking_for
 from edgespec_engines.heads.blockwise import BlockHead
 from edgespec_engines.heads.head import Guess, Head, HeadInput
 from edgespec_engines.heads.tuning import HeadTuning as Tuning
@@ -24,6 +23,7 @@ from edgespec_protocols.draft.source import CanExpand, Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.errors import ModelError
 from edgespec_protocols.sampling.sampler import Sampler
+from edgespec_protocols.sampling.scores import Candidates
 
 _MAX_CHANCE = 0.999  # which keeps odds finite
 
@@ -100,8 +100,10 @@ class HeadSource(BatchedSource):
         if not np.isfinite(guess.logits.max()):
             raise ModelError("The draft head's logits are not finite. Check its weights.")
         tree, path = self.tree, [above.token for above in node.path()]
-        legal = mask(guess.logits, tree.allowed(node)) if tree.allowed else guess.logits
-        self._candidates[node] = Candidates.best_of(legal, self._sampler, tree.committed + path)
+        allowed = tree.allowed(node) if tree.allowed else None
+        self._candidates[node] = self._sampler.rank(
+            guess.logits, tree.committed + path, *ranking_for(self._sampler), allowed
+        )
         chances = self._head.estimators[len(path)].estimate(self._candidates[node])
         if chances and guess.confidence is not None:
             chances = _heed_confidence(chances, guess.confidence)

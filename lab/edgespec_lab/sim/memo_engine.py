@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-from numpy.typing import NDArray
 
-from edgespec_engines.interface import Capacity, Output, SequenceInput, unshared_footprint
+from edgespec_engines.interface import Capacity, HostRows, Output, SequenceInput, unshared_footprint
 from edgespec_lab.sim.memo import NUM_KEPT, ROW, Branch, Memo, Row, key_after
 from edgespec_lab.sim.overheads import Overheads
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
-from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.sampling.scores import Logits, Tokens
 from edgespec_protocols.wire.messages import Placement
 
 
@@ -70,13 +69,13 @@ class MemoEngine:
         pass
 
 
-class _MemoOutput:
+class _MemoOutput(HostRows):
     """An `Output` whose rows are computed only if they are read. Without recycling, few are."""
 
     def __init__(
         self, memo: Memo, trunk: _Trunk, seq_input: SequenceInput, spend: Callable[[float], None]
     ) -> None:
-        self._memo, self._seq_input, self._spend = memo, seq_input, spend
+        self._memo, self.seq_input, self._spend = memo, seq_input, spend
         self._trunk_ids = list(trunk.ids)
         branches: list[Branch] = [()] * (seq_input.num_outputs - len(seq_input.nodes))
         branches += [tuple(above.token for above in node.path()) for node in seq_input.nodes]
@@ -87,12 +86,10 @@ class _MemoOutput:
     def logits(self) -> Logits:
         return self._spread(self._rows(self._keys))
 
-    def pick(self, row: int) -> int:
-        assert self._seq_input.sampler is not None
-        (logits,) = self._spread(self._rows([self._keys[row]]))
-        return self._seq_input.sampler.pick(logits, self._seq_input.reply_at(row))
+    def row_at(self, row: int) -> Logits:
+        return np.asarray(self._spread(self._rows([self._keys[row]]))[0])
 
-    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+    def best(self, count: int) -> tuple[Tokens, Logits]:
         assert count <= NUM_KEPT
         rows = self._rows(self._keys)
         self._spend(Overheads.RECYCLED_ROW_S * len(rows))

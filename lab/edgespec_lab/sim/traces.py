@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta
 
-from edgespec_engines.draft.chance_estimator import NUM_CANDIDATES, Candidates
+from edgespec_engines.draft.chance_estimator import NUM_CANDIDATES, ranking_for
 from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_lab.bench.draft_alone import logits_after
 from edgespec_protocols.draft.source import DraftContext
@@ -69,7 +69,7 @@ def trace(model: DraftModel, context: DraftContext, reply: Sequence[int]) -> tup
             if (room := room - len(pending)) <= 0:
                 break
             logits = bridge.project(logits_after(engine, pending))
-            tokens, scores = Candidates.best_of(logits, sampler, reply[:count])
+            tokens, scores = sampler.rank(logits, reply[:count], *ranking_for(sampler))
             gaps = tuple(round(float(scores[0] - score), 2) for score in scores[1:])
             positions.append(Position(tokens.index(token) if token in tokens else MISS, gaps))
             pending = list(bridge.spell(token))

@@ -5,11 +5,10 @@ from collections import OrderedDict
 from collections.abc import Iterator
 
 import numpy as np
-from numpy.typing import NDArray
 
 from edgespec_protocols.draft.pooling import Chances
 from edgespec_protocols.draft.tuning import RecyclingTuning as Tuning
-from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.sampling.scores import Logits, Tokens
 
 Gram = tuple[int, ...]
 """The last few tokens before a row."""
@@ -22,7 +21,7 @@ def pack_row(chances: Chances) -> Row:
     return array("I", tokens).tobytes() + array("f", map(chances.__getitem__, tokens)).tobytes()
 
 
-def pack_rows(tokens: NDArray[np.intp], logits: Logits) -> list[Row]:
+def pack_rows(tokens: Tokens, logits: Logits) -> list[Row]:
     """Take `[rows, count]` of each, best first."""
     weights = np.exp((logits - logits[:, :1]) / Tuning.SPREAD)
     probabilities = (weights / weights.sum(1, keepdims=True)).astype(np.float32)

@@ -10,20 +10,17 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self, TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.sampling.scores import Logits, Tokens
 from edgespec_protocols.wire.block import Block
 
 T = TypeVar("T")
 
 CanExpand = Callable[[Node], bool]
 """Says whether a source is able to guess below a node, and has not yet done so."""
-BestTokens = Callable[[int], tuple[NDArray[np.intp], Logits]]
+BestTokens = Callable[[int], tuple[Tokens, Logits]]
 """From a count to so many tokens of each row of a pass, best first, and their logits."""
 
 
@@ -102,6 +99,10 @@ class Source(ABC):
 
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:  # noqa: B027
         """Learn of committed tokens, along which the tree's root has just left `old_root`."""
+
+    def skip(self, old_root: Node, tokens: Sequence[int]) -> None:
+        """On the verifier, in place of `update` while the source rests. It need learn nothing."""
+        self.update(old_root, tokens)
 
     def observe(  # noqa: B027
         self, old_root: Node, tokens: Sequence[int], nodes: Sequence[Node], best: BestTokens

@@ -9,10 +9,8 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import TypeVar
 
-import numpy as np
-from numpy.typing import NDArray
-
 from edgespec_protocols.draft.pooling import Chances, Guesser, pool
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.wire.block import Block, BlockNode
 
 T = TypeVar("T")
@@ -47,24 +45,26 @@ class Node:
     @property
     def coverage(self) -> float:
         """The chance that the target picks any of its children."""
-        return sum(child.chance for child in self.children.values())
+        return sum([child.chance for child in self.children.values()])
 
     def path(self) -> "list[Node]":
         """Return the nodes from the root's child down to this one. The root's path is empty."""
         path, node = [], self
-        while node.parent is not None:
+        while (parent := node.parent) is not None:
             path.append(node)
-            node = node.parent
-        return path[::-1]
+            node = parent
+        path.reverse()
+        return path
 
     def follow(self, tokens: Iterable[int]) -> "list[Node]":
         """Return the nodes below this one that spell `tokens`, as far as there are any."""
-        path = [self]
+        path, children = [], self.children
         for token in tokens:
-            if token not in path[-1].children:
+            if token not in children:
                 break
-            path.append(path[-1].children[token])
-        return path[1:]
+            path.append(node := children[token])
+            children = node.children
+        return path
 
     def verdicts(self, tokens: Sequence[int]) -> "Iterator[tuple[Node, int]]":
         """Yield this node and those that `tokens` run through, each with the token after it."""
@@ -74,7 +74,7 @@ class Node:
         """Return every node below this one, parents first."""
         nodes = list(self.children.values())
         for node in nodes:
-            nodes.extend(node.children.values())
+            nodes += node.children.values()
         return nodes
 
 
@@ -92,7 +92,7 @@ Correction = Callable[[Node], Iterable[float]]
 
 
 def _uncorrected(parent: Node) -> Iterable[float]:
-    return (child.chance for child in parent.children.values())
+    return [child.chance for child in parent.children.values()]
 
 
 class DraftTree:
@@ -104,11 +104,18 @@ class DraftTree:
         self.committed: list[int] = []
         """The reply so far."""
         self.root = Node(token=-1)
-        self.num_nodes = 0
-        self.allowed: Callable[[Node], NDArray[np.bool_]] | None = None
+        self._num_nodes: int | None = 0
+        self.allowed: Callable[[Node], TokenMask] | None = None
         """If a source follows the reply's grammar: which tokens may come after a node."""
         self.correct_device: Callable[[Chances], Chances] = lambda stated: stated
         """On the verifier: from the chances that the device states to what they have been worth."""
+
+    @property
+    def num_nodes(self) -> int:
+        """They are counted anew only when asked for, as a pass commits one token after another."""
+        if self._num_nodes is None:
+            self._num_nodes = len(self.root.descendants())
+        return self._num_nodes
 
     def propose(self, source: Guesser, parent: Node, chances: Chances) -> bool:
         """Hang a source's legal guesses below `parent`, in place of its earlier ones there.
@@ -117,7 +124,7 @@ class DraftTree:
         """
         mask = self.allowed(parent) if self.allowed and chances else None
         known = (token for token in chances if 0 <= token < self._vocab_size)
-        legal = {token: chances[token] for token in known if mask is None or mask[token]}
+        legal = {token: chances[token] for token in known if mask is None or token in mask}
         parent.guesses[source] = legal
         for token in legal:
             self._child(parent, token)
@@ -136,7 +143,7 @@ class DraftTree:
         for token in tokens:
             self.root = self.root.children.get(token) or Node(token)
             self.root.parent = None
-        self.num_nodes = len(self.root.descendants())
+        self._num_nodes = None
 
     def by_survival(
         self, chances: Correction = _uncorrected, max_depth: int = MAX_TREE_NODES
@@ -161,12 +168,13 @@ class DraftTree:
         numbers = {self.root: 0}
         rows = []
         for target in nodes:
-            parent = self.root
-            for node in target.path():
-                if node not in numbers:
-                    rows.append(BlockNode(numbers[parent], node.token, node.chance))
-                    numbers[node] = len(rows)
-                parent = node
+            missing, parent = [], target
+            while parent not in numbers and parent.parent:
+                missing.append(parent)
+                parent = parent.parent
+            for node in reversed(missing):
+                rows.append(BlockNode(numbers[parent], node.token, node.chance))
+                numbers[parent := node] = len(rows)
         return Block(len(self.committed), tuple(rows))
 
     def merge(self, block: Block) -> None:
@@ -174,22 +182,26 @@ class DraftTree:
         # Where each node of the block landed: in the tree, on the committed text with so many
         # tokens before its children, or nowhere.
         places: list[Node | int | None] = [self._place(block.position)]
+        parents: dict[Node, None] = {}
         for parent, token, chance in block.nodes:
             above, place = places[parent], None
-            if isinstance(above, int) and self.committed[above] == token:
-                place = self._place(above + 1)
-            elif isinstance(above, Node) and token < self._vocab_size:
+            if isinstance(above, Node):
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
-                place = self._receive(above, token, chance) if has_room else None
+                if has_room and token < self._vocab_size:
+                    place, parents[above] = self._receive(above, token, chance), None
+            elif above is not None and self.committed[above] == token:
+                place = self._place(above + 1)
             places.append(place)
-        for above in dict.fromkeys(place.parent for place in places if isinstance(place, Node)):
-            if above:  # once each, or a wide tree would cost the square of its width
-                self._settle(above)
+        for above in parents:  # once each, or a wide tree would cost the square of its width
+            self._settle(above)
 
     def _settle(self, parent: Node) -> None:
         guesses = parent.guesses
-        stated = guesses.get(DEVICE)
-        chances = pool({**guesses, DEVICE: self.correct_device(stated)} if stated else guesses)
+        if stated := guesses.get(DEVICE):
+            corrected = self.correct_device(stated)
+            chances = pool({**guesses, DEVICE: corrected}) if len(guesses) > 1 else corrected
+        else:
+            chances = pool(guesses)
         for token, child in parent.children.items():
             child.chance = chances.get(token, 0)
             child.run = parent.run + 1 if child.chance >= _LIKELY else 0
@@ -199,10 +211,10 @@ class DraftTree:
         return self._child(parent, token)
 
     def _child(self, parent: Node, token: int) -> Node:
-        if token not in parent.children:
-            parent.children[token] = Node(token, parent=parent)
-            self.num_nodes += 1
-        return parent.children[token]
+        if (child := parent.children.get(token)) is None:
+            self._num_nodes = self.num_nodes + 1
+            child = parent.children[token] = Node(token, 1.0, parent, {}, {})
+        return child
 
     def _place(self, position: int) -> Node | int | None:
         if position == len(self.committed):

@@ -5,6 +5,7 @@ or a GPU kernel, can reproduce it. docs/sampling.md is the specification.
 """
 
 import hashlib
+import math
 from array import array
 from collections.abc import Sequence
 
@@ -15,8 +16,12 @@ INCREMENT = 0x9E3779B97F4A7C15
 ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 """Each shifts and multiplies."""
 LAST_SHIFT = 31
-NOISE_SPAN = 26.1
-"""More than lies between the least and the greatest value of `gumbel`."""
+LEAST_NOISE, MOST_NOISE = -3.2, 22.9
+"""Every value of `gumbel` lies between these."""
+NOISE_SPAN = MOST_NOISE - LEAST_NOISE
+
+_INCREMENT, _LAST_SHIFT, _HALF = map(np.uint64, (INCREMENT, LAST_SHIFT, 32))
+_ROUNDS = [(np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in ROUNDS]
 
 
 def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:
@@ -28,12 +33,23 @@ def noise_key(seed: int, prompt_ids: Sequence[int]) -> int:
 
 def noise_state(key: int, position: int) -> int:
     """Return where the generator starts for this position of the reply."""
-    return int(_splitmix64(key, np.array([position]))[0])
+    z = (key + (position + 1) * INCREMENT) % 2**64  # for one number, numpy is ten times slower
+    for shift, multiplier in ROUNDS:
+        z = (z ^ z >> shift) * multiplier % 2**64
+    return z ^ z >> LAST_SHIFT
 
 
 def noise_bits(key: int, position: int, tokens: NDArray[np.integer]) -> NDArray[np.uint64]:
     """Return 32 random bits for each token id at this position of the reply."""
-    return _splitmix64(noise_state(key, position), tokens) >> np.uint64(32)
+    z = tokens.astype(np.uint64)
+    z *= _INCREMENT
+    z += np.uint64((noise_state(key, position) + INCREMENT) % 2**64)
+    for shift, multiplier in _ROUNDS:
+        z ^= z >> shift
+        z *= multiplier
+    z ^= z >> _LAST_SHIFT
+    z >>= _HALF
+    return z
 
 
 def gumbel(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
@@ -43,14 +59,6 @@ def gumbel(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
     return np.asarray(-np.log(-np.log1p(-uniform)))
 
 
-def _splitmix64(state: int, indices: NDArray[np.integer]) -> NDArray[np.uint64]:
-    """Return the outputs at `indices` of the generator that starts from `state`."""
-    z = indices.astype(np.uint64)
-    z += np.uint64(1)
-    z *= np.uint64(INCREMENT)
-    z += np.uint64(state)
-    for shift, multiplier in ROUNDS:
-        z ^= z >> np.uint64(shift)
-        z *= np.uint64(multiplier)
-    z ^= z >> np.uint64(LAST_SHIFT)
-    return z
+def may_exceed(bits: NDArray[np.uint64], level: float) -> NDArray[np.bool_]:
+    """Return which bits could give a `gumbel` above a level, without its slow logarithms."""
+    return bits <= int(2**32 * math.exp(-level))  # as gumbel < -log(uniform)

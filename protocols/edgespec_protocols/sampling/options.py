@@ -16,6 +16,7 @@ MAX_TOOLS = 1024
 MAX_TOOL_CHARS = 2**20
 MAX_BIASES = 1024
 MAX_BIAS = 100
+MAX_LOGPROBS = 20
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARS = 256
 MAX_VARIABLES_CHARS = 2**17
@@ -188,5 +189,5 @@ _RANGES = {
     "repeat_last_n": (0, 2**31 - 1),
     "max_tokens": (1, 2**31 - 1),
     "max_thinking_tokens": (0, 2**31 - 1),
-    "logprobs": (0, 20),
+    "logprobs": (0, MAX_LOGPROBS),
 }

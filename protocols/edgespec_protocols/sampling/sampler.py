@@ -8,15 +8,27 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
-from edgespec_protocols.sampling.noise import NOISE_SPAN, gumbel, noise_bits, noise_key
+from edgespec_protocols.sampling.mask import TokenMask
+from edgespec_protocols.sampling.noise import (
+    LEAST_NOISE,
+    MOST_NOISE,
+    NOISE_SPAN,
+    gumbel,
+    may_exceed,
+    noise_bits,
+    noise_key,
+)
 from edgespec_protocols.sampling.options import MAX_BIAS, Options
+from edgespec_protocols.sampling.scores import Candidates, Logits, Scores, Tokens, best_tokens
+from edgespec_protocols.sampling.truncation import Shortlist, shortlists
 
-Logits = NDArray[np.float32]
-Scores = NDArray[np.floating]
+__all__ = ["Logits", "Reply", "Sampler"]
 
-_GROUPS_PER_TOKEN = 32
+Reply = Sequence[int] | Tokens
+
+_MIN_SIFTED = 512  # fewer tokens get their noise sooner than they are sifted
+_RARE_NOISE = 4.0  # one token in 55 has more
 _BAN = -1e9
 """What the lowest bias stands for. It is finite, so that a grammar can still demand the token."""
 
@@ -33,89 +45,97 @@ class Sampler:
         self.biased_tokens = np.array([*biases], np.intp)
         self.biases = np.array([_BAN if one == -MAX_BIAS else one for one in biases.values()])
 
-    def pick(self, logits: Logits, reply: Sequence[int]) -> int:
+    @property
+    def takes_best(self) -> bool:
+        """Whether its pick is always the best logit."""
+        return not (self.options.temperature or self.options.has_penalties or len(self.biases))
+
+    @property
+    def reach(self) -> float:
+        """A token whose score is further below the best cannot win, whatever the noise."""
+        return NOISE_SPAN * self.options.temperature
+
+    def pick(self, logits: Logits, reply: Reply, allowed: TokenMask | None = None) -> int:
         """Return the token that follows `reply`, given the logits `[vocab]` at its end."""
-        reach = NOISE_SPAN * self.options.temperature  # from further behind, no token can win
-        return int(self.perturb(logits, reply, reach).argmax())
+        options, reach = self.options, self.reach
+        scores = self._score(logits, reply, allowed)
+        if options.temperature == 0:
+            return int(scores.argmax())
+        if options.top_p == 1:  # a rival must make up for the best token's own noise too
+            (noise,) = gumbel(noise_bits(self.key, len(reply), scores.argmax(keepdims=True)))
+            reach = options.temperature * (MOST_NOISE - float(noise))
+        return next(iter(self._rank_scores(scores, len(reply), 1, reach).tokens), 0)
 
-    def perturb(self, logits: Logits, reply: Sequence[int], reach: float = math.inf) -> Scores:
-        """Return `temperature * (score + noise)`, or -inf for a token that is truncated away.
+    def rank(
+        self,
+        logits: Logits,
+        reply: Reply,
+        count: int,
+        reach: float = math.inf,
+        allowed: TokenMask | None = None,
+    ) -> Candidates:
+        """Return the best `count` tokens by `temperature * (score + noise)`, or as many as pass.
 
-        Scaling the noise instead of the logits leaves the argmax as it is, cannot overflow near
+        Scaling the noise instead of the logits leaves the order as it is, cannot overflow near
         temperature 0, and keeps the gaps between tokens in logits, where a drafter can judge them.
 
         Drawing noise is slow, so a score more than `reach` below the best counts as truncated.
         """
-        temperature = self.options.temperature
-        scores = self._penalize(self._bias(logits), reply)
-        if temperature == 0:
-            return scores
-        lowest = np.float64(float(scores.max()) - reach)
-        tokens = np.flatnonzero(scores >= max(self._cutoff(scores), lowest))
-        noise = gumbel(noise_bits(self.key, len(reply), tokens))
-        perturbed = np.full(len(scores), -np.inf)
-        perturbed[tokens] = scores[tokens] + temperature * noise
-        return perturbed
+        scores = self._score(logits, reply, allowed)
+        if self.options.temperature == 0:
+            tokens = best_tokens(scores, count)
+            return Candidates(tokens.tolist(), scores[tokens])
+        return self._rank_scores(scores, len(reply), count, reach)
 
-    def penalized(self, reply: Sequence[int]) -> tuple[NDArray[np.intp], Sequence[int]]:
+    def penalized(self, reply: Reply) -> tuple[Tokens, Reply]:
         """Return the tokens of the prompt and of the reply that the penalties go by."""
         if (window := self.options.repeat_last_n) is None:
             return self._prompt_tokens, reply
         start = max(len(self._prompt_ids) + len(reply) - window, 0)
         return self._prompt_ids[start:], reply[max(len(reply) - window, 0) :]
 
-    def _bias(self, logits: Logits) -> Scores:
-        if not len(self.biases):
+    def _score(self, logits: Logits, reply: Reply, allowed: TokenMask | None) -> Scores:
+        """A drafter's output layer may be shorter than the target's, so ids can lie beyond it."""
+        logits = logits if allowed is None else allowed.apply(logits)
+        if not (len(self.biases) or self.options.has_penalties):
             return logits
-        scores, is_known = logits.astype(np.float64), self.biased_tokens < len(logits)
-        scores[self.biased_tokens[is_known]] += self.biases[is_known]
-        return scores
-
-    def _penalize(self, logits: Scores, reply: Sequence[int]) -> Scores:
-        options = self.options
-        repetition = options.repetition_penalty
-        if not options.has_penalties:
-            return logits
-        prompt, reply = self.penalized(reply)
-        # A drafter's output layer may be shorter than the target's, so ids can lie beyond it.
-        counts = np.bincount(np.asarray(reply, np.intp), minlength=len(logits))[: len(logits)]
-        seen = counts > 0
         scores = logits.astype(np.float64)
-        repeated = seen.copy()
-        repeated[prompt[prompt < len(logits)]] = True
-        scores[repeated] *= np.where(scores[repeated] > 0, 1 / repetition, repetition)
-        scores[seen] -= options.presence_penalty + options.frequency_penalty * counts[seen]
+        if len(self.biases):
+            is_known = self.biased_tokens < len(scores)
+            scores[self.biased_tokens[is_known]] += self.biases[is_known]
+        if self.options.has_penalties:
+            self._penalize(scores, reply)
         return scores
 
-    def _cutoff(self, scores: Scores) -> np.float64:
-        """Return the lowest score that passes top-k, top-p and min-p. Ties with it pass too."""
-        options = self.options
-        cutoff = np.finfo(np.float64).min  # a masked token needs no noise
-        if 0 < options.top_k < len(scores):
-            cutoff = np.float64(np.partition(scores, -options.top_k)[-options.top_k])
-        if options.top_p < 1:
-            kept = np.sort(scores[scores >= cutoff])[::-1].astype(np.float64)
-            with np.errstate(over="ignore"):
-                mass = np.cumsum(np.exp((kept - kept[0]) / options.temperature))
-            cutoff = kept[np.searchsorted(mass, options.top_p * mass[-1])]
-        if options.min_p > 0:
-            cutoff = max(cutoff, scores.max() + options.temperature * np.log(options.min_p))
-        return cutoff
+    def _penalize(self, scores: Scores, reply: Reply) -> None:
+        options, (prompt, recent) = self.options, self.penalized(reply)
+        written = np.fromiter(recent, np.intp, len(recent))
+        if (repetition := options.repetition_penalty) != 1:
+            repeated = np.concatenate((prompt, written))  # one that comes twice is set twice
+            repeated = repeated[repeated < len(scores)]
+            before = scores[repeated]
+            scores[repeated] = before * np.array([repetition, 1 / repetition]).take(before > 0)
+        if options.presence_penalty or options.frequency_penalty:
+            seen, counts = np.unique(written[written < len(scores)], return_counts=True)
+            scores[seen] -= options.presence_penalty + options.frequency_penalty * counts
 
+    def _rank_scores(self, scores: Scores, position: int, count: int, reach: float) -> Candidates:
+        tries = shortlists(scores, self.options, reach)
+        outcomes = (self._rank_shortlist(one, position, count) for one in tries)
+        return next(outcome for outcome in outcomes if outcome is not None)
 
-def best_tokens(scores: Scores, count: int) -> NDArray[np.intp]:
-    """Return the ids of the `count` highest finite scores, best first, ties by lowest id."""
-    if count == 0:
-        return np.empty(0, np.intp)
-    # The best of some groups give a floor at once, where partitioning all scores would be slow.
-    num_groups = min(_GROUPS_PER_TOKEN * count, len(scores))
-    peaks = scores[: len(scores) - len(scores) % num_groups].reshape(-1, num_groups).max(0)
-    floor = np.sort(peaks)[-min(count, num_groups)]
-    tokens = np.flatnonzero(scores >= floor if floor > -np.inf else scores > -np.inf)
-    return tokens[np.argsort(-scores[tokens], kind="stable")[:count]]
-
-
-def log_softmax(scores: Scores) -> NDArray[np.float64]:
-    """Normalise scores into log-probabilities along the last axis."""
-    shifted = scores.astype(np.float64) - scores.max(-1, keepdims=True)
-    return np.asarray(shifted - np.log(np.exp(shifted).sum(-1, keepdims=True)))
+    def _rank_shortlist(self, shortlist: Shortlist, position: int, count: int) -> Candidates | None:
+        """Return None if the outcome rests on a token that may not pass the cutoffs."""
+        (tokens, scores, sure_score), temperature = shortlist, self.options.temperature
+        bits, scores = noise_bits(self.key, position, tokens), scores.astype(np.float64, copy=False)
+        if len(tokens) > max(_MIN_SIFTED, count):
+            # Far below the `count` best scores, only a token with rare noise can overtake one.
+            anchor = scores.max() if count == 1 else np.partition(scores, -count)[-count]
+            is_near = scores >= anchor - temperature * (_RARE_NOISE - LEAST_NOISE)
+            places = np.flatnonzero(is_near | may_exceed(bits, _RARE_NOISE))
+            tokens, scores, bits = tokens[places], scores[places], bits[places]
+        perturbed = scores + temperature * gumbel(bits)
+        best = best_tokens(perturbed, count)
+        if scores[best].min(initial=np.inf) < sure_score:
+            return None
+        return Candidates(tokens[best].tolist(), perturbed[best])

@@ -2,17 +2,20 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 
-from edgespec_engines.grammar.constraint import Constraint, mask
+from edgespec_engines.draft.tuning import GrammarTuning
+from edgespec_engines.grammar.constraint import Constraint
 from edgespec_engines.interface import Encode, Output, SequenceInput, Tokenizer
 from edgespec_engines.prefix_cache import Trunk
 from edgespec_protocols.draft.source import DraftContext, Source
 from edgespec_protocols.draft.tree import DraftTree, Node
 from edgespec_protocols.errors import EdgespecError, RequestError
 from edgespec_protocols.reply.format import ReplyFormat
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Logits, Sampler, best_tokens, log_softmax
+from edgespec_protocols.sampling.sampler import Sampler
 from edgespec_protocols.wire import messages
 from edgespec_protocols.wire.block import Block
 from edgespec_server.request.acceptance import accept
@@ -98,7 +101,7 @@ class Request:
         self._grammar, self._constraint = grammar, start
         if lead_ids := self.prompt.lead_ids:
             start.advance(*lead_ids)
-            if not start.allowed.any():
+            if start.allowed.is_empty:
                 raise RequestError(
                     "The message to continue does not begin as its schema, pattern, grammar or "
                     "tools demand. Correct it, or leave it out."
@@ -149,6 +152,7 @@ class Request:
             sampler=self.sampler,
             reply=self.tree.committed,
             has_head=has_head,
+            allowed_at=partial(self._expected_mask, nodes) if self._constraint else None,
         )
 
     def sample(
@@ -156,8 +160,9 @@ class Request:
     ) -> list[int]:
         """Pick tokens from a pass's output for the root and some nodes. Send and return them."""
         root = self.tree.root
-        rows = {node: row for row, node in enumerate([root, *seq_input.nodes])}
-        draft_depth = max(len(node.path()) for node in rows)
+        rows, depths = {root: 0}, {root: 0}
+        for row, node in enumerate(seq_input.nodes, 1):
+            rows[node], depths[node] = row, depths[node.parent or root] + 1
         tokens, texts, logprobs, num_accepted = [], [], [], 0
         for row, token in accept(root, rows, partial(self._pick, output)):
             tokens.append(token)
@@ -165,7 +170,7 @@ class Request:
             self._follow_grammar(token)
             num_accepted += self.tree.root in rows
             if self._options.logprobs is not None:
-                logprobs.append(self._logprobs(output.logits[row], token, self._options.logprobs))
+                logprobs.append(self._logprobs(output, row, token, self._options.logprobs))
             if self.finish_reason:
                 break
         commit = messages.Commit(
@@ -174,7 +179,7 @@ class Request:
             "".join(texts),
             num_accepted=num_accepted,
             num_drafted=len(seq_input.nodes),
-            draft_depth=draft_depth,
+            draft_depth=max(depths.values()),
             report=report,
             logprobs=tuple(logprobs),
             num_accepted_chars=sum(map(len, texts[:num_accepted])),
@@ -218,10 +223,19 @@ class Request:
         """The grammar sees only the target's own picks, so no draft can reach its state."""
         if (forced := self._text.forced_token) is not None:
             return forced
-        if self._constraint is None:
-            return output.pick(row)
-        logits = mask(output.logits[row], self._constraint.allowed)
-        return self.sampler.pick(logits, self.tree.committed)
+        return output.pick(row, self._constraint.allowed if self._constraint else None)
+
+    def _expected_mask(self, nodes: Sequence[Node], row: int) -> TokenMask:
+        """The grammar source looks ahead to likely nodes. Others often have the mask above."""
+        assert self._constraint is not None
+        survival, likely = 1.0, None
+        for node in nodes[row - 1].path() if row else ():
+            if (survival := survival * node.chance) >= GrammarTuning.MIN_EXPECTED_SURVIVAL:
+                likely = node
+        if likely and self.tree.allowed:
+            with suppress(Exception):  # this runs within the pass, which all requests share
+                return self.tree.allowed(likely)
+        return self._constraint.allowed
 
     def _follow_grammar(self, token: int) -> None:
         if self._constraint and not self.finish_reason:
@@ -242,11 +256,11 @@ class Request:
             self.finish_reason = "length"
         return text
 
-    def _logprobs(self, logits: Logits, token: int, num_top: int) -> messages.Logprobs:
-        values, pieces = log_softmax(logits), self._tokenizer.pieces
-        best = best_tokens(values, num_top).tolist()
-        top = tuple(messages.Candidate(one, pieces[one], float(values[one])) for one in best)
-        return messages.Logprobs(token, pieces[token], float(values[token]), top)
+    def _logprobs(self, output: Output, row: int, token: int, num_top: int) -> messages.Logprobs:
+        picked, (best, values) = output.log_probabilities(row, token, num_top)
+        pieces = self._tokenizer.pieces
+        top = map(messages.Candidate, best, [pieces[one] for one in best], values.tolist())
+        return messages.Logprobs(token, pieces[token], picked, tuple(top))
 
     def _resume(self, reply_ids: Sequence[int]) -> None:
         """The client has all the text that these tokens release, and none of what they hold."""

@@ -3,8 +3,7 @@
 import logging
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import islice
 
@@ -97,18 +96,29 @@ class LocalDrafter:
     ) -> None:
         """Tell a request's sources of a pass that has scored `nodes` and committed `tokens`."""
         for source in list(request.sources):
-            with self._working(type(source), {source: request}):
-                source.update(old_root, tokens)
-                if not self._accounts[type(source)].is_resting:
+            account, started = self._accounts[type(source)], self._clock()
+            try:
+                if account.is_resting:
+                    source.skip(old_root, tokens)
+                else:
+                    source.update(old_root, tokens)
                     source.observe(old_root, tokens, nodes, best)
                 if request.finish_reason:
                     source.remember(request.tree.committed)
+            except Exception:
+                _drop(source, request)
+            account.spent_s += self._clock() - started
 
     def overhear(self, request: Request, blocks: Sequence[Block]) -> None:
         for source in list(request.sources):
-            with self._working(type(source), {source: request}):
-                for block in () if self._accounts[type(source)].is_resting else blocks:
-                    source.overhear(block)
+            if not (account := self._accounts[type(source)]).is_resting:
+                started = self._clock()
+                try:
+                    for block in blocks:
+                        source.overhear(block)
+                except Exception:
+                    _drop(source, request)
+                account.spent_s += self._clock() - started
 
     def _give_turn(
         self,
@@ -121,38 +131,33 @@ class LocalDrafter:
         demands = {
             source: self._demand(one, sequences[one], account) for source, one in requests.items()
         }
-        before_s = account.spent_s
-        with self._working(kind, requests):
+        started = self._clock()
+        try:
             has_worked = kind.propose_together(demands)
+        except Exception:
+            for source, request in requests.items():
+                _drop(source, request)
+        account.spent_s += (seconds := self._clock() - started)
         if any(source.lag < lag for source, lag in behind.items()):
-            account.defer(account.spent_s - before_s)
+            account.defer(seconds)
         if has_worked:
             account.num_idle_passes = 0
         return has_worked
 
     def _demand(self, request: Request, sequence: int, account: SourceAccount) -> Demand:
         price = min(self._prices)  # a source matters most in a pass that nobody else fills
-        demand = Demand(price, partial(_value_nodes, request, price), self._tokens_in, sequence)
-        return demand._replace(min_value=lambda _: 0) if account.is_overdue else demand
+        min_value = (lambda _: 0.0) if account.is_overdue else self._tokens_in
+        return Demand(price, partial(_value_nodes, request, price), min_value, sequence)
 
     def _tokens_in(self, seconds: float) -> float:
         return seconds * self._recent_tokens / self._recent_s
 
-    @contextmanager
-    def _working(self, kind: type[Source], requests: Mapping[Source, Request]) -> Iterator[None]:
-        """Time some sources' work, and drop them if it fails."""
-        started = self._clock()
-        try:
-            yield
-        except Exception:
-            for source, request in requests.items():
-                facts = {"request": request.label, "source": kind.__name__}
-                logger.exception(
-                    "A draft source failed, and the reply goes on without it", extra=facts
-                )
-                request.sources.remove(source)
-                source.end()
-        self._accounts[kind].spent_s += self._clock() - started
+
+def _drop(source: Source, request: Request) -> None:
+    facts = {"request": request.label, "source": type(source).__name__}
+    logger.exception("A draft source failed, and the reply goes on without it", extra=facts)
+    request.sources.remove(source)
+    source.end()
 
 
 def _value_nodes(

@@ -7,11 +7,12 @@ import pytest
 from edgespec._draft.tree_policy import TreePolicy
 from edgespec._draft.verifier_timing import DraftTiming, VerifierTiming
 from edgespec._network.link_estimator import LinkEstimator
-from edgespec_engines.draft.chance_estimator import Candidates, ChanceEstimator
+from edgespec_engines.draft.chance_estimator import NUM_CANDIDATES, ChanceEstimator
 from edgespec_engines.draft.vocab_bridge import make_bridge
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
 from edgespec_protocols.wire.messages import ChatMessage, Commit, PassReport
@@ -113,6 +114,10 @@ def test_a_bridge_keeps_the_bytes_and_scores_the_target_s_tokens(open_engine, dr
     for piece, score in {b"<|im_end|>": 1, b" the": 2, b"h": 3, b"he": 4, b"\xe7": 5}.items():
         logits[tokenizer.pieces.index(piece)] = score
     assert bridge.project(logits).tolist() == [1, -np.inf, 2, 4, -np.inf, 5]
+    for allowed in ([0, 3], [2], [4]):
+        own = bridge.own_mask(TokenMask.pack(np.isin(range(6), allowed)))
+        expected = np.where(np.isin(range(6), allowed), bridge.project(logits), -np.inf)
+        assert bridge.project(own.apply(logits)).tolist() == expected.tolist()
     assert bridge.spell_all([2, 4]) == [*bridge.spell(2), *bridge.spell(4)]
     assert bridge.encode("h th?猫🙂") == [3, 2, 4]
 
@@ -156,7 +161,7 @@ def test_the_estimator_learns_how_often_the_best_guess_is_right(scatter):
     for _ in range(1500):
         scores = 3 * rng.normal(size=100)
         picked = int(np.argmax(scores + scatter * rng.gumbel(size=100)))
-        candidates = Candidates.best_of(scores, Sampler(Options(seed=0, temperature=0), []), [])
+        candidates = Sampler(Options(seed=0, temperature=0), []).rank(scores, [], NUM_CANDIDATES)
         stated.append(estimator.estimate(candidates)[candidates.tokens[0]])
         hits.append(candidates.tokens[0] == picked)
         estimator.observe(candidates, picked)

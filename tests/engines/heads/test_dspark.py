@@ -17,7 +17,7 @@ from edgespec_engines.heads.networks.attention import Attention
 from edgespec_engines.heads.networks.dspark import DSpark
 from edgespec_engines.kv.sequence import KVSequence
 from edgespec_protocols.errors import ModelError
-from edgespec_protocols.sampling.sampler import log_softmax
+from edgespec_protocols.sampling.scores import log_softmax
 from tests import tiny
 from tests.engines.heads.driving import TOKENS, TOLERANCE, beside, guess_by_levels, take_a_detour
 from tests.engines.heads.dspark_reference import BLOCK, LAYER_IDS, MASK, reference, write_checkpoint

@@ -9,6 +9,7 @@ from edgespec_engines.heads.source import BlockSource, StepwiseSource
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.source import Demand, DraftContext
 from edgespec_protocols.draft.tree import DraftTree
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.sampling.sampler import Sampler
 
@@ -105,7 +106,7 @@ def test_replies_share_each_pass_and_its_time_corrects_the_cost(kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_grammar_masks_the_logits_before_they_are_ranked(kind):
     source = start(kind, Counting())
-    source.tree.allowed = lambda _: np.arange(100) == 77
+    source.tree.allowed = lambda _: TokenMask.pack(np.arange(100) == 77)
     grow(source)
     assert paths(source) == pytest.approx({(77,): 1, (77, 77): 1, (77, 77, 77): 1})
 

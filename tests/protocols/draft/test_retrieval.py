@@ -96,7 +96,7 @@ def test_a_prompt_is_indexed_as_it_would_be_token_by_token(size):
             list(in_bulk.tokens[place - length : place]) == tokens[split - length : split]
             for place, length in found
         )
-        assert size == 2 or {length for _, length in found} == {len(one.tokens) for one in grams}
+        assert size == 2 or {length for _, length in found} == {len(gram) for gram, _ in grams}
 
 
 def test_it_reaches_further_the_longer_a_copy_has_held():
@@ -303,3 +303,14 @@ def test_an_edit_that_leaves_the_copy_twice_is_learnt_from_where_it_first_did():
     for token in TEXT[2:10]:
         edits.append(token)
     assert edits.find(TEXT, 0) == ((100, 101), (1, 2))
+
+
+def test_after_a_rest_it_finds_its_place_again_and_knows_the_text_that_it_skipped():
+    tree, retrieval, novel = DraftTree(), Retrieval(), list(range(500, 560))
+    retrieval.begin(context_of(TEXT), tree)
+    for tokens, expected in ((novel + TEXT[50:60], TEXT[60]), (novel[:9], novel[9])):
+        old_root = tree.root
+        tree.commit(*tokens)
+        retrieval.skip(old_root, tokens)
+        retrieval.propose(Demand())
+        assert list(tree.root.guesses[retrieval]) == [expected]

@@ -46,3 +46,16 @@ def test_sources_of_one_kind_propose_together_and_each_gets_its_turn():
     groups = by_kind({source: Demand(sequence=number) for number, source in enumerate(sources)})
     assert [kind.propose_together(demands) for kind, demands in groups.items()] == [True, False]
     assert asked == [0, 2]
+
+
+def test_a_source_that_cannot_skip_tokens_is_told_of_them_as_ever():
+    class Listening(Source):
+        def propose(self, demand):
+            return False
+
+        def update(self, old_root, tokens):
+            self.heard = old_root, tokens
+
+    source, root = Listening(), DraftTree().root
+    source.skip(root, [4, 5])
+    assert source.heard == (root, [4, 5])

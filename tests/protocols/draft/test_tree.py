@@ -1,9 +1,9 @@
-import numpy as np
 import pytest
 
 from edgespec_protocols.draft.retrieval import Retrieval
 from edgespec_protocols.draft.tree import MAX_TREE_NODES, DraftTree, below
 from edgespec_protocols.errors import ProtocolError
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.wire.block import Block, BlockNode
 from tests.harness import chain
 
@@ -100,7 +100,7 @@ def test_a_source_s_guesses_replace_its_earlier_ones():
 
 def test_a_guess_that_breaks_the_grammar_never_enters_the_tree():
     tree = DraftTree()
-    tree.allowed = lambda node: np.array([True, False, node is tree.root])
+    tree.allowed = lambda node: TokenMask.pack([True, False, node is tree.root])
     assert tree.propose(Retrieval(), tree.root, {1: 0.5, 2: 0.4})
     assert not tree.propose(Retrieval(), tree.root.children[2], {1: 0.5, 2: 0.4})
     assert paths(tree) == {(2,)}

@@ -5,7 +5,15 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from edgespec_protocols.sampling.noise import NOISE_SPAN, gumbel, noise_bits, noise_key
+from edgespec_protocols.sampling.noise import (
+    LEAST_NOISE,
+    MOST_NOISE,
+    NOISE_SPAN,
+    gumbel,
+    may_exceed,
+    noise_bits,
+    noise_key,
+)
 
 VECTORS = json.loads((Path(__file__).parents[3] / "docs/noise-vectors.json").read_text())
 
@@ -37,3 +45,12 @@ def test_noise_is_gumbel_and_unrelated_across_tokens_positions_and_prompts():
 def test_the_span_covers_all_noise():
     least, greatest = sorted(gumbel(np.array([0, 2**32 - 1], np.uint64)))
     assert greatest - least < NOISE_SPAN
+    assert LEAST_NOISE < least < greatest < MOST_NOISE
+
+
+@pytest.mark.parametrize("level", [0, 4, 15])
+def test_bits_are_ruled_out_only_if_their_noise_is_low(level):
+    bits = np.arange(-1000, 1000) + int(2**32 * np.exp(-level))
+    bits = bits.clip(0, 2**32 - 1).astype(np.uint64)
+    assert may_exceed(bits, level)[gumbel(bits) > level].all()
+    assert may_exceed(bits, level).all() == (level == 0)

@@ -6,7 +6,7 @@ from scipy import stats
 
 from edgespec_protocols.sampling import sampler as rule
 from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Sampler, best_tokens
+from edgespec_protocols.sampling.sampler import Sampler
 
 LOGITS = np.array([2.0, 1.6, 1.1, 0.7, 0.2, -0.3, -0.9, -1.6], np.float32)
 PROMPT, REPLY = [0, 5], [1, 1, 1, 3]
@@ -96,25 +96,19 @@ def test_penalties_skip_ids_beyond_a_shorter_output_layer():
     assert Sampler(options, [900]).pick(LOGITS, [0, 901]) == 1
 
 
-def test_best_tokens_are_ordered_and_finite():
-    scores = np.array([1, -np.inf, 5, 1])
-    assert best_tokens(scores, 10).tolist() == [2, 0, 3]
-    assert best_tokens(scores, 2).tolist() == [2, 0]
-    assert best_tokens(scores, 0).tolist() == []
-    assert np.exp(rule.log_softmax(scores)).sum() == pytest.approx(1)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_best_tokens_are_the_start_of_a_full_sort(seed):
-    rng = np.random.default_rng(seed)
-    size, count = rng.integers(1, 2000), rng.integers(1, 12)
-    scores = rng.integers(0, rng.choice([3, 10**6]), size).astype(float)
-    scores[rng.random(size) < rng.choice([0, 0.5, 0.998])] = -np.inf
-    finite = [token for token in range(size) if scores[token] > -np.inf]
-    assert best_tokens(scores, count).tolist() == sorted(finite, key=lambda t: -scores[t])[:count]
-
-
 def test_a_ban_outweighs_any_lead_but_not_a_grammar():
     sampler = Sampler(Options(seed=0, temperature=100, logit_bias={0: -100}), [])
     assert sampler.pick(np.array([1e4, 0], np.float32), []) == 1
     assert sampler.pick(np.array([0, -np.inf], np.float32), []) == 0
+
+
+def test_only_a_greedy_sampler_that_changes_no_score_takes_the_best_logit():
+    changes = [
+        {},
+        {"top_k": 2},
+        {"temperature": 1},
+        {"presence_penalty": 1},
+        {"logit_bias": {1: 1}},
+    ]
+    samplers = [Sampler(Options(**{"seed": 0, "temperature": 0} | one), []) for one in changes]
+    assert [one.takes_best for one in samplers] == [True, True, False, False, False]

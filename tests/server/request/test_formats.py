@@ -240,7 +240,9 @@ def test_only_a_client_that_reads_the_format_gets_slack_around_calls(roomy_verif
         grammar = write_grammar(request.prompt.grammar_spec).text
         for text in (f"\n\n{call}", f"{call}\nSo."):
             ids = roomy_verifier.engine.tokenizer.encode(text)
-            assert roomy_verifier.compiler.start(grammar).look_ahead(ids)[0].any() == reads_format
+            assert (
+                roomy_verifier.compiler.start(grammar).allowed_after(ids).is_empty != reads_format
+            )
 
 
 @pytest.mark.parametrize(

@@ -144,9 +144,9 @@ def test_a_grammar_is_compiled_once_for_each_owner_and_always_starts_afresh(veri
     grammar, masks = grammar_of(regex="ab"), []
     for owner in "aab":
         state = verifier.compiler.start(grammar, owner)
-        masks.append(state.allowed.tolist())
+        masks.append(state.allowed.tokens())
         state.advance(*verifier.engine.tokenizer.encode("a"))
-        assert state.allowed.tolist() != masks[0]
+        assert state.allowed.tokens() != masks[0]
     assert masks[0] == masks[1] == masks[2]
     assert len(compiled) == 2
 
@@ -163,13 +163,14 @@ def test_each_branch_of_the_drafter_has_a_fresh_matcher_s_mask(open_engine, draf
             drafter.propose(DraftTiming())
         # The model may be sure of every token, so another source branches too.
         first = drafter.main_line()[0]
-        rivals = np.flatnonzero(tree.allowed(first))[:2].tolist()
+        rivals = tree.allowed(first).tokens()[:2]
         tree.propose(Retrieval(), first, dict.fromkeys(rivals, 0.5))
         for survival, node in tree.by_survival():
             if survival >= 0.02 and node.token != tiny.END_TOKEN:
                 matcher = compile_check.make_matcher(tokenizer, grammar)
                 assert matcher.consume_tokens(tree.committed + [one.token for one in node.path()])
-                assert list(tree.allowed(node)) == [*map(bool, matcher.compute_logit_bias())]
+                allowed = np.flatnonzero(list(matcher.compute_logit_bias())).tolist()
+                assert tree.allowed(node).tokens() == allowed
                 num_branches += len(node.children) > 1
         drafter.update([drafter.main_line()[0].token])
     assert num_branches

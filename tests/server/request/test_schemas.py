@@ -113,7 +113,7 @@ CASES = {
 def accepts(spec, text):
     constraint = COMPILER.start(write_grammar(spec).text)
     constraint.check()
-    return bool(constraint.look_ahead(text.encode())[0][END])
+    return END in constraint.allowed_after(text.encode())
 
 
 def calling(parameters, arguments, style=None):
@@ -268,11 +268,11 @@ def test_a_long_reply_and_its_branches_do_not_copy_the_matcher():
     matcher = CountingMatcher(following('start: ("a" | "bc")*')._matcher)
     constraint = Constraint(matcher, [END])
     for _ in range(50):
-        assert constraint.look_ahead(b"ab")[1] == b"c"
-        assert not constraint.look_ahead(b"ax")[0].any()
-        assert not constraint.look_ahead([END])[0].any()
+        assert constraint.forced_after(b"ab") == b"c"
+        assert constraint.allowed_after(b"ax").is_empty
+        assert constraint.allowed_after([END]).is_empty
         constraint.advance(ord("a"))
-        assert constraint.allowed.nonzero()[0].tolist() == [ord("a"), ord("b"), END]
+        assert constraint.allowed.tokens() == [ord("a"), ord("b"), END]
     assert matcher.num_copies == 1
 
 
@@ -280,14 +280,14 @@ def test_a_drafter_that_only_follows_the_reply_never_copies_the_matcher():
     matcher = CountingMatcher(following('start: "abc"*')._matcher)
     constraint = Constraint(matcher, [END])
     for token in b"abc" * 20:
-        allowed, _ = constraint.look_ahead(())
-        assert set(allowed.nonzero()[0].tolist()) - {END} == {token}
+        allowed, _ = constraint.allowed_after(()), constraint.forced_after(())
+        assert set(allowed.tokens()) - {END} == {token}
         constraint.advance(token)
     assert matcher.num_copies == 0
 
 
 def test_a_grammar_that_cannot_roll_back_is_still_followed():
     constraint = following('start: word "!"\nword[max_tokens=9]: /a+/')
-    assert constraint.look_ahead(())[0].nonzero()[0].tolist() == [ord("a")]
-    assert all(constraint.look_ahead(b"aa")[0][ord("!")] for _ in range(2))
+    assert constraint.allowed_after(()).tokens() == [ord("a")]
+    assert all(ord("!") in constraint.allowed_after(b"aa") for _ in range(2))
     constraint.check()

@@ -1,148 +1,197 @@
-"""The sampling rule for all rows of a pass at once, on the device that has their logits.
+"""The outputs of a pass whose logits stay on their device. Only a few numbers of each row leave.
 
-`edgespec_protocols.sampling.sampler` defines the rule, and the tests hold this to it.
+All rows are ranked at once, under the masks that their inputs expect, so the host waits just once.
+It waits again only for a row that is then asked for under another mask, and once for all rows whose
+cutoffs lie beyond their shortlists, if any of those is asked for.
 """
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 from torch import Tensor
 
+from edgespec_engines.backends.torch.ranking import Query, Ranked, best_in_order, rank, upload
 from edgespec_engines.interface import Output, SequenceInput
-from edgespec_protocols.sampling import noise
-from edgespec_protocols.sampling.options import Options
-from edgespec_protocols.sampling.sampler import Logits, Sampler
+from edgespec_protocols.sampling.mask import TokenMask
+from edgespec_protocols.sampling.options import MAX_LOGPROBS
+from edgespec_protocols.sampling.scores import Candidates, Logits, LogProbabilities, Tokens
+
+SHORTLIST_WIDTH = 1024
+"""Judged. Top-p seldom keeps more tokens, and a card sorts so few in one step."""
+
+
+class _Job(NamedTuple):
+    """Rows that are ranked together."""
+
+    num_tokens: int
+    width: int | None
+
+
+class _Answer(NamedTuple):
+    """One row's best tokens, as they have come from the device."""
+
+    tokens: list[int]
+    scores: NDArray[np.float64]
+    is_sure: bool
+
+
+class _Report(NamedTuple):
+    """What gives the log-probabilities of one row."""
+
+    log_total: float
+    tokens: list[int]
+    """The likeliest, and then the row's pick."""
+    logits: NDArray[np.float64]
 
 
 class _DevicePass:
-    """All rows of a pass, whose best tokens are fetched once for all its requests."""
+    """All rows of a pass. Whatever one request asks of them is fetched for all at once."""
 
-    def __init__(self, logits: Tensor, tokens: list[int]) -> None:
-        self.logits, self.tokens = logits, tokens
-        self._best: dict[int, tuple[NDArray[np.intp], Logits]] = {}
+    def __init__(self, inputs: Sequence[SequenceInput], logits: Tensor) -> None:
+        self.logits = logits
+        self._owners = [one for one in inputs for _ in range(one.num_outputs)]
+        self._best: dict[int, tuple[Tokens, Logits]] = {}
+        greedy = logits.argmax(-1)
+        # The device is still busy with the pass while the masks are found.
+        queries = enumerate(query for one in inputs for query in _queries_of(one))
+        self._queries = {row: query for row, query in queries if query}
+        self._answers: dict[int, _Answer] = {}
+        self._answer(self._queries, SHORTLIST_WIDTH)
+        self._greedy: list[int] = greedy.tolist()
 
-    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+    def pick(self, row: int, allowed: TokenMask | None) -> int:
+        if allowed is None and row not in self._queries:
+            return self._greedy[row]
+        self._expect(row, allowed)
+        if not self._answers[row].is_sure:
+            unsure = [one for one, answer in self._answers.items() if not answer.is_sure]
+            self._answer(unsure, self.logits.shape[1])
+        return self._answers[row].tokens[0]
+
+    def candidates(self, row: int, allowed: TokenMask | None) -> Candidates:
+        """They are only guesses, so those in the shortlist will do."""
+        self._expect(row, allowed)
+        tokens, scores, _ = self._answers[row]
+        count = np.count_nonzero(scores > -math.inf)
+        return Candidates(tokens[:count], scores[:count])
+
+    def best(self, count: int) -> tuple[Tokens, Logits]:
         if count not in self._best:
             values, tokens = self.logits.topk(count)
-            self._best[count] = tokens.cpu().numpy(), values.float().cpu().numpy()
+            (best,) = _fetch([torch.hstack((tokens, values.double()))])
+            self._best[count] = best[:, :count].astype(np.intp), best[:, count:].astype(np.float32)
         return self._best[count]
+
+    def log_probabilities(self, row: int, token: int, count: int) -> LogProbabilities:
+        log_total, tokens, logits = self._reported[row]
+        logit = logits[tokens.index(token)] if token in tokens else self.logits[row, token].item()
+        count = min(count, int(np.count_nonzero(logits[:-1] > -math.inf)))
+        likeliest = Candidates(tokens[:count], logits[:count] - log_total)
+        return LogProbabilities(float(logit - log_total), likeliest)
+
+    @cached_property
+    def _reported(self) -> dict[int, _Report]:
+        samplers = enumerate(one.sampler for one in self._owners)
+        rows = [row for row, one in samplers if one and one.options.logprobs is not None]
+        logits, answers = self.logits[upload(rows, self.logits)], self._answers
+        picks = [answers[row].tokens[:1] if row in answers else [self._greedy[row]] for row in rows]
+        best = best_in_order(logits, min(MAX_LOGPROBS, logits.shape[1]))
+        tokens = torch.hstack((best, upload(picks, logits)))
+        log_totals, ids, values = _fetch(
+            [logits.double().logsumexp(-1), tokens, logits.gather(1, tokens)]
+        )
+        reports = map(_Report, log_totals.tolist(), ids.astype(int).tolist(), values)
+        return dict(zip(rows, reports, strict=True))
+
+    def _expect(self, row: int, allowed: TokenMask | None) -> None:
+        """Rank a row anew, unless that has been done under this very mask."""
+        query = self._queries.get(row)
+        assert query is not None, "an input must say if its rows are to be masked"
+        if query.allowed != allowed:
+            self._queries[row] = query._replace(allowed=allowed)
+            self._answer([row], SHORTLIST_WIDTH)
+
+    def _answer(self, rows: Iterable[int], width: int) -> None:
+        jobs, parts = defaultdict[_Job, list[int]](list), list[Tensor]()
+        for row in rows:
+            jobs[_job_for(self._owners[row], width)].append(row)
+        for job, some in jobs.items():
+            logits = self.logits[upload(some, self.logits)]
+            parts += rank(logits, [self._queries[row] for row in some], *job)
+        fetched = iter(_fetch(parts))
+        for some in jobs.values():
+            tokens, scores, is_sure = islice(fetched, len(Ranked._fields))
+            answers = map(_Answer, tokens.astype(int).tolist(), scores, map(bool, is_sure.flat))
+            self._answers.update(zip(some, answers, strict=True))
 
 
 class _DeviceOutput:
-    """An `Output` whose tokens are picked already. Logits reach the host only if asked for."""
+    """An `Output` whose rows are ranked already."""
 
-    def __init__(self, whole: "_DevicePass", rows: "slice[int, int, None]") -> None:
+    def __init__(self, whole: _DevicePass, rows: "slice[int, int, None]") -> None:
         self._whole, self._rows = whole, rows
 
     @cached_property
     def logits(self) -> Logits:
         return self._whole.logits[self._rows].float().cpu().numpy()
 
-    def pick(self, row: int) -> int:
-        return self._whole.tokens[self._rows.start + row]
+    def pick(self, row: int, allowed: TokenMask | None = None) -> int:
+        return self._whole.pick(self._rows.start + row, allowed)
 
-    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+    def candidates(self, row: int, allowed: TokenMask | None = None) -> Candidates:
+        return self._whole.candidates(self._rows.start + row, allowed)
+
+    def log_probabilities(self, row: int, token: int, count: int) -> LogProbabilities:
+        return self._whole.log_probabilities(self._rows.start + row, token, count)
+
+    def best(self, count: int) -> tuple[Tokens, Logits]:
         tokens, logits = self._whole.best(count)
         return tokens[self._rows], logits[self._rows]
 
 
 def pick_on_device(inputs: Sequence[SequenceInput], logits: Tensor) -> list[Output]:
-    """Give each input its rows of a pass's logits, with a token picked from each."""
-    rows = [(seq_input, row) for seq_input in inputs for row in range(seq_input.num_outputs)]
-    tokens = logits.argmax(-1)
-    samplers = {
-        index: seq_input.sampler
-        for index, (seq_input, _) in enumerate(rows)
-        if seq_input.sampler and not _takes_best(seq_input.sampler.options)
-    }
-    if samplers:
-        replies = [
-            seq_input.reply_at(row) for seq_input, row in (rows[index] for index in samplers)
-        ]
-        indices = torch.tensor(list(samplers), device=logits.device)
-        tokens[indices] = _sample(logits[indices].double(), list(samplers.values()), replies)
-    whole = _DevicePass(logits, tokens.tolist())  # the one time that a pass waits for the device
+    """Give each input its rows of a pass's logits, each ranked by the input's sampler."""
+    whole = _DevicePass(inputs, logits)
     starts = accumulate((seq_input.num_outputs for seq_input in inputs), initial=0)
     return [_DeviceOutput(whole, slice(*bounds)) for bounds in pairwise(starts)]
 
 
-def _takes_best(options: Options) -> bool:
-    return not (options.temperature or options.has_penalties or options.logit_bias)
+def _queries_of(seq_input: SequenceInput) -> Iterator[Query | None]:
+    """Yield one for each row, or None if the best logit is all that can be asked of it."""
+    sampler, ranking, allowed_at = seq_input.sampler, seq_input.ranking, seq_input.allowed_at
+    if sampler is None or (sampler.takes_best and not ranking and not allowed_at):
+        yield from [None] * seq_input.num_outputs
+        return
+    has_penalties, reach = sampler.options.has_penalties, (ranking or sampler).reach
+    reply = np.fromiter(seq_input.reply if has_penalties else (), np.intp)
+    for row in range(seq_input.num_outputs):
+        path = seq_input.path_to(row)
+        whole = np.concatenate((reply, path)) if has_penalties and path else reply
+        allowed = allowed_at(row) if allowed_at else None
+        yield Query(sampler, len(seq_input.reply) + len(path), whole, allowed, reach)
 
 
-def _sample(scores: Tensor, samplers: list[Sampler], replies: list[list[int]]) -> Tensor:
-    options = [sampler.options for sampler in samplers]
-    if any(one.logit_bias for one in options):
-        tokens, biases = zip(*((one.biased_tokens, one.biases) for one in samplers), strict=True)
-        scores = scores + _count(tokens, scores, np.concatenate(biases))
-    if any(one.has_penalties for one in options):
-        scores = _penalize(scores, samplers, replies)
-    states = [
-        noise.noise_state(one.key, len(reply)) for one, reply in zip(samplers, replies, strict=True)
-    ]
-    perturbed = scores + _column(options, "temperature", scores) * _gumbel(states, scores)
-    return perturbed.masked_fill(scores < _cutoff(scores, options), -torch.inf).argmax(-1)
+def _job_for(seq_input: SequenceInput, width: int) -> _Job:
+    """With no cutoff, the noise could lift any token to the top, and a shortlist would not do."""
+    if seq_input.ranking:
+        return _Job(seq_input.ranking.num_tokens, width)
+    assert seq_input.sampler is not None
+    options = seq_input.sampler.options
+    is_cut = options.temperature == 0 or options.top_k or options.top_p < 1 or options.min_p
+    return _Job(1, width if is_cut else None)
 
 
-def _penalize(scores: Tensor, samplers: list[Sampler], replies: list[list[int]]) -> Tensor:
-    options = [sampler.options for sampler in samplers]
-    prompts, recent = zip(*map(Sampler.penalized, samplers, replies), strict=True)
-    counts = _count(recent, scores)
-    repeated = counts + _count(prompts, scores) > 0
-    repetition = torch.where(repeated, _column(options, "repetition_penalty", scores), 1)
-    scores = scores * torch.where(scores > 0, 1 / repetition, repetition)
-    presence = _column(options, "presence_penalty", scores) * (counts > 0)
-    return scores - (presence + _column(options, "frequency_penalty", scores) * counts)
-
-
-def _cutoff(scores: Tensor, options: list[Options]) -> Tensor:
-    """Return each row's lowest score that passes top-k, top-p and min-p."""
-    # A greedy row keeps its best token under any cutoff, so any temperature will do for it.
-    temperature = _column(options, "temperature", scores)
-    temperature = torch.where(temperature > 0, temperature, 1)
-    best = scores.amax(-1, keepdim=True)
-    cutoff = best + temperature * _column(options, "min_p", scores).log()
-    if any(one.top_k or one.top_p < 1 for one in options):
-        size, ranked = scores.shape[1], scores.sort(descending=True).values
-        top_k, top_p = _column(options, "top_k", scores).long(), _column(options, "top_p", scores)
-        by_k = ranked.gather(1, torch.where(top_k > 0, top_k.clamp(max=size), size) - 1)
-        mass = (torch.exp((ranked - best) / temperature) * (ranked >= by_k)).cumsum(-1)
-        by_p = ranked.gather(1, torch.searchsorted(mass, top_p * mass[:, -1:]).clamp(max=size - 1))
-        cutoff = cutoff.maximum(torch.where(top_p < 1, by_p, by_k))
-    return cutoff
-
-
-def _gumbel(states: list[int], like: Tensor) -> Tensor:
-    """torch has little arithmetic for uint64, but int64 wraps around to the same bits."""
-    starts = torch.tensor([[_signed(state)] for state in states], device=like.device)
-    z = starts + torch.arange(1, like.shape[1] + 1, device=like.device) * _signed(noise.INCREMENT)
-    for shift, multiplier in noise.ROUNDS:
-        z = (z ^ _shift(z, shift)) * _signed(multiplier)
-    bits = _shift(z ^ _shift(z, noise.LAST_SHIFT), 32)
-    return -torch.log(-torch.log1p((bits.double() + 0.5) * -(2.0**-32)))
-
-
-def _signed(bits: int) -> int:
-    return bits - 2**64 if bits >= 2**63 else bits
-
-
-def _shift(z: Tensor, count: int) -> Tensor:
-    return (z >> count) & ((1 << (64 - count)) - 1)
-
-
-def _column(options: list[Options], name: str, like: Tensor) -> Tensor:
-    return like.new_tensor([[getattr(one, name)] for one in options])
-
-
-def _count(rows: Sequence[ArrayLike], like: Tensor, weights: ArrayLike | None = None) -> Tensor:
-    """Return how often each row has each token, or the sum of their weights."""
-    offsets = np.concatenate(
-        [np.asarray(tokens, np.int64) + row * like.shape[1] for row, tokens in enumerate(rows)]
-    )
-    indices = torch.from_numpy(offsets).to(like.device)
-    added = like.new_ones(len(offsets)) if weights is None else like.new_tensor(weights)
-    return like.new_zeros(like.numel()).index_add_(0, indices, added).view_as(like)
+def _fetch(tensors: Sequence[Tensor]) -> list[NDArray[np.float64]]:
+    """Bring them to the host in one copy. float64 holds any token id and any logit exactly."""
+    if not tensors:
+        return []
+    flat = torch.cat([one.double().flatten() for one in tensors]).cpu().numpy()
+    pieces = np.split(flat, [*accumulate(one.numel() for one in tensors[:-1])])
+    return [piece.reshape(one.shape) for piece, one in zip(pieces, tensors, strict=True)]

@@ -5,13 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import islice
 
-import numpy as np
-from numpy.typing import NDArray
-
 from edgespec_engines.interface import Output, SequenceInput
 from edgespec_lab.bench.records import BenchSettings
 from edgespec_protocols.errors import VerifierError
-from edgespec_protocols.sampling.sampler import Logits
+from edgespec_protocols.sampling.mask import TokenMask
+from edgespec_protocols.sampling.scores import Candidates, Logits, LogProbabilities, Tokens
 from edgespec_protocols.wire import messages
 from edgespec_server.request.request import Request
 from edgespec_server.verify.calibration import Calibration
@@ -31,11 +29,17 @@ class _HeldOutput:
     def logits(self) -> Logits:
         return self.output.logits
 
-    def best(self, count: int) -> tuple[NDArray[np.intp], Logits]:
+    def best(self, count: int) -> tuple[Tokens, Logits]:
         return self.output.best(count)
 
-    def pick(self, row: int) -> int:
-        self.output.pick(row)  # for the time that it takes
+    def candidates(self, row: int, allowed: TokenMask | None = None) -> Candidates:
+        return self.output.candidates(row, allowed)
+
+    def log_probabilities(self, row: int, token: int, count: int) -> LogProbabilities:
+        return self.output.log_probabilities(row, token, count)
+
+    def pick(self, row: int, allowed: TokenMask | None = None) -> int:
+        self.output.pick(row, allowed)  # for the time that it takes
         return self.token_ids[min(len(self.seq_input.reply_at(row)), len(self.token_ids) - 1)]
 
 

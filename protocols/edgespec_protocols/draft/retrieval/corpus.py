@@ -6,7 +6,6 @@ nor looking a gram up takes longer as the text grows.
 
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -20,20 +19,17 @@ _MULTIPLIER = 0x9E3779B1  # 2**32 over the golden ratio, which mixes all bits in
 _MIN_BULK_TOKENS = 32  # fewer are indexed sooner without numpy
 
 
-class Gram(NamedTuple):
-    """The last few tokens of some text, ready to be looked up."""
-
-    tokens: "array[int]"
-    code: int
+Gram = tuple["array[int]", int]
+"""The last few tokens of some text, and their hash."""
 
 
 def grams_ending(text: Sequence[int]) -> list[Gram]:
     """Return the gram of each indexed length that `text` is long enough for, shortest first."""
-    tail, code, grams = array("I", text[-MAX_GRAM_LENGTH:]), 0, []
-    for length, token in enumerate(reversed(tail), 1):
+    tail, code, length, grams = array("I", text[-MAX_GRAM_LENGTH:]), 0, 0, []
+    for token in reversed(tail):
         code = (code + token + 1) * _MULTIPLIER & 0xFFFFFFFF
-        if length in Tuning.GRAM_LENGTHS:
-            grams.append(Gram(tail[-length:], code))
+        if (length := length + 1) in Tuning.GRAM_LENGTHS:
+            grams.append((tail[-length:], code))
     return grams
 
 
@@ -65,8 +61,8 @@ class Corpus:
 
     def append(self, token: int) -> None:
         grams = grams_ending(self.tokens)
-        for gram, heads, links in zip(grams, self._heads, self._links, strict=True):
-            chain = gram.code >> self._shift
+        for (_, code), heads, links in zip(grams, self._heads, self._links, strict=True):
+            chain = code >> self._shift
             links.append(heads[chain])
             heads[chain] = len(self.tokens)
         self.tokens.append(token)

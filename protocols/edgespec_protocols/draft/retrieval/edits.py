@@ -34,6 +34,10 @@ class Edits:
             end = place + Tuning.MAX_SKIPPED + Tuning.RESUMING_TOKENS
             self._ahead, self._written = tuple(text[place:end]), ()
 
+    def abandon(self) -> None:
+        """Learn nothing from the edit that is open, if one is."""
+        self._ahead = ()
+
     def append(self, token: int) -> None:
         if not (ahead := self._ahead):
             return

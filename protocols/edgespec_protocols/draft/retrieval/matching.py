@@ -94,6 +94,13 @@ class Matcher:
         self._reply.append(token)
         self.match = self.advance(self.match, token)
 
+    def jump(self, tokens: Sequence[int]) -> None:
+        """Add many tokens at little cost. No cursor follows them, so matches are found afresh."""
+        self._edits.abandon()
+        self._reply.extend(tokens)
+        tail = (*self.match.tail, *tokens)[-MAX_GRAM_LENGTH:]
+        self.match = Match(tail, self._settle(tail, []))
+
     def advance(self, match: Match, token: int) -> Match:
         """Return the state after one more token, which need not be in the reply."""
         moved = [

@@ -58,21 +58,28 @@ class Retrieval(Source):
         for token in tree.committed:
             self._matcher.append(token)
         self._matches: dict[Node, Match] = {}
+        self._skipped: list[int] = []
+        """Committed tokens that the matcher has yet to read."""
         self._records = recall.record, Record()
         """The owner's, which gives the prior for this reply's own."""
 
     def update(self, old_root: Node, tokens: Sequence[int]) -> None:
+        self._catch_up()
         for token in tokens:
             for guess, kind in self._guess(self._matcher.match).items():
                 for record in self._records:
                     record.count(kind, is_hit=guess == token)
             self._matcher.append(token)
 
+    def skip(self, old_root: Node, tokens: Sequence[int]) -> None:
+        self._skipped += tokens
+
     def remember(self, reply: Sequence[int]) -> None:
         if self._rest is not None:
             self._history.add_reply(self.context.owner, [*self._rest, *reply])
 
     def propose(self, demand: Demand) -> bool:
+        self._catch_up()
         tree, known, has_guessed = self.tree, self._matches, False
         matches = self._matches = {tree.root: self._matcher.match}
         for _, node in self.likely_nodes(Tuning.MIN_SURVIVAL, Tuning.MAX_DEPTH):
@@ -81,6 +88,11 @@ class Retrieval(Source):
             if self not in node.guesses and tree.num_nodes < Tuning.MAX_TREE_NODES:
                 has_guessed |= tree.propose(self, node, self._estimate(matches[node]))
         return has_guessed
+
+    def _catch_up(self) -> None:
+        if self._skipped:
+            self._matcher.jump(self._skipped)
+            self._skipped = []
 
     def _guess(self, match: Match) -> dict[int, _Kind]:
         if match.detour:

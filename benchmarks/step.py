@@ -4,6 +4,9 @@
 
 The real verifier and drafter run on a stand-in engine, whose own time is left out. Its rows have a
 few likely tokens above a long tail. With words, only the cases whose names have them all are run.
+"1x32" is one request with 32 nodes. The verifier's sources are left out, are free to rest as they
+are by default, or are *restless*, and so work in every step.
+
 Times are the thread's CPU time. Two versions that print the same digest gave the same replies.
 """
 

@@ -1,4 +1,4 @@
-"""The sampling rule for many rows at once, in tensors. Nothing here waits for the device.
+"""The sampling rule for many rows at once, in tensors. Nothing here reads a result.
 
 `edgespec_protocols.sampling.sampler` defines the rule, and the tests hold this to it.
 """
@@ -97,7 +97,7 @@ def best_in_order(logits: Tensor, count: int) -> Tensor:
 
 
 def upload(values: ArrayLike, beside: Tensor) -> Tensor:
-    """Unlike `torch.tensor`, this does not wait for the work that the device has queued."""
+    """Unlike `torch.tensor`, this need not wait for the work that the device has queued."""
     return torch.from_numpy(np.asarray(values)).to(beside.device, non_blocking=True)
 
 

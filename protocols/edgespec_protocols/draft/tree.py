@@ -184,7 +184,8 @@ class DraftTree:
         places: list[Node | int | None] = [self._place(block.position)]
         parents: dict[Node, None] = {}
         for parent, token, chance in block.nodes:
-            above, place = places[parent], None
+            above = places[parent]
+            place: Node | int | None = None
             if isinstance(above, Node):
                 has_room = token in above.children or self.num_nodes < MAX_TREE_NODES
                 if has_room and token < self._vocab_size:
@@ -192,8 +193,8 @@ class DraftTree:
             elif above is not None and self.committed[above] == token:
                 place = self._place(above + 1)
             places.append(place)
-        for above in parents:  # once each, or a wide tree would cost the square of its width
-            self._settle(above)
+        for node in parents:  # once each, or a wide tree would cost the square of its width
+            self._settle(node)
 
     def _settle(self, parent: Node) -> None:
         guesses = parent.guesses

@@ -62,7 +62,7 @@ class Sampler:
         if options.temperature == 0:
             return int(scores.argmax())
         if options.top_p == 1:  # a rival must make up for the best token's own noise too
-            (noise,) = gumbel(noise_bits(self.key, len(reply), scores.argmax(keepdims=True)))
+            (noise,) = gumbel(noise_bits(self.key, len(reply), scores.argmax(0, keepdims=True)))
             reach = options.temperature * (MOST_NOISE - float(noise))
         return next(iter(self._rank_scores(scores, len(reply), 1, reach).tokens), 0)
 

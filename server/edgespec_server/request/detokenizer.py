@@ -32,7 +32,8 @@ class Detokenizer:
         piece = self._tokenizer.reply_bytes(token)
         if self._drops_space:
             piece, self._drops_space = piece.removeprefix(b" "), False
-        return self._decoder.decode(piece).translate(self._forged)
+        text = self._decoder.decode(piece)
+        return text.translate(self._forged) if self._forged else text
 
     def flush(self) -> str:
         return self._decoder.decode(b"", final=True)
@@ -49,6 +50,8 @@ class StopStrings:
 
     def add(self, text: str, *, may_stop: bool = True) -> str:
         """Return the text that this releases."""
+        if not self._stops:
+            return text
         text, self._held = self._held + text, ""
         starts = [i for i, char in enumerate(text) if char in self._first_chars] if may_stop else []
         for start in starts:

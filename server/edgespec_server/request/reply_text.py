@@ -68,7 +68,7 @@ class ReplyText:
         return text + (self._respeller.flush(is_cut=is_cut) if self._respeller else "")
 
     def _show(self, text: str) -> str:
-        text = text.translate(self._hidden)
+        text = text.translate(self._hidden) if self._hidden else text
         return self._respeller.add(text) if self._respeller else text
 
     def _close_spent_thinking(self) -> None:

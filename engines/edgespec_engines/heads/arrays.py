@@ -3,7 +3,7 @@
 Activations are float32 everywhere. Only matrices and caches may be held in fewer bits.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from edgespec_engines.models.weights import as_floats
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.sampler import Logits
 
 Array = Any
@@ -41,8 +42,8 @@ class Arrays(Protocol):
     def fetch(self, array: Array) -> NDArray[np.float32]:
         """Bring an array into main memory."""
 
-    def fetch_best(self, logits: Array, count: int) -> Logits:
-        """As `fetch`, but all except the best `count` of each row may come as -inf."""
+    def fetch_best(self, logits: Array, count: int, masks: Sequence[TokenMask | None]) -> Logits:
+        """As `fetch`, but all except the best `count` allowed in each row may come as -inf."""
 
 
 class NumpyArrays:
@@ -65,5 +66,5 @@ class NumpyArrays:
     def fetch(self, array: Array) -> NDArray[np.float32]:
         return np.asarray(array)
 
-    def fetch_best(self, logits: Array, count: int) -> Logits:
+    def fetch_best(self, logits: Array, count: int, masks: Sequence[TokenMask | None]) -> Logits:
         return self.fetch(logits)

@@ -20,6 +20,7 @@ from edgespec_engines.kv.layout import Layout
 from edgespec_engines.kv.sequence import KVSequence
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.sampler import Logits
 
 
@@ -42,8 +43,8 @@ class HeadInput(NamedTuple):
     """To guess below: the root, or nodes that the head can reach from what it has run."""
     states: dict[Node, Any]
     """Where the head keeps what it has run, for as long as the root stays."""
-    needs_all_logits: bool = False
-    """A grammar may forbid all the best tokens."""
+    masks: Sequence[TokenMask] = ()
+    """Under a grammar, one for each node. It may forbid all the best tokens."""
 
 
 class Guess(NamedTuple):
@@ -93,14 +94,22 @@ class Head(ABC):
     def guess(self, inputs: Sequence[HeadInput]) -> list[Guess]:
         """Run one pass, and return a guess for each node of each input in turn."""
         logits, confidences = self._run(inputs)
-        fetched = self.arrays.fetch_best(logits, Tuning.NUM_FETCHED)
-        needs_all = [one.needs_all_logits for one in inputs for _ in one.nodes]
-        if rows := np.flatnonzero(needs_all).tolist():
-            fetched[rows] = self.arrays.fetch(logits[rows])
+        masks = [
+            self._own_mask(one.masks[index]) if one.masks else None
+            for one in inputs
+            for index in range(len(one.nodes))
+        ]
+        fetched = self.arrays.fetch_best(logits, Tuning.NUM_FETCHED, masks)
         if self._draft_tokens is not None:
             fetched, known = np.full((len(fetched), self._vocab_size), -np.inf, np.float32), fetched
             fetched[:, self._draft_tokens] = known
         return list(map(Guess, fetched, confidences))
+
+    def _own_mask(self, allowed: TokenMask) -> TokenMask:
+        """A head may guess in only some of the target's tokens."""
+        if self._draft_tokens is None:
+            return allowed
+        return TokenMask.pack(allowed.unpack(self._vocab_size)[self._draft_tokens])
 
     def _store_keys_values(self, layout: Layout, keys_values: Array) -> None:
         """Take `[layers, 2, kv_heads, rows, head_size]`."""

@@ -94,10 +94,12 @@ class HeadSource(BatchedSource):
 
     def _to_input(self, nodes: Sequence[Node]) -> HeadInput:
         sequence = self._sequences[self.demand.sequence]
-        return HeadInput(sequence, nodes, self._states, self.tree.allowed is not None)
+        masks = [*map(self.tree.allowed, nodes)] if self.tree.allowed else []
+        return HeadInput(sequence, nodes, self._states, masks)
 
     def _propose(self, node: Node, guess: Guess) -> None:
-        if not np.isfinite(guess.logits.max()):
+        best = guess.logits.max()
+        if not (np.isfinite(best) or (best < 0 and self.tree.allowed)):  # which may allow nothing
             raise ModelError("The draft head's logits are not finite. Check its weights.")
         tree, path = self.tree, [above.token for above in node.path()]
         allowed = tree.allowed(node) if tree.allowed else None

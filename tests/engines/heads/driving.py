@@ -1,6 +1,9 @@
 """Running a head by hand."""
 
+from unittest.mock import patch
+
 from edgespec_engines.heads.head import HeadInput
+from edgespec_engines.heads.tuning import HeadTuning
 from edgespec_engines.interface import SequenceInput
 from edgespec_engines.loading import prepare_target
 from edgespec_engines.models.files import no_progress
@@ -39,6 +42,7 @@ def take_a_detour(engine, stray=1):
     return engine
 
 
+@patch.object(HeadTuning, "NUM_FETCHED", 2**31)  # all logits, to compare them
 def guess_by_levels(engine, trees):
     """Guess below some paths of several sequences, with one pass for each depth.
 
@@ -52,7 +56,7 @@ def guess_by_levels(engine, trees):
     for depth in sorted({len(path) for _, path in nodes}):
         keys = [key for key in nodes if len(key[1]) == depth]
         inputs = [
-            HeadInput(engine.sequences[sequence], some, states[sequence], needs_all_logits=True)
+            HeadInput(engine.sequences[sequence], some, states[sequence])
             for sequence in trees
             if (some := [nodes[key] for key in keys if key[0] == sequence])
         ]

@@ -113,7 +113,7 @@ class TorchEngine(KVCache):
             logits = self.runner(layout)
             if self.head and self._features is not None and any(one.has_head for one in inputs):
                 self.head.read(layout, self._features[: len(layout.tokens)].float())
-            if self._is_fused:
+            if self._is_fused or logits.is_cuda:
                 return pick_on_device(inputs, logits)
             return split_logits(inputs, logits.float().cpu().numpy())
         except _NO_MEMORY as error:

@@ -12,9 +12,11 @@ from edgespec_engines.backends.cpu.kernel import load_kernel
 from edgespec_engines.backends.torch.matmul import PackedLinear
 from edgespec_engines.backends.torch.memory import TensorMemory
 from edgespec_engines.backends.torch.network import Network
+from edgespec_engines.backends.torch.ranking import apply_masks
 from edgespec_engines.heads.arrays import Linear
 from edgespec_engines.heads.head import Host
 from edgespec_engines.models.catalog import Dtype
+from edgespec_protocols.sampling.mask import TokenMask
 from edgespec_protocols.sampling.sampler import Logits
 
 
@@ -50,8 +52,8 @@ class TorchArrays:
     def fetch(self, array: Tensor) -> NDArray[np.float32]:
         return array.detach().cpu().numpy()
 
-    def fetch_best(self, logits: Tensor, count: int) -> Logits:
-        best, tokens = logits.topk(min(count, logits.shape[1]))
+    def fetch_best(self, logits: Tensor, count: int, masks: Sequence[TokenMask | None]) -> Logits:
+        best, tokens = apply_masks(logits, masks).topk(min(count, logits.shape[1]))
         fetched = np.full(logits.shape, -np.inf, np.float32)
         np.put_along_axis(fetched, tokens.cpu().numpy(), self.fetch(best), 1)
         return fetched

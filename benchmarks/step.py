@@ -27,7 +27,10 @@ from edgespec._draft.sources import make_sources
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.grammar.lark_writer import GrammarSpec, write_grammar
+from edgespec_engines.heads.arrays import NumpyArrays
 from edgespec_engines.interface import Capacity, Tokenizer, split_logits
+from edgespec_engines.kv.cache import KVCache
+from edgespec_engines.kv.groups import Groups, Stage
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.source import DraftContext
@@ -156,8 +159,11 @@ class CardOutput:
         return self._best[0][:, :count], self._best[1][:, :count]
 
 
-class StandIn:
-    """An `Engine` with a clock that stands still while it works, and then adds `pass_s`."""
+class StandIn(KVCache):
+    """An `Engine` with a clock that stands still while it works, and then adds `pass_s`.
+
+    Its cache has real pages, of one number a slot, and their accounting is not left out.
+    """
 
     name = backend = "stand-in"
     head_source = None
@@ -165,7 +171,8 @@ class StandIn:
 
     def __init__(self, max_nodes, pass_s, *, is_card=False):
         self.tokenizer, self.is_card, self.pass_s = words(), is_card, pass_s
-        self.capacity = Capacity(2**16, 2**22, 64, max_nodes, MAX_BATCH)
+        capacity = Capacity(2**16, 2**22, 64, max_nodes, MAX_BATCH)
+        super().__init__(Groups([Stage(NumpyArrays(), num_layers=1, width=1)]), capacity)
         self._own_s = self._own_wall_s = self.num_passes = self.num_rows = 0
 
     def outside_s(self):
@@ -178,6 +185,7 @@ class StandIn:
         return time.perf_counter() - self._own_wall_s + self.model_clock()
 
     def forward(self, inputs):
+        self.extend(inputs)
         for one in inputs if self.is_card else ():  # a card asks for masks, which is not its work
             if allowed_at := getattr(one, "allowed_at", None):
                 list(map(allowed_at, range(one.num_outputs)))
@@ -193,18 +201,6 @@ class StandIn:
         self._own_s += time.thread_time() - started
         self._own_wall_s += time.perf_counter() - started_wall
         return outputs
-
-    def keep(self, sequence, path):
-        pass
-
-    def rewind(self, sequence, length):
-        return length
-
-    def fork(self, source, target, length):
-        return length
-
-    def footprint(self, extents):
-        return sum(extent.length for extent in extents)
 
     def _row_numbers(self, one):
         tokens = [*one.tokens[-1:], *(node.token for node in one.nodes)]

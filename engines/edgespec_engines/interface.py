@@ -29,7 +29,7 @@ from edgespec_protocols.sampling.scores import (
     best_of_rows,
     log_probabilities,
 )
-from edgespec_protocols.wire.messages import ChatMessage, Placement
+from edgespec_protocols.wire.messages import MAX_CONTEXT_LENGTH, ChatMessage, Placement
 
 MAX_CHARS_PER_TOKEN = 16
 """Generous. It only spares a tokenizer a text that could never fit."""
@@ -58,12 +58,15 @@ class Capacity:
     goes_by_memory: bool = False
     """When asking for no `cache_tokens`: whether to take what the machine can spare."""
 
+    def longest_context(self, model_limit: int) -> int:
+        return min(self.context_length or model_limit, model_limit, MAX_CONTEXT_LENGTH)
+
     def within(self, model_limit: int, num_affordable: int = 0) -> Self:
         """Return this capacity with the context cut to what the model and the cache allow.
 
         `num_affordable` is the cache that the machine can spare. A stated context comes first.
         """
-        length, tokens = min(self.context_length or model_limit, model_limit), self.cache_tokens
+        length, tokens = self.longest_context(model_limit), self.cache_tokens
         if not tokens and self.goes_by_memory:
             least = length if self.context_length else min(length, _MIN_CACHE_TOKENS)
             tokens = min(max(num_affordable, least), self.max_sequences * length)

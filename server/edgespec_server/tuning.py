@@ -7,7 +7,7 @@ Each says where it came from. *Measured* ones were compared with other values on
 
 
 class BatchTuning:
-    """Who joins a pass, and with how much prefill (verify/batch.py, scheduler.py). All judged."""
+    """Who joins a pass, and with how much prefill (batching/batch.py, scheduler.py). All judged."""
 
     PREFILL_PASS_S = 1.0
     """A cancel takes effect between passes, so even with no reply to stall they are short."""
@@ -40,8 +40,8 @@ class PaceTuning:
     """Of the speed of plain decoding. It leaves room for a reply that ends while it is behind."""
     FIRST_LEAD = 0.2
     """In tokens. Without one, no pass could take the risk from which leads come."""
-    MAX_LEAD = 8
-    """Or a fast start would excuse a long crawl."""
+    MAX_LEAD, MAX_DEBT = 8, 2
+    """Or a fast start would excuse a long crawl, and one stall would stop all drafts for long."""
     HORIZON_PASSES = 2
     """A lead is spent, and a debt repaid, over about so many."""
     MAX_DEMAND = 0.98

@@ -33,7 +33,7 @@ def fit_capacity(
         )
         return -(-sum(held) // len(groups))
 
-    wanted = min(asked.context_length or model_limit, model_limit)
+    wanted = asked.longest_context(model_limit)
     in_tokens = replace(asked, context_length=asked.context_length and tokens_for(wanted))
     fitted = in_tokens.within(tokens_for(model_limit), num_affordable)
     length = bisect_right(range(1, wanted + 1), fitted.cache_tokens, key=tokens_for)

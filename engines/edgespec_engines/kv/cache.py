@@ -41,8 +41,11 @@ class KVCache:
             self.states.keep(sequence, path)
 
     def rewind(self, sequence: int, length: int) -> int:
-        length = self.states.rewind(sequence, self._resumable_length(sequence, length))
-        if held := self.sequences.get(sequence):
+        held = self.sequences.get(sequence)
+        if held and length < held.trunk_length:
+            length = self._resumable_length(sequence, length)
+        length = self.states.rewind(sequence, length)
+        if held:
             held.rewind(length)
             if length == 0:
                 del self.sequences[sequence]

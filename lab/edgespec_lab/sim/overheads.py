@@ -45,8 +45,7 @@ class ChargedVerifier(Verifier):
         send: Callable[[ReplyMessage], None],
         owner: object = None,
     ) -> Request:
-        """Each connection has a calibration of its own, which so stands for a key of its own."""
-        request = super().make_request(message, calibration, send, owner=calibration)
+        request = super().make_request(message, calibration, send, owner)
         merge, propose = request.merge_drafts, request.tree.propose
 
         def charged_merge() -> list[Block]:

@@ -142,11 +142,11 @@ class Request:
         self, trunk: Trunk, num_tokens: int, nodes: Sequence[Node], *, has_head: bool
     ) -> SequenceInput:
         """Return its share of a pass: the next tokens that the trunk lacks, and some nodes."""
-        start, end = len(trunk.ids), len(trunk.ids) + num_tokens
-        in_reply = slice(*(max(one - len(self.prompt_ids), 0) for one in (start, end)))
+        start, end, num_prompt = len(trunk.ids), len(trunk.ids) + num_tokens, len(self.prompt_ids)
+        in_reply = self.tree.committed[max(start - num_prompt, 0) : max(end - num_prompt, 0)]
         return SequenceInput(
             trunk.sequence,
-            self.prompt_ids[start:end] + self.tree.committed[in_reply],
+            self.prompt_ids[start:end] + in_reply,
             nodes,
             needs_logits=end == self.length,
             sampler=self.sampler,

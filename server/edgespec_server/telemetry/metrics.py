@@ -6,7 +6,7 @@ import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from edgespec_server.verify.batch import Batch
+from edgespec_server.verify.batching.batch import Batch
 
 CONTENT_TYPE = prometheus.CONTENT_TYPE_LATEST
 

@@ -121,6 +121,8 @@ class Calibration:
     def observe(self, parent: Node, *tokens: int) -> None:
         """Learn that the target picked `tokens` after `parent`."""
         for node, token in parent.verdicts(tokens):
+            if not node.children:
+                return
             kept: list[float] = []
             winner = None
             for guess, chance in zip(node.children, _pooled_chances(node), strict=True):

@@ -28,4 +28,4 @@ class Pace:
     def count(self, request: Request, num_tokens: int, slowdown: float) -> None:
         """Learn of a pass that gave it so many tokens, in the time of `slowdown` plain ones."""
         lead = self._leads.get(request, Tuning.FIRST_LEAD) + num_tokens - Tuning.FLOOR * slowdown
-        self._leads[request] = min(lead, Tuning.MAX_LEAD)
+        self._leads[request] = min(max(lead, -Tuning.MAX_DEBT), Tuning.MAX_LEAD)

@@ -8,8 +8,8 @@ to date. With no drafts it is plain decoding, so there is no separate path to fa
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Self
 
@@ -27,11 +27,11 @@ from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.request.turn_cache import TurnCache
-from edgespec_server.verify.batch import Batch
+from edgespec_server.verify.batching.batch import Batch
+from edgespec_server.verify.batching.portions import Portions
 from edgespec_server.verify.calibration import Calibration
 from edgespec_server.verify.local_drafter import LocalDrafter
 from edgespec_server.verify.pace import Pace
-from edgespec_server.verify.prefill import share_prefill
 from edgespec_server.verify.scheduler import Admitted, Offer, Scheduler, likeliest_chain
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.source_account import local_accepted
@@ -79,8 +79,9 @@ class Verifier:
         self._clock = clock
         self._drafter = LocalDrafter(clock, cost.seconds(1))
         self._scheduler = Scheduler(cost, engine.capacity.max_nodes, settings.token_latency_s)
-        self._pace, self._num_passes = Pace(), 0
+        self._pace = Pace()
         self.batch = Batch(engine, self._scheduler, settings.max_running)
+        self._portions = Portions(self.batch, self._scheduler)
 
     @classmethod
     def load(cls, model: Model, threads: int, settings: VerifierSettings) -> Self:
@@ -123,9 +124,11 @@ class Verifier:
         """
         self.batch.refresh()
         for request in list(self.batch.running):
-            with self._failing_alone(request):
+            try:
                 if blocks := request.merge_drafts():
                     self._drafter.overhear(request, blocks)
+            except Exception:
+                self._fail(request)
         requests = list(self.batch.running)
         if self.is_broken:
             self._test_engine()
@@ -144,18 +147,19 @@ class Verifier:
         except Exception:
             self._recover(requests)
             return True
-        self._num_passes += 1
         slowdown = self._slowdown(inputs, admitted)
         reports = self._report(inputs, admitted, self._clock() - started)
         lessons = []
         for request, one, output, report in zip(requests, inputs, outputs, reports, strict=True):
-            with self._failing_alone(request):
+            try:
                 old_root = request.tree.root
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
                 if tokens:
                     self._pace.count(request, len(tokens), slowdown)
                     lessons.append((request, old_root, tokens, one.nodes, output.best))
+            except Exception:
+                self._fail(request)
         if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
             self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
         for lesson in lessons:  # last, so that no commit waits for it
@@ -180,33 +184,22 @@ class Verifier:
         return offer if self.engine.capacity.has_branches else likeliest_chain(offer)
 
     def _draft(self, requests: Sequence[Request]) -> bool:
-        decoding = self._decoding(_foremost(requests))
+        decoding = self._portions.decoding(requests)
         sequences = {one: self.batch.running[one].sequence for one in decoding}
         limit_s = self._scheduler.draft_limit_s(len(requests))
         if len(decoding) > 1 and any(map(self._pace.is_behind, decoding)):
             limit_s = 0
         return self._drafter.propose(sequences, limit_s)
 
-    def _decoding(self, requests: Sequence[Request]) -> list[Request]:
-        """The first token goes without drafts, which would only delay it."""
-        trunks = self.batch.running
-        return [
-            one for one in requests if one.tree.committed and one.length == len(trunks[one].ids) + 1
-        ]
-
     def _propose(
         self, requests: Sequence[Request]
     ) -> tuple[list[Request], list[SequenceInput], list[Admitted]]:
         """Return those that have a part in the next pass, with the input and the nodes of each."""
-        foremost, scheduler = _foremost(requests), self._scheduler
-        decoding = self._decoding(foremost)
-        shares = dict.fromkeys(decoding, 1)
-        size = scheduler.prefill_size(len(decoding), is_background=foremost[0].is_background)
-        shares |= self._share_out([one for one in foremost if one not in shares], size)
+        decoding = self._portions.decoding(requests)
+        shares = self._portions.foremost(requests, decoding)
         nodes = dict(zip(decoding, self.choose(decoding, sum(shares.values())), strict=True))
-        if background := [one for one in requests if one not in shares]:
-            size = sum(shares.values()) + sum(map(len, nodes.values()))
-            shares |= self._share_out(background, scheduler.spare_size(size))
+        size = sum(shares.values()) + sum(map(len, nodes.values()))
+        shares |= self._portions.spare([one for one in requests if one not in shares], size)
         served, has_head = [one for one in requests if shares[one]], "model" in self.sources.names
         admitted = [nodes.get(one, {}) for one in served]
         inputs = [
@@ -214,15 +207,6 @@ class Verifier:
             for one, own in zip(served, admitted, strict=True)
         ]
         return served, inputs, admitted
-
-    def _share_out(self, requests: Sequence[Request], size: int) -> dict[Request, int]:
-        owners, pending = (
-            [one.owner for one in requests],
-            list(map(self.batch.num_pending, requests)),
-        )
-        sizes = range(self._scheduler.short_prefill_size(), size + 1)
-        shares = share_prefill(owners, pending, sizes, turn=self._num_passes)
-        return dict(zip(requests, shares, strict=True))
 
     def _slowdown(self, inputs: Sequence[SequenceInput], admitted: Sequence[Admitted]) -> float:
         """Return how many times longer speculation has made a step, by the cost curve."""
@@ -264,13 +248,6 @@ class Verifier:
             trunk.ids += accepted
             self.batch.cache.cut(trunk, len(trunk.ids))
             request.calibration.observe(old_root, *tokens)
-
-    @contextmanager
-    def _failing_alone(self, request: Request) -> Iterator[None]:
-        try:
-            yield
-        except Exception:
-            self._fail(request)
 
     def _find_culprit(self, requests: Sequence[Request]) -> Request:
         """Return the request for which no pass can be planned even alone, or else the youngest."""
@@ -317,11 +294,6 @@ class Verifier:
         self.batch.remove(request)
         message = f"The verifier failed on this request{cause}. See its log, under {request.label}."
         request.finish(VerifierError(message))
-
-
-def _foremost(requests: Sequence[Request]) -> Sequence[Request]:
-    """Return those of the highest priority that any has."""
-    return [one for one in requests if not one.is_background] or requests
 
 
 def _find_capabilities(tokenizer: Tokenizer) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ import pytest
 
 from edgespec import Client
 from edgespec._gateway import answer, backend
-from edgespec_server.verify import queue
+from edgespec_server.verify.batching import queue
 from tests.daemons import run_daemon
 from tests.edgespec.gateway.sdks import SCHEMA, SDKS, Chat, Messages, Ollama, Responses, fetch
 from tests.harness import spy_on, wait_until

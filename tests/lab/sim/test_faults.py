@@ -19,7 +19,7 @@ from edgespec_lab.sim.speed import chat_of
 from edgespec_lab.sim.world import Setup
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
-from edgespec_server.verify import queue
+from edgespec_server.verify.batching import queue
 from tests.lab.sim.helpers import (
     CPU_VERIFIER,
     Listener,

@@ -7,7 +7,7 @@ import pytest
 from edgespec._draft.verifier_timing import DraftTiming
 from edgespec_engines.interface import Extent
 from edgespec_protocols.wire.messages import ChatMessage, Commit, Finished, Refused, Started
-from edgespec_server.verify.batch import Batch
+from edgespec_server.verify.batching.batch import Batch
 from tests.harness import (
     at_random,
     chain,

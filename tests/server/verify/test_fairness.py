@@ -9,7 +9,7 @@ from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.errors import BusyError
 from edgespec_protocols.wire.messages import Finished, Generate, Refused, Started
 from edgespec_server.tuning import BatchTuning
-from edgespec_server.verify import queue
+from edgespec_server.verify.batching import queue
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 from tests.engines.families import write_family

@@ -6,7 +6,7 @@ import pytest
 
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import DraftTree
-from edgespec_server.verify.prefill import share_prefill
+from edgespec_server.verify.batching.prefill import share_prefill
 from edgespec_server.verify.scheduler import Scheduler
 from tests.harness import chain
 

@@ -5,7 +5,7 @@ from scipy.special import log_softmax
 from edgespec_engines.interface import SequenceInput
 from edgespec_protocols.errors import BusyError, RequestError
 from edgespec_protocols.wire.messages import ChatMessage, Commit, Refused, Started
-from edgespec_server.verify.queue import MAX_QUEUED_REQUESTS
+from edgespec_server.verify.batching.queue import MAX_QUEUED_REQUESTS
 from tests import tiny
 from tests.harness import (
     CHAT,

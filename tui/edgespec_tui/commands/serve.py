@@ -1,6 +1,7 @@
 """`edgespec serve`: the verifier daemon."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import os
@@ -71,6 +72,7 @@ def main(args: Namespace) -> None:
         except BaseException:
             runner.run(listener.close())
             raise
+        gc.freeze()  # or each full collection would stall a pass on the libraries' objects
         warnings = [explain_idle_card(verifier.engine.placement)]
         if is_public and not tls:
             warnings.append("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")

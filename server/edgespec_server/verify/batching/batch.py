@@ -12,8 +12,8 @@ from edgespec_engines.prefix_cache import PrefixCache, Trunk
 from edgespec_protocols.errors import BusyError
 from edgespec_server.request.request import Request
 from edgespec_server.tuning import BatchTuning as Tuning
-from edgespec_server.verify.queue import Queue, Ticket
-from edgespec_server.verify.room import Plan, Room
+from edgespec_server.verify.batching.queue import Queue, Ticket
+from edgespec_server.verify.batching.room import Plan, Room
 from edgespec_server.verify.scheduler import Scheduler
 
 _DROPPED = "This request ran in the background, and others needed its room. Try again later."
@@ -55,7 +55,8 @@ class Batch:
                 self._admit(is_background=True)
             self._update_share()
         self._last_tried = present
-        self.cache.make_room(list(self._plan().values()))
+        if self.cache.num_idle_tokens:
+            self.cache.make_room(list(self._plan().values()))
 
     def num_pending(self, request: Request) -> int:
         """Return how many of a running request's tokens its next pass could take.

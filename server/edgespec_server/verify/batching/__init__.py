@@ -1,0 +1,1 @@
+"""Who runs, who waits, and whose tokens go into a pass, by fair shares."""

@@ -71,6 +71,8 @@ class CalibrationTuning:
     """Runs of these lengths begin a new class, with a curve of its own."""
     MIN_SHARED_CHANCE = 0.05
     """Judged. Or one client's crowd of hopeless guesses could bend the curves that all share."""
+    MAX_SHARED_REPLIES = 12
+    """Judged. Those curves learn from so many in a pass. More would only add to its time."""
 
 
 class LocalDraftTuning:

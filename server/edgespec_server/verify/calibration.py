@@ -118,22 +118,24 @@ class Calibration:
         """Return the chance of each child of `parent`."""
         return self._after(parent).apply(_pooled_chances(parent))
 
-    def observe(self, parent: Node, *tokens: int) -> None:
-        """Learn that the target picked `tokens` after `parent`."""
+    def observe(self, parent: Node, *tokens: int, is_shared: bool = True) -> None:
+        """Learn that the target picked `tokens` after `parent`, and let all clients learn it."""
         for node, token in parent.verdicts(tokens):
-            if not node.children:
-                return
-            kept: list[float] = []
-            winner = None
-            for guess, chance in zip(node.children, _pooled_chances(node), strict=True):
-                if chance >= Tuning.MIN_SHARED_CHANCE:
-                    winner = len(kept) if guess == token else winner
-                    kept.append(chance)
-            if kept:
-                self._after(node).observe(kept, winner)
+            if is_shared and node.children:
+                self._observe_pooled(node, token)
             if stated := node.guesses.get(DEVICE):
                 winner = [*stated].index(token) if token in stated else None
                 self._own.observe(_at_most_certain([*stated.values()]), winner)
+
+    def _observe_pooled(self, node: Node, token: int) -> None:
+        kept: list[float] = []
+        winner = None
+        for guess, chance in zip(node.children, _pooled_chances(node), strict=True):
+            if chance >= Tuning.MIN_SHARED_CHANCE:
+                winner = len(kept) if guess == token else winner
+                kept.append(chance)
+        if kept:
+            self._after(node).observe(kept, winner)
 
     def _after(self, parent: Node) -> _Curve:
         return self._by_run[bisect(Tuning.RUN_BOUNDS, parent.run)]

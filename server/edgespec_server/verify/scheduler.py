@@ -6,9 +6,8 @@ is how many may run, how much prefill rides along, and which draft nodes are wor
 
 import heapq
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
@@ -84,10 +83,7 @@ class Scheduler:
         """
         least_speedups = least_speedups or [0] * len(offers)
         weights = [max(one, PaceTuning.MIN_WEIGHT) for one in least_speedups]
-        bids = heapq.merge(
-            *map(_bids, range(len(offers)), offers), key=lambda bid: -bid[0] * weights[bid[1]]
-        )
-        ranked = list(islice(bids, min(self.max_nodes, self.cost.max_size - num_tokens)))
+        ranked = _rank(offers, weights, min(self.max_nodes, self.cost.max_size - num_tokens))
         plain_s, *table = self.cost.table(num_tokens + len(ranked))[num_tokens - 1 :]
         expected, total = [1.0] * len(offers), float(num_tokens)
         # The time that each request can afford for each token that it gets.
@@ -138,5 +134,20 @@ def likeliest_chain(offer: Offer) -> Offer:
                 return
 
 
-def _bids(index: int, offer: Offer) -> Iterator[tuple[float, int, Node]]:
-    return ((survival, index, node) for survival, node in offer)
+def _rank(
+    offers: Sequence[Offer], weights: Sequence[float], count: int
+) -> list[tuple[float, int, Node]]:
+    """Return the best nodes of all offers, each with its survival and the index of its offer."""
+    rests, ranked = list(map(iter, offers)), list[tuple[float, int, Node]]()
+    heap = [
+        (-bid[0] * weights[index], index, *bid)
+        for index, rest in enumerate(rests)
+        if (bid := next(rest, None))
+    ]
+    heapq.heapify(heap)
+    while heap and len(ranked) < count:
+        _, index, survival, node = heapq.heappop(heap)
+        ranked.append((survival, index, node))
+        if bid := next(rests[index], None):
+            heapq.heappush(heap, (-bid[0] * weights[index], index, *bid))
+    return ranked

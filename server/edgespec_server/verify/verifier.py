@@ -27,6 +27,7 @@ from edgespec_protocols.errors import RequestError, VerifierError
 from edgespec_protocols.wire.messages import Generate, PassReport, ReplyMessage
 from edgespec_server.request.request import Request
 from edgespec_server.request.turn_cache import TurnCache
+from edgespec_server.tuning import CalibrationTuning
 from edgespec_server.verify.batching.batch import Batch
 from edgespec_server.verify.batching.portions import Portions
 from edgespec_server.verify.calibration import Calibration
@@ -156,6 +157,8 @@ class Verifier:
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
                 if tokens:
+                    is_shared = len(lessons) < CalibrationTuning.MAX_SHARED_REPLIES
+                    request.calibration.observe(old_root, *tokens, is_shared=is_shared)
                     self._pace.count(request, len(tokens), slowdown)
                     lessons.append((request, old_root, tokens, one.nodes, output.best))
             except Exception:
@@ -247,7 +250,6 @@ class Verifier:
             self.engine.keep(trunk.sequence, old_root.follow(accepted))
             trunk.ids += accepted
             self.batch.cache.cut(trunk, len(trunk.ids))
-            request.calibration.observe(old_root, *tokens)
 
     def _find_culprit(self, requests: Sequence[Request]) -> Request:
         """Return the request for which no pass can be planned even alone, or else the youngest."""

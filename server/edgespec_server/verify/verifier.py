@@ -157,10 +157,10 @@ class Verifier:
                 tokens = request.sample(one, output, report) if one.needs_logits else []
                 self._update(request, one, old_root, tokens)
                 if tokens:
-                    is_shared = len(lessons) < CalibrationTuning.MAX_SHARED_REPLIES
+                    lessons.append((request, old_root, tokens, one.nodes, output.best))
+                    is_shared = len(lessons) <= CalibrationTuning.MAX_SHARED_REPLIES
                     request.calibration.observe(old_root, *tokens, is_shared=is_shared)
                     self._pace.count(request, len(tokens), slowdown)
-                    lessons.append((request, old_root, tokens, one.nodes, output.best))
             except Exception:
                 self._fail(request)
         if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer

@@ -14,6 +14,7 @@ from torch import Tensor
 from edgespec_engines.backends.torch.engine import TorchEngine
 from edgespec_engines.backends.torch.weights import load_network
 from edgespec_engines.interface import Capacity, SequenceInput, reusable_length
+from edgespec_engines.kv.pages import PAGE_SLOTS
 from edgespec_engines.models.files import Model, Progress
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_lab.train.workspace import write
@@ -128,7 +129,8 @@ class _Teacher:
                 f"{network.context_limit}. Shorten the prompts, or lower --max-tokens."
             )
         self._features = network.tap(settings.layer_ids, _MAX_ROWS)
-        capacity = Capacity(length, length * _BATCH_PROMPTS, _BATCH_PROMPTS, 1, _MAX_ROWS)
+        cache_tokens = (length + PAGE_SLOTS) * _BATCH_PROMPTS
+        capacity = Capacity(length, cache_tokens, _BATCH_PROMPTS, 1, _MAX_ROWS)
         self._engine = TorchEngine(
             model.name, network, tokenizer, capacity, settings.threads, False
         )

@@ -11,7 +11,7 @@ import pytest
 from edgespec import Client
 from edgespec._network.dial import UnreachableError
 from tests import tiny
-from tests.daemons import free_port, run_daemon
+from tests.daemons import free_port
 from tests.harness import CHAT, plain_reply, wait_until
 from tests.server.daemon.test_access import get
 
@@ -27,11 +27,11 @@ sys.exit(main(sys.argv[1:]))
 
 
 @contextmanager
-def loading(model):
+def loading(model, *flags):
     port = free_port()
     command = [sys.executable, "-c", HELD_UP, "serve", model, "--threads", "1", "--port", str(port)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    with subprocess.Popen(command, text=True, **pipes) as daemon:
+    with subprocess.Popen([*command, *flags], text=True, **pipes) as daemon:
         try:
             daemon.stdout.readline()
             yield daemon, f"ws://127.0.0.1:{port}"
@@ -85,6 +85,6 @@ def test_a_model_that_does_not_load_gets_one_message(tmp_path):
 )
 def test_the_log_says_how_much_it_holds(tmp_path, flags, words):
     folder = tiny.write_model(tmp_path / "tiny", max_position_embeddings=1024)
-    with run_daemon(folder, "--engine=cpu", *flags) as daemon:
-        wait_until(lambda: daemon.log)
-    assert words in daemon.log[0]["message"]
+    with loading(folder, "--engine=cpu", *flags) as (daemon, _):
+        print(file=daemon.stdin, flush=True)
+        assert words in next(line for line in daemon.stderr if "Serving" in line)

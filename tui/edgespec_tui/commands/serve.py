@@ -164,13 +164,13 @@ async def _serve(
     async with listener.serving(verifier, access) as daemon:
         host = f"[{args.host}]" if ":" in args.host else args.host
         logger.info(
-            "Serving %s on %s (%s; %.0f ms a plain step)",
+            "Serving %s on %s (%s; %.0f ms a plain step). %s",
             verifier.engine.name,
             f"{'wss' if tls else 'ws'}://{host}:{daemon.port}",
             verifier.engine.placement,
             1000 * verifier.cost.seconds(1),
+            _describe_room(verifier),
         )
-        logger.info("%s", _describe_room(verifier))
         for warning in filter(None, warnings):
             logger.warning("%s", warning)
         watchdog = spawn(_exit_if_it_stays_down(daemon), lambda _: os._exit(1))

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from edgespec._draft.drafter import Drafter
+from edgespec_engines.kv.pages import PAGE_SLOTS
 from edgespec_engines.models.files import Model
 from edgespec_lab.bench.load.calibration import calibration_errors
 from edgespec_lab.bench.load.recording import record
@@ -53,7 +54,7 @@ def _complete(
         return
     wanted = [(n, value) for value in settings.temperatures for n in range(len(settings.prompts))]
     # All prompts stay cached beside the running replies, so that no run has to prefill.
-    length = prompt_tokens + 2 * settings.max_tokens + 16
+    length = prompt_tokens + 2 * settings.max_tokens + 16 + PAGE_SLOTS
     room = VerifierSettings(cache_tokens=(max(args.clients) + len(wanted)) * length)
     with show_progress("Loading the verifier") as progress:
         verifier = FixedLengthVerifier.load(model, settings.threads, room)

@@ -23,6 +23,8 @@ class PassCost:
         slope = (seconds[-1] - np.interp(sizes[-1] / 2, sizes, seconds)) / (sizes[-1] / 2)
         beyond = np.maximum(self._sizes - sizes[-1], 0)
         self._seconds = np.interp(self._sizes, sizes, seconds) + slope * beyond
+        self._unshaped = self._seconds.copy()
+        """As it would be if only the drift had moved it."""
 
     def seconds(self, size: int) -> float:
         return float(self._seconds[size - 1])
@@ -44,4 +46,7 @@ class PassCost:
         """Correct the curve by a pass that has just run. One stall moves it only a little."""
         error = math.log(min(max(seconds / self.seconds(size), 0.5), 2))
         is_near = np.abs(self._sizes - size) <= Tuning.NEIGHBOURHOOD * size
+        self._unshaped *= math.exp(error * Tuning.DRIFT_RATE)
         self._seconds *= np.exp(error * (Tuning.DRIFT_RATE + Tuning.SHAPE_RATE * is_near))
+        bounds = self._unshaped / Tuning.MAX_RESHAPING, self._unshaped * Tuning.MAX_RESHAPING
+        self._seconds = np.minimum(np.maximum(self._seconds, bounds[0]), bounds[1])

@@ -31,6 +31,8 @@ class CostTuning:
     """The further share that moves the pass's own size. It is less, as shapes seldom change."""
     NEIGHBOURHOOD = 0.1
     """Sizes within this fraction of each other learn together, since large ones are run rarely."""
+    MAX_RESHAPING = 4
+    """Neighbours that disagree never settle, and would push the sizes beside them without end."""
 
 
 class RetrievalTuning:

@@ -19,6 +19,14 @@ def test_a_wrong_shape_is_corrected():
     assert cost.seconds(4) / cost.seconds(1) == pytest.approx(3, rel=0.05)
 
 
+def test_neighbours_that_disagree_drive_no_other_size_to_absurdity():
+    cost = PassCost({1: 1.0, 64: 1.0})
+    for _ in range(2000):
+        cost.observe(30, 2.0)
+        cost.observe(32, 1.0)
+    assert 0.1 < min(cost.table(64)) < max(cost.table(64)) < 10
+
+
 def test_one_stall_changes_little():
     cost = PassCost({1: 1.0, 4: 2.0})
     cost.observe(4, 1000.0)

@@ -25,6 +25,8 @@ from edgespec_protocols.sampling.scores import Candidates, Logits, LogProbabilit
 
 SHORTLIST_WIDTH = 1024
 """Judged. Top-p seldom keeps more tokens, and a card sorts so few in one step."""
+MAX_LOGITS_AT_ONCE = 2**23
+"""Ranking takes up to 66 bytes for each, and the KV cache leaves a card little."""
 
 
 class _Job(NamedTuple):
@@ -100,15 +102,18 @@ class _DevicePass:
     def _reported(self) -> dict[int, _Report]:
         samplers = enumerate(one.sampler for one in self._owners)
         rows = [row for row, one in samplers if one and one.options.logprobs is not None]
+        parts = zip(*map(self._report, self._chunks(rows)), strict=True)
+        log_totals, ids, values = _fetch([torch.cat(part) for part in parts])
+        reports = map(_Report, log_totals.tolist(), ids.astype(int).tolist(), values)
+        return dict(zip(rows, reports, strict=True))
+
+    def _report(self, rows: list[int]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the fields of a `_Report` for each row."""
         logits, answers = self.logits[upload(rows, self.logits)], self._answers
         picks = [answers[row].tokens[:1] if row in answers else [self._greedy[row]] for row in rows]
         best = best_in_order(logits, min(MAX_LOGPROBS, logits.shape[1]))
         tokens = torch.hstack((best, upload(picks, logits)))
-        log_totals, ids, values = _fetch(
-            [logits.double().logsumexp(-1), tokens, logits.gather(1, tokens)]
-        )
-        reports = map(_Report, log_totals.tolist(), ids.astype(int).tolist(), values)
-        return dict(zip(rows, reports, strict=True))
+        return logits.double().logsumexp(-1), tokens, logits.gather(1, tokens)
 
     def _expect(self, row: int, allowed: TokenMask | None) -> None:
         """Rank a row anew, unless that has been done under this very mask."""
@@ -122,14 +127,19 @@ class _DevicePass:
         jobs, parts = defaultdict[_Job, list[int]](list), list[Tensor]()
         for row in rows:
             jobs[_job_for(self._owners[row], width)].append(row)
-        for job, some in jobs.items():
+        chunks = [(job, chunk) for job, some in jobs.items() for chunk in self._chunks(some)]
+        for job, some in chunks:
             logits = self.logits[upload(some, self.logits)]
             parts += rank(logits, [self._queries[row] for row in some], *job)
         fetched = iter(_fetch(parts))
-        for some in jobs.values():
+        for _, some in chunks:
             tokens, scores, is_sure = islice(fetched, len(Ranked._fields))
             answers = map(_Answer, tokens.astype(int).tolist(), scores, map(bool, is_sure.flat))
             self._answers.update(zip(some, answers, strict=True))
+
+    def _chunks(self, rows: list[int]) -> list[list[int]]:
+        size = max(MAX_LOGITS_AT_ONCE // self.logits.shape[1], 1)
+        return [rows[start : start + size] for start in range(0, len(rows), size)]
 
 
 class _DeviceOutput:

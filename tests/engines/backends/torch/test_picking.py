@@ -89,6 +89,7 @@ def both_ways(inputs, logits, masks):
 @pytest.mark.parametrize("width", [1, 5, 40, 1024])
 def test_neither_a_short_list_nor_a_wrong_mask_changes_a_token(monkeypatch, width):
     monkeypatch.setattr(picking, "SHORTLIST_WIDTH", width)
+    monkeypatch.setattr(picking, "MAX_LOGITS_AT_ONCE", 100 * width)
     for seed in range(30):
         for ours, rule, row, allowed in both_ways(*random_pass(100 * width + seed)):
             assert ours.pick(row, allowed) == rule.pick(row, allowed), (
@@ -106,7 +107,8 @@ def test_a_drafter_s_candidates_are_those_of_the_host():
             np.testing.assert_allclose(found.scores, expected.scores, rtol=1e-12, atol=1e-12)
 
 
-def test_log_probabilities_are_those_of_the_host_for_any_token():
+def test_log_probabilities_are_those_of_the_host_for_any_token(monkeypatch):
+    monkeypatch.setattr(picking, "MAX_LOGITS_AT_ONCE", 1600)
     for seed in range(10):
         for ours, rule, row, allowed in both_ways(*random_pass(seed, logprobs=20)):
             for token, count in ((ours.pick(row, allowed), 20), (0, 3), (7, 0)):

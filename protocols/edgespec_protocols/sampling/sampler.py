@@ -64,7 +64,10 @@ class Sampler:
         if options.top_p == 1:  # a rival must make up for the best token's own noise too
             (noise,) = gumbel(noise_bits(self.key, len(reply), scores.argmax(0, keepdims=True)))
             reach = options.temperature * (MOST_NOISE - float(noise))
-        return next(iter(self._rank_scores(scores, len(reply), 1, reach).tokens), 0)
+        tokens = self._rank_scores(scores, len(reply), 1, reach).tokens
+        if not tokens and np.isnan(scores).any():
+            raise ValueError("no logit of this row is a finite number")
+        return tokens[0] if tokens else 0
 
     def rank(
         self,

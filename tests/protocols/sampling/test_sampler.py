@@ -112,3 +112,9 @@ def test_only_a_greedy_sampler_that_changes_no_score_takes_the_best_logit():
     ]
     samplers = [Sampler(Options(**{"seed": 0, "temperature": 0} | one), []) for one in changes]
     assert [one.takes_best for one in samplers] == [True, True, False, False, False]
+
+
+def test_a_row_without_a_number_gives_no_token():
+    sampler = Sampler(Options(seed=0, temperature=1, top_p=0.9), [])
+    with pytest.raises(ValueError, match="no logit"):
+        sampler.pick(np.full(5, np.nan, np.float32), [])

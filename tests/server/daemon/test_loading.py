@@ -11,7 +11,7 @@ import pytest
 from edgespec import Client
 from edgespec._network.dial import UnreachableError
 from tests import tiny
-from tests.daemons import free_port
+from tests.daemons import free_port, run_daemon
 from tests.harness import CHAT, plain_reply, wait_until
 from tests.server.daemon.test_access import get
 
@@ -88,3 +88,9 @@ def test_the_log_says_how_much_it_holds(tmp_path, flags, words):
     with loading(folder, "--engine=cpu", *flags) as (daemon, _):
         print(file=daemon.stdin, flush=True)
         assert words in next(line for line in daemon.stderr if "Serving" in line)
+
+
+def test_a_stated_context_that_is_cut_gets_a_warning(target_path):
+    with run_daemon(target_path, "--context=200", "--cache-tokens=100") as daemon:
+        wait_until(lambda: daemon.log)
+    assert daemon.log[0]["message"].startswith("The context has 100 tokens, not 200.")

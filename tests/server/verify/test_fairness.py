@@ -148,7 +148,7 @@ def test_the_background_takes_no_more_than_its_share_from_other_keys_idle_chats(
     drain(verifier)
     large, small = (ask(verifier, A, text(n, n), is_background=True) for n in (900, 400))
     drain(verifier)
-    assert (large.messages, len(small.tokens)) == ([], 5)
+    assert (large.of(Refused)[0].code, len(small.tokens)) == (BusyError.code, 5)
 
 
 def test_an_overdue_request_does_not_bar_a_key_that_has_less(serve):

@@ -74,6 +74,12 @@ def main(args: Namespace) -> None:
             raise
         gc.freeze()  # or each full collection would stall a pass on the libraries' objects
         warnings = [explain_idle_card(verifier.engine.placement)]
+        length = verifier.engine.capacity.context_length
+        if args.context is not UNSTATED_CONTEXT and length < args.context:
+            warnings.append(
+                f"The context has {length:,} tokens, not {args.context:,}. It is limited by "
+                "--cache-tokens, or else by the model."
+            )
         if is_public and not tls:
             warnings.append("Keys and prompts travel in the clear. Add --tls-cert, or a TLS proxy.")
         runner.run(_serve(listener, verifier, args, access, tls, warnings))

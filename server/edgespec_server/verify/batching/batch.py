@@ -16,7 +16,7 @@ from edgespec_server.verify.batching.queue import Queue, Ticket
 from edgespec_server.verify.batching.room import Plan, Room
 from edgespec_server.verify.scheduler import Scheduler
 
-_DROPPED = "This request ran in the background, and others needed its room. Try again later."
+_DROPPED = "This request is for the background, and others need its room. Try again later."
 
 
 class Batch:
@@ -116,7 +116,10 @@ class Batch:
             by_length = len(left_out) >= Tuning.MAX_TRIES // 2
             untried.remove(ticket := _next_in_turn(untried, room.shares(self._plan()), by_length))
             overdue = next((one for one in left_out if one.is_overdue and not one.leader), None)
-            if self._try_to_join(ticket, room, overdue):
+            if is_background and not self._can_spare(ticket, room):
+                self.queue.remove(ticket)  # idle trunks might never leave, so it cannot wait
+                ticket.request.finish(BusyError(_DROPPED))
+            elif self._try_to_join(ticket, room, overdue):
                 room = self._room()
             else:
                 left_out.append(ticket)
@@ -129,10 +132,6 @@ class Batch:
             return False
         plan = self._plan() | {request: extent}
         if overdue and not room.fits(self._without_obstacles(plan, overdue)):
-            return False
-        if request.is_background and not room.can_spare(
-            extent, self.cache.of_others(request.owner)
-        ):
             return False
         if (leaving := room.make_way(request, plan, self._protected())) is None:
             return False
@@ -148,6 +147,10 @@ class Batch:
         self._tickets[request] = ticket
         request.start(num_cached=len(trunk.ids))
         return True
+
+    def _can_spare(self, ticket: Ticket, room: Room) -> bool:
+        extent = self._extent_for(ticket, ticket.request.token_ids)
+        return room.can_spare(extent, self.cache.of_others(ticket.request.owner))
 
     def _extent_for(self, ticket: Ticket, ids: Sequence[int]) -> Extent:
         source, num_cached = self.cache.find(ids, ticket.request.owner)

@@ -11,7 +11,8 @@ chat: .venv/light-installed
 	@$(BIN)/edgespec chat $(ARGS)
 
 test: lint .venv/nginx
-	$(BIN)/pytest tests/protocols --cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
+	$(BIN)/pytest tests/protocols --numprocesses=2 --dist=worksteal \
+		--cov=edgespec_protocols --cov-branch --cov-fail-under=100 --cov-report=term:skip-covered
 	$(BIN)/pytest --ignore=tests/protocols --numprocesses=2 --dist=worksteal
 	$(MAKE) wheel
 

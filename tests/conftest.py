@@ -41,12 +41,12 @@ if is_installed("torch"):
 if not HAS_GPU:  # Triton then runs its kernels' source on the CPU
     os.environ["TRITON_INTERPRET"] = "1"
 
-
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection walks all of torch and transformers
+gc.set_threshold(20_000)  # the default of 700 costs the simulated runs a twentieth of their time
 
 
 def pytest_runtest_setup(item):
+    gc.collect()
+    gc.freeze()  # or every full collection walks all of torch, and each model imported since
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a CUDA card")
 

@@ -1,0 +1,9 @@
+import dataclasses
+from contextlib import suppress
+
+# Triton's interpreter tests every sum of integers for overflow, which takes most of its time, and
+# then drops the verdict unless it is debugging.
+with suppress(ImportError):
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

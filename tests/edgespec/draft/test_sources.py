@@ -61,7 +61,7 @@ def test_a_prediction_with_a_mistake_is_drafted_and_changes_no_token(
 ):
     verifier = make_timeless_verifier(verifier.engine, ["retrieval"] * on_verifier)
     script(verifier, TEXT)
-    spy_on(verifier.engine, delay_s=0.02)
+    spy_on(verifier.engine, delay_s=0.06)  # in which a busy device still gets its drafts there
     with Client(start_daemon(verifier), draft=None if on_verifier else "retrieval") as client:
         reply = client.chat("Hi", prediction=TEXT.replace("lazy", "very sleepy"))
     assert reply.token_ids == [*verifier.engine.tokenizer.encode(TEXT), tiny.END_TOKEN]

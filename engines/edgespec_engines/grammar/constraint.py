@@ -44,7 +44,11 @@ class Constraint:
         self._allowed = None
 
     def allowed_after(self, tokens: Sequence[int]) -> TokenMask:
-        """Return which tokens could follow these. That may take a walk through the vocabulary."""
+        """Return which tokens could follow these. That may take a walk through the vocabulary.
+
+        It is for drafts alone. llguidance keeps its last mask across a rollback, so from then on
+        this constraint may give the mask of another branch, and must not decide a reply's token.
+        """
         return self._look_ahead(tokens, _allowed, TokenMask()) if tokens else self.allowed
 
     def forced_after(self, tokens: Sequence[int]) -> bytes:

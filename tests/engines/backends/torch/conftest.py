@@ -1,7 +1,7 @@
 import dataclasses
 from contextlib import suppress
 
-# Triton's interpreter tests every sum of integers for overflow, which takes most of its time, and
+# Triton's interpreter spends nearly half its time testing integer arithmetic for overflow, and
 # then drops the verdict unless it is debugging.
 with suppress(ImportError):
     from triton.runtime.interpreter import interpreter_builder as builder

@@ -6,11 +6,10 @@ from collections.abc import Callable, Coroutine
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
 
+from edgespec._network.session import CLOSED
 from edgespec_protocols.errors import LinkError
 
 T = TypeVar("T")
-
-_CLOSED = "The client is closed. Make a new one."
 
 
 class BackgroundLoop:
@@ -28,12 +27,12 @@ class BackgroundLoop:
         with self._lock:  # so that whatever gets in is ahead of the closing
             if self._is_closed:
                 coroutine.close()
-                raise LinkError(_CLOSED)
+                raise LinkError(CLOSED)
             future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
         try:
             return future.result()
         except CancelledError:
-            raise LinkError(_CLOSED) from None
+            raise LinkError(CLOSED) from None
         finally:
             future.cancel()
 

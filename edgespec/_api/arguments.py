@@ -110,6 +110,15 @@ def to_turns(chat: Chat) -> list[dict[str, Any]]:
     return [{"role": "user", "content": chat}] if isinstance(chat, str) else [*map(dict, chat)]
 
 
+def append_turn(turns: list[dict[str, Any]], turn: dict[str, Any]) -> None:
+    """Append a turn. Two of the user's are joined, as many templates want roles to alternate."""
+    if turns and turns[-1]["role"] == turn["role"] == "user":
+        texts = (parse_text(one["content"], "content") for one in (turns[-1], turn))
+        turns[-1] = turns[-1] | {"content": "\n\n".join(texts)}
+    else:
+        turns.append(turn)
+
+
 def parse_chat(chat: Chat) -> list[ChatMessage]:
     if isinstance(chat, str):
         return [ChatMessage("user", chat)]

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import NamedTuple
 
-from edgespec._api.arguments import parse_text
+from edgespec._api.arguments import append_turn, parse_text
 from edgespec._tools.attempt import Attempt
 from edgespec._tools.call_patterns import is_grounded
 from edgespec._tools.tool_loop import Transcript
@@ -85,14 +85,10 @@ def _extends(text: str, seen: str) -> bool:
 
 
 def _with_message(transcript: Transcript, text: str) -> Transcript:
-    """Return a copy that ends with the user's text. Many templates insist that roles alternate."""
+    """Return a copy that ends with the user's text, if there is any."""
     messages = list(transcript.messages)
-    if text and messages and messages[-1]["role"] == "user":
-        before = messages.pop()
-        joined = f"{parse_text(before['content'], 'content')}\n\n{text}"
-        messages.append(before | {"content": joined})
-    elif text:
-        messages.append({"role": "user", "content": text})
+    if text:
+        append_turn(messages, {"role": "user", "content": text})
     return replace(
         transcript,
         messages=messages,

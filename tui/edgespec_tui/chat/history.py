@@ -16,6 +16,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from edgespec import Chunk, Reply, ToolCall, ToolResult
+from edgespec._api.arguments import append_turn
 from edgespec_tui.attachments import Attachment, join_message
 
 Turn = dict[str, Any]
@@ -237,14 +238,6 @@ def without_refused(branch: Sequence[Message]) -> list[Message]:
     failed = [one for one in branch if one.finish_reason == "error" and not one.to_turns()]
     refused = {one.parent_id for one in failed}
     return [one for one in branch if one.id not in refused]
-
-
-def append_turn(turns: list[Turn], turn: Turn) -> None:
-    """Join two prompts in a row, since many templates insist that roles alternate."""
-    if turns and turns[-1]["role"] == turn["role"] == "user":
-        turns[-1] = turn | {"content": f"{turns[-1]['content']}\n\n{turn['content']}"}
-    else:
-        turns.append(turn)
 
 
 def _make_title(prompt: Message) -> str:

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from edgespec import RequestError
-from edgespec_tui.chat.history import Turn, append_turn
+from edgespec._api.arguments import append_turn
+from edgespec_tui.chat.history import Turn
 from edgespec_tui.chat.replier import Replier
 from edgespec_tui.chat.writing.unsent import Unsent
 

@@ -20,7 +20,7 @@ from edgespec_engines.loading import load, prepare
 from edgespec_engines.machine.installed import is_installed
 from edgespec_engines.models.files import Model
 from edgespec_server.daemon.access import Access, Keys
-from edgespec_server.daemon.listener import listen
+from edgespec_server.daemon.listener import Listener
 from tests import tiny
 from tests.harness import make_verifier, script, spy_on
 
@@ -145,7 +145,9 @@ def start_daemon(open_engine):
 
         def start(verifier, api_key=None, tls=None, **access):
             access.setdefault("keys", Keys([api_key] if api_key else []))
-            listening = listen(verifier, "127.0.0.1", 0, Access(**access), tls)
+            listener = Listener()
+            loop.run(listener.open("127.0.0.1", 0, tls))
+            listening = listener.serving(verifier, Access(**access))
             daemon = loop.run(listening.__aenter__())
             stack.callback(lambda: loop.run(listening.__aexit__(None, None, None)))
             return f"{'wss' if tls else 'ws'}://127.0.0.1:{daemon.port}"

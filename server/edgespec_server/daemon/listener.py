@@ -215,12 +215,11 @@ async def listen(
     host: str,
     port: int,
     access: Access | None = None,
-    tls: ssl.SSLContext | None = None,
     start_worker: Callable[[Verifier], Worker] = ThreadWorker,
 ) -> AsyncIterator[Daemon]:
     """Serve a loaded verifier while the context lasts. If `port` is 0, the system picks one."""
     listener = Listener()
-    await listener.open(host, port, tls)
+    await listener.open(host, port)
     async with listener.serving(verifier, access, start_worker) as daemon:
         yield daemon
 

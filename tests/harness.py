@@ -260,3 +260,8 @@ def script(verifier, *texts):
 
     engine.forward, verifier.submit = scripted, recording
     return prompts
+
+
+def count_used_pages(pool):
+    """Those of a `PagePool` that have been taken and are not free again."""
+    return len(pool._num_holders) - len(pool._free)

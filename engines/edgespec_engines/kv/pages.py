@@ -29,10 +29,6 @@ class PagePool:
         self._free: list[int] = []
         """A heap of those among them that are free again."""
 
-    @property
-    def num_used(self) -> int:
-        return len(self._num_holders) - len(self._free)
-
     def take(self) -> int:
         """Return the lowest free page, so that memory is touched only as far as it is needed."""
         if self._free:

@@ -15,6 +15,7 @@ from edgespec_engines.kv.pages import NO_PAGE, PAGE_SLOTS
 from edgespec_engines.states.cache import StateCache
 from edgespec_protocols.draft.tree import DraftTree
 from tests.engines.test_engine import grow, tokens_of
+from tests.harness import count_used_pages
 
 MEMORY, END, WINDOW = NumpyArrays(), 0, 40
 FULL = [Stage(MEMORY, num_layers=2, width=1)]
@@ -90,7 +91,7 @@ def test_whatever_the_footprint_admits_fits_and_stays_right(stages, seed):
             trunks[number] = longer[: cache.rewind(number, len(longer))]
     assert min(done["fork"], done["refusal"]) > 0
     cache.clear()
-    assert cache.pool.num_used == 0
+    assert count_used_pages(cache.pool) == 0
 
 
 def test_a_common_prefix_is_stored_and_counted_once():
@@ -99,7 +100,7 @@ def test_a_common_prefix_is_stored_and_counted_once():
     for number in range(1, 8):
         assert cache.fork(0, number, 2000) == 2000
         cache.run(number, [*prefix, number])
-    assert cache.pool.num_used == 2000 // PAGE_SLOTS + 8
+    assert count_used_pages(cache.pool) == 2000 // PAGE_SLOTS + 8
     assert 2000 < cache.footprint(cache.extents()) < 2000 + 8 * 2 * PAGE_SLOTS
 
 
@@ -107,7 +108,7 @@ def test_a_window_keeps_what_it_sees_and_the_ends_of_messages():
     cache = Checked(WINDOWED)
     chat = [*[1] * 1500, END, *[2] * 700, END, *[3] * 700, END, *[4] * 600]
     cache.prefill(0, chat)
-    assert cache.pool.num_used * PAGE_SLOTS < 600
+    assert count_used_pages(cache.pool) * PAGE_SLOTS < 600
     for end in (1501, 2202, 2903):
         assert cache.fork(0, 1, end + 3) >= end
         cache.prefill(1, [*chat[: end + 3], 9, 9])

@@ -20,6 +20,7 @@ from edgespec_lab.sim.world import Setup
 from edgespec_protocols.sampling.options import Options
 from edgespec_protocols.wire.messages import ChatMessage
 from edgespec_server.verify.batching import queue
+from tests.harness import count_used_pages
 from tests.lab.sim.helpers import (
     CPU_VERIFIER,
     Listener,
@@ -74,7 +75,7 @@ def assert_clean(verifier):
     verifier.forget()
     assert not verifier.engine.trunks
     if isinstance(verifier.engine, PagedTraceEngine):
-        assert verifier.engine.cache.pool.num_used == 0
+        assert count_used_pages(verifier.engine.cache.pool) == 0
 
 
 def disturbed_run(seed):

@@ -13,7 +13,7 @@ from edgespec_server.verify.batching import queue
 from edgespec_server.verify.settings import VerifierSettings
 from edgespec_server.verify.verifier import Verifier
 from tests.engines.families import write_family
-from tests.harness import FlatCost, Transcript, make_verifier, spy_on
+from tests.harness import FlatCost, Transcript, count_used_pages, make_verifier, spy_on
 
 A, B = "key a", "key b"
 
@@ -169,13 +169,13 @@ def test_a_system_prompt_is_computed_and_stored_once(serve, tmp_path, family, en
     inputs, system, most_pages = spy_on(verifier.engine), text(2000, 0), 0
     chats = [ask(verifier, A, [*system, 201 + number], max_tokens=4) for number in range(32)]
     while verifier.step():
-        most_pages = max(most_pages, verifier.engine.pool.num_used)
+        most_pages = max(most_pages, count_used_pages(verifier.engine.pool))
     assert all(len(chat.tokens) == 4 for chat in chats)
     assert [chat.of(Started)[0].num_cached for chat in chats] == [0, *[2000] * 31]
     assert sum(len(one.tokens) for one in inputs) == 2000 + 32 * 4
     assert most_pages <= len(verifier.engine.storage.groups) * (2000 // 32 + 32)
     verifier.forget()
-    assert verifier.engine.pool.num_used == 0
+    assert count_used_pages(verifier.engine.pool) == 0
 
 
 def test_another_key_neither_waits_for_a_prompt_nor_finds_it_cached(serve):
@@ -210,7 +210,7 @@ def test_under_churn_no_pass_runs_out_of_pages_and_none_is_lost(serve, tmp_path)
     assert all(chat.reason == "length" for chat in chats)
     assert verifier.batch.num_preemptions > 0
     verifier.forget()
-    assert verifier.engine.pool.num_used == 0
+    assert count_used_pages(verifier.engine.pool) == 0
 
 
 def test_the_background_takes_only_what_costs_next_to_nothing(open_engine, long_model):

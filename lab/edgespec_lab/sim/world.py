@@ -95,6 +95,7 @@ class World:
         await self._daemon.aclose()
 
     async def kill_daemon(self) -> None:
+        """End it as a crash would, for the tests of faults."""
         self._loop.kill(self._port)
         await self.stop_daemon()
 

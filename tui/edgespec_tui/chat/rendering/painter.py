@@ -37,6 +37,7 @@ class Painter:
         self.look: Look | None = None
         self.guess: str | None = None
         self.is_idle = True
+        """Whether every message is painted. The tests wait for this before they read the screen."""
         self._read_look, self._on_painted = read_look, on_painted
         self._live: Message | None = None
         self._news = asyncio.Event()

@@ -13,6 +13,7 @@ from itertools import accumulate
 from typing import NamedTuple, Protocol, Self, runtime_checkable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from edgespec_engines.dialect.control_tokens import SEAM
 from edgespec_engines.tokenizer.chat_template import ChatTemplate
@@ -113,6 +114,8 @@ class SequenceInput:
     allowed_at: Callable[[int], TokenMask | None] | None = None
     """Under a grammar: the mask that a row will probably be asked for with. An output that ranks
     all rows at once goes by this. A wrong one costs time, and changes no token."""
+    wanted_tokens: NDArray[np.bool_] | None = None
+    """`[vocab]`, for a drafter. An engine may save work, and give any other token `-inf`."""
 
     @property
     def size(self) -> int:

@@ -36,6 +36,9 @@ from edgespec_protocols.errors import ModelError
 
 logger = logging.getLogger("edgespec")
 
+# In 4 bits, SmolLM2-360M (960 wide) guesses right 2% less often, and SmolLM2-135M (576) 4%.
+_MIN_Q4_DRAFT_WIDTH = 896
+
 
 def locate(
     model: str, progress: Progress, check_config: Callable[[Config], object] = lambda _: None
@@ -69,7 +72,7 @@ def prepare(
     if engine:
         check_named(engine, dtype, is_gguf=is_gguf)
     if has_head:
-        check_head_can_run(engine, dtype, is_gguf=is_gguf)
+        check_head_can_run(engine, is_gguf=is_gguf)
     if num_ranks > 1:
         check_can_split(engine, dtype, is_gguf=is_gguf, is_launched=bool(find_launch(num_ranks)))
         engine = "llama" if is_gguf else engine or "torch"
@@ -110,7 +113,7 @@ def prepare(
         chosen = choose(config)
         if quantisation.precision(config):
             return Model(chosen, folder, name, fingerprint=fingerprint(folder, ""))
-        usual: Dtype = "q8" if is_draft and chosen != "torch" else "bf16"
+        usual: Dtype = _draft_dtype(chosen, config) if is_draft else "bf16"
         try:
             prepared = _run_on(chosen, folder, name, dtype or usual, progress)
             return replace(prepared, num_ranks=num_ranks)
@@ -146,6 +149,12 @@ def prepare_target(
         return _with_head(prepare_it(has_head=True), folder)
     draft = prepare(local_draft, None, progress, is_draft=True)
     return replace(prepare_it(), draft=draft)
+
+
+def _draft_dtype(engine: EngineName, config: Config) -> Dtype:
+    if engine == "cpu" and config.get("hidden_size", 0) >= _MIN_Q4_DRAFT_WIDTH:
+        return "q4"
+    return "bf16" if engine == "torch" else "q8"
 
 
 def _with_head(target: Model, folder: Path) -> Model:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 
@@ -140,7 +140,7 @@ def _on_both_paths(folder: Path, dtype: Dtype, threads: int) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?")
-    parser.add_argument("--dtype", choices=("f32", "bf16", "q8"), default="bf16")
+    parser.add_argument("--dtype", choices=get_args(Dtype), default="bf16")
     parser.add_argument("--threads", type=int, default=1)
     args = parser.parse_args()
     if not args.model and not torch.cuda.is_available():

@@ -9,6 +9,7 @@ import numpy as np
 from edgespec_engines.draft.chance_estimator import ranking_for
 from edgespec_engines.draft.draft_model import DraftModel
 from edgespec_engines.draft.tuning import ModelTuning as Tuning
+from edgespec_engines.draft.wanted_tokens import WantedTokens
 from edgespec_engines.interface import Output, Ranking, SequenceInput
 from edgespec_protocols.draft.batched import BatchedSource
 from edgespec_protocols.draft.source import Demand, DraftContext
@@ -80,6 +81,7 @@ class ModelSource(BatchedSource):
         self._ids = list(self.bridge.start)
         for tokens in (context.prompt_ids, tree.committed):
             self._ids += self.bridge.spell_all(tokens)
+        self._wanted = WantedTokens(self.model.engine.tokenizer, self._ids)
         self._keep_expanded({})
 
     def end(self) -> None:
@@ -89,7 +91,8 @@ class ModelSource(BatchedSource):
         """Keep the cache of the subtree that survives."""
         expanded = self._expanded
         self._keep_expanded({})
-        self._ids += self.bridge.spell_all(tokens)
+        self._ids += (own_tokens := self.bridge.spell_all(tokens))
+        self._wanted.observe(own_tokens)
         for node, token in old_root.verdicts(tokens):
             if node in expanded:
                 self.model.estimator.observe(expanded[node].candidates, token)
@@ -252,6 +255,8 @@ class ModelSource(BatchedSource):
             reply=self.tree.committed,
             ranking=ranking_for(self._sampler) if is_direct else _TO_TRANSLATE,
             allowed_at=masks.get,
+            # A grammar may allow rare tokens alone.
+            wanted_tokens=None if self.tree.allowed else self._wanted.mask,
         )
         return _Share(seq_input, ends, masks)
 

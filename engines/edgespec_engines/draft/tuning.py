@@ -1,6 +1,7 @@
 """The numbers behind the sources in this folder. They bear on speed, never on a token.
 
-Each says where it came from. *Simulated* ones were tried in the simulator, where
+Each says where it came from. *Measured* ones were compared with other values on recorded replies.
+*Simulated* ones were tried in the simulator, where
 `python -m benchmarks.tuning` shows what each is worth. *Judged* ones were chosen for the reason
 given, and no other value has been measured.
 """
@@ -27,6 +28,10 @@ class ModelTuning:
     """Judged. With another tokenizer: those that become the target's. Noise seldom lifts others."""
     NUM_LENGTHENING_GUESSES = 16
     """Judged. With another tokenizer: those that are tried as the rest of a longer token."""
+    NUM_FREQUENT_TOKENS = 24_576
+    """Measured. SmolLM2-135M's best guess is right 0.4% less often. With 16,384 it is 1%."""
+    MAX_UNWANTED_RATE, UNWANTED_MEMORY = 0.08, 0.97
+    """Judged. English has a rate of 0.02. Three such tokens in a row open the whole vocabulary."""
     PRIOR_WEIGHT = 2.0
     """Simulated. How firmly it starts from the model's own probabilities."""
     MEMORY = 0.99

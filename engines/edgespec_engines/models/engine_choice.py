@@ -19,7 +19,7 @@ from edgespec_protocols.errors import ModelError
 HEAD_ENGINES = ("cpu", "torch")
 """Those that show a draft head the target's hidden states."""
 
-_WITH_Q4 = ("llama", "mlx")
+_WITH_Q4 = ("cpu", "llama", "mlx")
 
 
 def check_named(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> None:
@@ -27,15 +27,14 @@ def check_named(engine: EngineName, dtype: Dtype | None, *, is_gguf: bool) -> No
     if is_gguf and engine != "llama":
         raise ModelError(f"The {engine} engine runs safetensors, not GGUF. Use the llama engine.")
     if dtype == "q4" and engine not in _WITH_Q4:
-        raise ModelError(f"The {engine} engine runs f32, bf16 or q8. Use the llama engine.")
+        raise ModelError(f"The {engine} engine has no q4. Use the cpu or the llama engine.")
 
 
-def check_head_can_run(engine: EngineName | None, dtype: Dtype | None, *, is_gguf: bool) -> None:
+def check_head_can_run(engine: EngineName | None, *, is_gguf: bool) -> None:
     """Raise `ModelError` if the user's choices leave no engine that runs a draft head."""
     for is_ruled_out, remedy in (
         (is_gguf, "Use the model's safetensors, not GGUF."),
         (engine not in (None, *HEAD_ENGINES), "Leave --engine out."),
-        (dtype == "q4", "Use f32, bf16 or q8."),
     ):
         if is_ruled_out:
             raise ModelError(f"A draft head runs on the cpu or the torch engine only. {remedy}")

@@ -37,10 +37,10 @@ class Weights:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
-    def shapes(self, prefix: str) -> list[tuple[int, ...]]:
+    def shapes(self, prefix: str) -> dict[str, tuple[int, ...]]:
         """Return those of the matrices whose names begin so."""
-        found = (one.shape for name, one in self._tensors.items() if name.startswith(prefix))
-        return [shape for shape in found if len(shape) == 2]
+        found = {name: one.shape for name, one in self._tensors.items() if name.startswith(prefix)}
+        return {name: shape for name, shape in found.items() if len(shape) == 2}
 
     def read(self, name: str, *shape: int) -> NDArray[Any]:
         """Return a tensor as it is stored. bf16 numbers come as their bits."""

@@ -19,7 +19,7 @@ def on_cpu(folder, dtype="f32"):
     return prepare(str(folder), dtype, engine="cpu")
 
 
-@pytest.mark.parametrize("dtype", ["f32", "bf16", "q8"])
+@pytest.mark.parametrize("dtype", ["f32", "bf16", "q8", "q4"])
 @pytest.mark.parametrize("family", ["llama", "smollm3", "qwen3", "qwen3_5_text"])
 def test_a_token_s_logits_are_the_same_to_the_bit_in_any_pass(
     kernel, monkeypatch, tmp_path, family, dtype
@@ -56,7 +56,7 @@ def test_each_precision_loses_no_more_than_it_must(
     reference.bfloat16().save_pretrained(tmp_path)
     exact = type(reference).from_pretrained(tmp_path, dtype=torch.float32)
     expected = exact(torch.tensor([tokens])).logits[0, -1].detach().numpy()
-    for dtype, tolerance in (("f32", 1e-4), ("bf16", 0.03), ("q8", 0.15)):
+    for dtype, tolerance in (("f32", 1e-4), ("bf16", 0.03), ("q8", 0.15), ("q4", 0.6)):
         (output,) = open_engine(on_cpu(tmp_path, dtype)).forward([SequenceInput(0, tokens)])
         assert np.linalg.norm(output.logits[0] - expected) < tolerance * np.linalg.norm(expected)
 
@@ -79,6 +79,33 @@ def test_a_config_that_does_not_fit_is_refused(open_engine, tmp_path, change, me
     path.write_text(json.dumps(json.loads(path.read_text()) | change))
     with pytest.raises(ModelError, match=message):
         open_engine(on_cpu(path.parent))
+
+
+def test_only_the_panels_of_wanted_tokens_get_logits(open_engine, target_folder):
+    engine = open_engine(on_cpu(target_folder, "q4"))
+
+    def logits(*masks):
+        inputs = [SequenceInput(at, [5, 6], wanted_tokens=one) for at, one in enumerate(masks)]
+        outputs = engine.forward(inputs)
+        for seq_input in inputs:
+            engine.rewind(seq_input.sequence, 0)
+        return outputs[0].logits[0]
+
+    whole = logits(None)
+    first, last = (np.arange(len(whole)) == token for token in (3, len(whole) - 1))
+    some = logits(first, last)
+    is_scored = some > -np.inf
+    assert is_scored[first | last].all()
+    assert is_scored.sum() <= 64
+    np.testing.assert_array_equal(some[is_scored], whole[is_scored])
+    np.testing.assert_array_equal(logits(first, None), whole)
+
+
+@pytest.mark.parametrize(("width", "dtype"), [(576, "q8"), (960, "q4")])
+def test_a_draft_model_has_4_bits_if_it_is_large_enough(tmp_path, width, dtype):
+    path = tiny.write_model(tmp_path / "tiny") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"hidden_size": width}))
+    assert prepare(str(path.parent), engine="cpu", is_draft=True).dtype == dtype
 
 
 @pytest.mark.parametrize("keep_bytes", [0, 100, 100_000])

@@ -28,7 +28,7 @@ ARM_COMPILERS = {
 
 
 def run_width_check(folder, compiler, *emulator):
-    """Returns the logits in f32, bf16 and q8."""
+    """Returns the logits in f32, bf16, q8 and q4."""
     sources = Path(__file__).with_name("width_check.cpp"), f"-I{Path(cpu.__file__).parent}"
     static = ["-static"] if emulator else []
     subprocess.run(
@@ -52,7 +52,7 @@ def test_on_arm_a_token_s_logits_are_the_same_in_any_pass_and_near_ours(
         pytest.skip(f"needs {program}")
     logits = run_width_check(tmp_path, ARM_COMPILERS[compiler], QEMU, "-cpu", "max")
     errors = np.linalg.norm(logits - native_logits, axis=1) / np.linalg.norm(logits, axis=1)
-    assert (errors < [1e-5, 0.02, 0.02]).all()  # some x86 CPUs round the inputs to bf16 too
+    assert (errors < [1e-5, 0.02, 0.02, 0.02]).all()  # some x86 CPUs round the inputs to bf16 too
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/task"), reason="needs Linux's list of threads")

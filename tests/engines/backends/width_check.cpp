@@ -33,10 +33,10 @@ std::vector<float> random_numbers(int64_t count, float scale, float mean = 0) {
     return numbers;
 }
 
-template <class Format>
 class Model {
+    const FormatName format;
     std::deque<std::vector<float>> vectors;
-    std::deque<std::vector<Words>> panels;
+    std::deque<std::vector<Words>> arenas;
     std::vector<Layer> layers;
     Network network;
 
@@ -44,17 +44,20 @@ class Model {
     float* norm(int64_t size) { return keep(random_numbers(size, 0.2f, 1)); }
 
     Matrix matrix(int64_t num_outputs, int64_t num_inputs) {
-        Matrix made{nullptr, keep(random_numbers(round_up(num_outputs, BLOCK), 0.1f)), num_outputs, num_inputs};
-        made.panels = panels.emplace_back(made.width() / PANEL_WIDTH * made.panel_size<Format>()).data();
-        std::vector<typename Format::Source> weights;
-        for (float weight : random_numbers(num_outputs * num_inputs, 2 / std::sqrt(float(num_inputs))))
-            weights.push_back(std::is_same_v<Format, F32> ? weight : to_bf16(weight));
-        pack<Format>(made, weights.data(), Threads(3));
+        const int64_t stripe_size = round_up(num_outputs, BLOCK) * round_up(num_inputs, BLOCK) / LANES / NUM_STRIPES;  // enough for any format
+        Words* const memory = arenas.emplace_back((NUM_STRIPES + 1) * stripe_size).data();
+        const Matrix made{memory, memory + NUM_STRIPES * stripe_size, keep(random_numbers(round_up(num_outputs, BLOCK), 0.1f)), format, stripe_size, num_outputs, num_inputs};
+        with_format(format, [&](auto kind) {
+            std::vector<typename decltype(kind)::Source> weights;
+            for (float weight : random_numbers(num_outputs * num_inputs, 2 / std::sqrt(float(num_inputs))))
+                weights.push_back(format == FORMAT_F32 ? weight : to_bf16(weight));
+            pack<decltype(kind)>(made, weights.data(), Threads(3));
+        });
         return made;
     }
 
 public:
-    Model() {
+    explicit Model(FormatName format) : format(format) {
         const int64_t all_heads = NUM_HEADS * HEAD_SIZE;
         const auto add = [&](Attention attention, DeltaNet delta_net, int64_t num_mixed, int64_t has_state, int64_t index) {
             layers.push_back({attention, delta_net, matrix(WIDTH, num_mixed), matrix(INNER, WIDTH), matrix(INNER, WIDTH), matrix(WIDTH, INNER),
@@ -82,10 +85,9 @@ public:
         }
         std::vector<int64_t> outputs;
         for (int64_t row = 0; row < segment.num_rows; row++) outputs.push_back(row);
-        const Layout layout{{walks, steps.get(), 1}, pages.cache, &segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows};
+        const Layout layout{{walks, steps.get(), 1}, pages.cache, &segment, positions, node_positions, outputs.data(), 1, segment.num_rows, NUM_NODES, segment.num_rows, {}};
         Rows logits(segment.num_rows, VOCABULARY);
-        const Threads threads(num_threads);
-        Pass<Format>(network, layout, threads).run(embeddings, logits[0]);
+        run_pass(network, layout, embeddings, logits[0], {}, Threads(num_threads));
         return logits;
     }
 };
@@ -97,10 +99,9 @@ std::vector<int64_t> path_to(int64_t row) {
     return path;
 }
 
-template <class Format>
-bool check() {
+bool check(FormatName format) {
     constexpr int64_t NUM_ROWS = TRUNK + NUM_NODES;
-    const Model<Format> model;
+    const Model model(format);
     const std::vector<float> embeddings = random_numbers(NUM_ROWS * WIDTH, 1);
     std::vector<int64_t> positions, seen(NUM_ROWS * NUM_NODES, HIDDEN);
     Route route;
@@ -135,6 +136,7 @@ bool check() {
 }
 
 int main() {
-    const bool results[] = {check<F32>(), check<Bf16>(), check<Int8>()};
-    return !(results[0] && results[1] && results[2]);
+    bool is_exact = true;
+    for (FormatName format : {FORMAT_F32, FORMAT_QUICK_BF16, FORMAT_Q8, FORMAT_Q4}) is_exact &= check(format);
+    return !is_exact;
 }

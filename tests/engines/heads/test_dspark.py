@@ -80,7 +80,7 @@ def keep_activations_unrounded(monkeypatch, dtype):
     multiply = PackedLinear.forward
 
     def exactly(linear, inputs):
-        assert linear._dtype == dtype
+        assert FORMATS[linear._matrix.format] == dtype
         bias = multiply(linear, torch.zeros(1, inputs.shape[-1]))[0]
         weights = multiply(linear, torch.eye(inputs.shape[-1])) - bias
         exact = inputs @ weights + bias

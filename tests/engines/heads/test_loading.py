@@ -48,9 +48,9 @@ def test_an_unfit_mtp_layer_is_an_error_only_if_it_was_asked_for(
 def test_a_head_gets_an_engine_that_runs_it(pair, target_path, monkeypatch):
     monkeypatch.setattr("edgespec_engines.models.engine_choice.is_apple_silicon", lambda: True)
     assert beside(*pair, engine=None).engine == "torch"
+    assert beside(*pair, "q4", engine=None).engine == "cpu"
     for target, dtype, engine, remedy in (
         (pair[0], None, "llama", "Leave --engine out"),
-        (pair[0], "q4", None, "Use f32, bf16 or q8"),
         (target_path, None, None, "not GGUF"),
     ):
         with pytest.raises(ModelError, match=f"cpu or the torch engine only.*{remedy}"):

@@ -47,7 +47,8 @@ def machine(monkeypatch, tmp_path):
     [
         ({}, {}, "cpu"),
         ({}, {"dtype": "q8"}, "cpu"),
-        ({}, {"dtype": "q4"}, "llama"),
+        ({}, {"dtype": "q4"}, "cpu"),
+        ({"compiler": None}, {"dtype": "q4"}, "llama"),
         ({}, {"is_draft": True}, "cpu"),
         ({"missing": ["torch", "llama"]}, {}, "cpu"),
         ({"is_mac": True}, {}, "mlx"),
@@ -107,7 +108,8 @@ def test_the_install_command_suits_how_edgespec_was_installed(monkeypatch, part,
 
 def test_what_the_others_cannot_read_is_sent_to_the_llama_engine(target_folder, target_path):
     assert prepare(str(target_path)).engine == "llama"
-    for model, dtype in ((target_folder, "q4"), (target_path, None)):
-        for engine in ("cpu", "torch"):
-            with pytest.raises(ModelError, match="Use the llama engine"):
-                prepare(str(model), dtype, engine=engine)
+    for engine in ("cpu", "torch"):
+        with pytest.raises(ModelError, match="Use the llama engine"):
+            prepare(str(target_path), engine=engine)
+    with pytest.raises(ModelError, match="Use the cpu or the llama engine"):
+        prepare(str(target_folder), "q4", engine="torch")

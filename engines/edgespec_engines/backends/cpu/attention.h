@@ -7,7 +7,7 @@
 
 #include "formats.h"
 
-constexpr int QUERIES_AT_ONCE = 4;
+constexpr int QUERIES_AT_ONCE = 6;
 constexpr int SLOTS_AT_ONCE = 2 * LANES;
 constexpr int PAGE_SLOTS = 32;  // as in pages.py
 static_assert(PAGE_SLOTS % SLOTS_AT_ONCE == 0);
@@ -56,22 +56,36 @@ public:
           keys(cache.keys + index * num_words * PAGE_SLOTS),
           values(cache.values + index * num_chunks * PAGE_SLOTS * LANES) {}
 
+    static int64_t scratch_size(int64_t room, int64_t size) { return room + round_up(size, DEPTH * LANES); }
+
     void write(int64_t slot, const float* key, const float* value) const {
         for (int64_t word = 0; word < num_words; word++) key_at(slot)[word * PAGE_SLOTS] = narrow(key + word * DEPTH);
         for (int64_t word = 0; word < num_chunks * LANES; word++)
             value_at(slot, word / LANES)[word % LANES] = word < num_words ? narrow(value + word * DEPTH) : 0;
     }
 
-    // The queries come in the order of their slots. `weights` is scratch for [COUNT][room].
+    // The queries come in the order of their slots. `scratch` has COUNT times `scratch_size` numbers.
     template <int COUNT>
-    void attend(const Query* queries, float* weights) const {
+    void attend(const Query* queries, float* scratch) const {
+        float* const weights = scratch;               // [query][room]
+        float* const mixed = scratch + COUNT * room;  // [chunk][query][part][lane]
         int64_t begin = trunk_length;
         for (int i = 0; i < COUNT; i++) begin = std::clamp<int64_t>(queries[i].position - window + 1, 0, begin);
         begin -= begin % SLOTS_AT_ONCE;
         const int64_t end = queries[COUNT - 1].slot + 1;
         for (int64_t slot = begin; slot < end; slot += SLOTS_AT_ONCE) score<COUNT>(queries, slot, weights);
         for (int i = 0; i < COUNT; i++) weigh(queries[i], begin, end, weights + i * room);
-        for (int64_t chunk = 0; chunk < num_chunks; chunk++) mix<COUNT>(queries, chunk, begin, end, weights);
+
+        constexpr int CHUNK = DEPTH * LANES;
+        std::fill_n(mixed, num_chunks * COUNT * CHUNK, 0.f);
+        float totals[COUNT] = {};
+        for (int64_t slot = begin; slot < end;) {
+            const int64_t page_end = std::min(round_up(slot + 1, PAGE_SLOTS), end);
+            for (int64_t chunk = 0; chunk < num_chunks; chunk++) mix<COUNT>(chunk, slot, page_end, weights, mixed + chunk * COUNT * CHUNK);
+            for (; slot < page_end; slot++) unrolled<COUNT>([&](auto i) INLINE { totals[i] += weights[i * room + slot]; });
+        }
+        for (int i = 0; i < COUNT; i++)
+            for (int64_t j = 0; j < size; j++) queries[i].output[j] = mixed[(j / CHUNK * COUNT + i) * CHUNK + j % DEPTH * LANES + j % CHUNK / DEPTH] / totals[i];
     }
 
 private:
@@ -91,22 +105,19 @@ private:
     template <int COUNT>
     void score(const Query* queries, int64_t slot, float* scores) const {
         Floats sums[COUNT][2] = {};
-        const Word* const first = key_at(slot);
+        const Word* some = key_at(slot);
         const int64_t ahead = ahead_of(slot);
-        for (int64_t word = 0; word < num_words; word++)
-#pragma GCC unroll 2
-            for (int half = 0; half < 2; half++) {
-                const Word* some = first + word * PAGE_SLOTS + half * LANES;
-                __builtin_prefetch(some + ahead);
-                const auto words = load<Words>(some);
-#pragma GCC unroll 2
-                for (int part = 0; part < DEPTH; part++)
-#pragma GCC unroll 4
-                    for (int i = 0; i < COUNT; i++)
-                        sums[i][half] = Format::add(sums[i][half], Format::part(words, part), load<Word>(queries[i].numbers + word * DEPTH + part));
-            }
-#pragma GCC unroll 8
-        for (int i = 0; i < 2 * COUNT; i++) store(scores + i / 2 * room + slot + i % 2 * LANES, sums[i / 2][i % 2]);
+        for (int64_t word = 0; word < num_words; word++, some += PAGE_SLOTS) {
+            for (int line = 0; line < SLOTS_AT_ONCE; line += 16) __builtin_prefetch(some + ahead + line);
+            unrolled<DEPTH>([&](auto part) INLINE {
+                const Words halves[] = {Format::part(load<Words>(some), part), Format::part(load<Words>(some + LANES), part)};
+                unrolled<COUNT>([&](auto i) INLINE {
+                    const Words input = load_splat(queries[i].numbers[word * DEPTH + part]);
+                    unrolled<2>([&](auto half) INLINE { sums[i][half] = Format::add(sums[i][half], halves[half], input); });
+                });
+            });
+        }
+        unrolled<2 * COUNT>([&](auto i) INLINE { store(scores + i / 2 * room + slot + i % 2 * LANES, sums[i / 2][i % 2]); });
     }
 
     // Turns scores into weights, which do not yet sum to 1.
@@ -128,31 +139,21 @@ private:
         for (int64_t slot = begin; slot < end; slot += LANES) store(scores + slot, exponential(load<Floats>(scores + slot) - top));
     }
 
+    // Adds the weighted values of some slots of one page to a chunk's sums.
     template <int COUNT>
-    void mix(const Query* queries, int64_t chunk, int64_t begin, int64_t end, const float* weights) const {
-        Floats sums[COUNT][DEPTH] = {};
-        float totals[COUNT] = {};
-        for (int64_t slot = begin; slot < end;) {
-            const int64_t ahead = ahead_of(slot), page_end = std::min(round_up(slot + 1, PAGE_SLOTS), end);
-            for (const Word* some = value_at(slot, chunk); slot < page_end; slot++, some += LANES) {
-                __builtin_prefetch(some + ahead);
-                const auto words = load<Words>(some);
-#pragma GCC unroll 4
-                for (int i = 0; i < COUNT; i++) {
-                    const float weight = weights[i * room + slot];
-                    totals[i] += weight;
-#pragma GCC unroll 2
-                    for (int part = 0; part < DEPTH; part++)
-                        sums[i][part] = multiply_add((Floats)Format::part(words, part), splat(weight), sums[i][part]);
-                }
-            }
+    void mix(int64_t chunk, int64_t slot, int64_t end, const float* weights, float* mixed) const {
+        Floats sums[COUNT][DEPTH];
+        unrolled<COUNT * DEPTH>([&](auto i) INLINE { sums[i / DEPTH][i % DEPTH] = load<Floats>(mixed + i * LANES); });
+        const int64_t ahead = ahead_of(slot);
+        for (const Word* some = value_at(slot, chunk); slot < end; slot++, some += LANES) {
+            __builtin_prefetch(some + ahead);
+            Words parts[DEPTH];
+            unrolled<DEPTH>([&](auto part) INLINE { parts[part] = Format::part(load<Words>(some), part); });
+            unrolled<COUNT>([&](auto i) INLINE {
+                const Words weight = load_splat(weights[i * room + slot]);
+                unrolled<DEPTH>([&](auto part) INLINE { sums[i][part] = Format::add(sums[i][part], parts[part], weight); });
+            });
         }
-        const int64_t first = chunk * LANES * DEPTH, count = std::min<int64_t>(size - first, LANES * DEPTH);
-#pragma GCC unroll 4
-        for (int i = 0; i < COUNT; i++) {
-            float means[DEPTH][LANES];
-            for (int part = 0; part < DEPTH; part++) store(means[part], sums[i][part] / totals[i]);
-            for (int j = 0; j < count; j++) queries[i].output[first + j] = means[j % DEPTH][j / DEPTH];
-        }
+        unrolled<COUNT * DEPTH>([&](auto i) INLINE { store(mixed + i * LANES, sums[i / DEPTH][i % DEPTH]); });
     }
 };

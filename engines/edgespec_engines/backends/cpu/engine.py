@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -48,6 +49,7 @@ class _Layout(ctypes.Structure):
             pointers="caches segments positions node_positions output_rows",
             integers="num_segments num_rows max_nodes num_outputs",
         ),
+        *fields(pointers="logit_panels", integers="num_logit_panels"),
     )
 
 
@@ -110,7 +112,9 @@ class CpuEngine(KVCache):
         head = self.head if any(one.has_head for one in inputs) else None
         try:
             layout = self.extend(inputs)
-            logits, features = self._run(layout, head.layer_ids if head else ())
+            logits, features = self._run(
+                layout, head.layer_ids if head else (), self._panels(inputs)
+            )
             if head:
                 head.read(layout, features)
             return split_logits(inputs, logits)
@@ -130,7 +134,19 @@ class CpuEngine(KVCache):
         host = Host(arrays, network.embed, unembed, capacity.max_sequences)
         return load_head(folder, config, host)
 
-    def _run(self, layout: Layout, layer_ids: Sequence[int]) -> tuple[Logits, NDArray[np.float32]]:
+    def _panels(self, inputs: Sequence[SequenceInput]) -> NDArray[np.int64] | None:
+        """Return the panels of the output layer that have wanted tokens, or None for all."""
+        asked = [one.wanted_tokens for one in inputs if one.num_outputs]
+        wanted = [mask for mask in asked if mask is not None]
+        if not wanted or len(wanted) < len(asked):
+            return None
+        is_wanted = reduce(np.logical_or, wanted)[: self._network.structure.unembedding.num_outputs]
+        starts = np.arange(0, len(is_wanted), 2 * self._kernel.lanes)
+        return np.flatnonzero(np.logical_or.reduceat(is_wanted, starts)).astype(np.int64)
+
+    def _run(
+        self, layout: Layout, layer_ids: Sequence[int], panels: NDArray[np.int64] | None
+    ) -> tuple[Logits, NDArray[np.float32]]:
         """Return the logits, and `[rows, layers * width]`: the outputs of some layers."""
         segments = (_Segment * len(layout.segments))()
         pages = np.asarray(layout.pages, np.int32)
@@ -146,10 +162,13 @@ class CpuEngine(KVCache):
         structure = _Layout(*routes, *caches, *map(address, arrays), *counts)
         network = self._network.structure
         logits = np.empty((len(layout.output_rows), network.unembedding.width), np.float32)
+        if panels is not None:
+            structure.logit_panels, structure.num_logit_panels = address(panels), len(panels)
+            logits.fill(-np.inf)
         embeddings = self._network.embed(layout.tokens)
         tapped = np.asarray(layer_ids, np.int64)
         features = np.empty((len(embeddings), len(tapped) * embeddings.shape[1]), np.float32)
         taps = _Taps(address(tapped), address(features), len(tapped))
         arguments = network, structure, embeddings, logits, taps
-        self._kernel.call("run", self._dtype, self.threads, *arguments)
+        self._kernel.call("run", self.threads, *arguments)
         return logits[:, : network.unembedding.num_outputs], features

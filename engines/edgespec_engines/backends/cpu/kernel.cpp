@@ -7,11 +7,10 @@
 
 namespace {
 
-// Returns false if memory ran out. kernel.py numbers the formats.
+// Returns false if memory ran out.
 template <class Action>
-bool call(int format, int num_threads, Action action, Team team = nullptr) try {
-    const Threads threads(num_threads, team);
-    format == 0 ? action(F32{}, threads) : format == 1 ? action(Bf16{}, threads) : action(Int8{}, threads);
+bool call(int num_threads, Action action, Team team = nullptr) try {
+    action(Threads(num_threads, team));
     return true;
 } catch (const std::bad_alloc&) {
     return false;
@@ -24,24 +23,29 @@ extern "C" {
 
 int edgespec_lanes() { return LANES; }
 
-bool edgespec_pack(int format, int num_threads, const Matrix* matrix, const void* source) {
-    return call(format, num_threads, [&](auto kind, const Threads& threads) {
-        pack<decltype(kind)>(*matrix, static_cast<const typename decltype(kind)::Source*>(source), threads);
+// Returns how many weights share a scale, or 0 if they have none.
+int edgespec_scale_span(int name) {
+    return with_format(FormatName(name), [](auto format) { return format.IS_SCALED ? format.SPAN : 0; });
+}
+
+bool edgespec_pack(int num_threads, const Matrix* matrix, const void* source) {
+    return call(num_threads, [&](const Threads& threads) {
+        with_format(matrix->format, [&](auto format) {
+            pack<decltype(format)>(*matrix, static_cast<const typename decltype(format)::Source*>(source), threads);
+        });
     });
 }
 
-bool edgespec_multiply(int format, int num_threads, const Matrix* matrix, const float* inputs, int64_t num_rows, float* outputs, Team team) {
-    return call(format, num_threads, [&](auto kind, const Threads& threads) {
-        Staged<decltype(kind)> staged;
-        staged.fill(inputs, num_rows, matrix->num_inputs, matrix->num_inputs, threads);
-        multiply(*matrix, staged, outputs, threads);
+bool edgespec_multiply(int num_threads, const Matrix* matrix, const float* rows, int64_t num_rows, float* outputs, Team team) {
+    return call(num_threads, [&](const Threads& threads) {
+        Inputs inputs(threads);
+        inputs.take(rows, num_rows, matrix->num_inputs);
+        inputs.multiply_by(*matrix, outputs);
     }, team);
 }
 
-bool edgespec_run(int format, int num_threads, const Network* network, const Layout* layout, const float* embeddings, float* logits, const Taps* taps) {
-    return call(format, num_threads, [&](auto kind, const Threads& threads) {
-        Pass<decltype(kind)>(*network, *layout, threads).run(embeddings, logits, *taps);
-    });
+bool edgespec_run(int num_threads, const Network* network, const Layout* layout, const float* embeddings, float* logits, const Taps* taps) {
+    return call(num_threads, [&](const Threads& threads) { run_pass(*network, *layout, embeddings, logits, *taps, threads); });
 }
 }
 #pragma GCC visibility pop

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,10 @@ from edgespec_engines.models.files import Progress, no_progress
 from edgespec_protocols.errors import ModelError
 
 FLAGS = ("-std=c++17", "-O3", "-ffp-contract=off", "-pthread", "-fPIC", "-fvisibility=hidden")
+Format = Dtype | Literal["quick bf16"]
+"""How a matrix is stored. The last takes bf16 weights as integers, where that is faster."""
+FORMATS: tuple[Format, ...] = ("f32", "bf16", "q8", "q4", "quick bf16")
 _FOLDER = Path(__file__).parent
-_FORMATS: tuple[Dtype, ...] = ("f32", "bf16", "q8")
 
 
 class Kernel:
@@ -38,11 +40,15 @@ class Kernel:
         self.name = path.stem
         self.lanes: int = self._library.edgespec_lanes()
 
-    def call(self, function: str, dtype: Dtype, threads: int, *arguments: Any) -> None:
+    def scale_span(self, form: Format) -> int:
+        """Return how many weights share a scale, or 0 if they have none."""
+        return int(self._library.edgespec_scale_span(FORMATS.index(form)))
+
+    def call(self, function: str, threads: int, *arguments: Any) -> None:
         """Arrays and structures go by their addresses. Raises `MemoryError`."""
         entry = getattr(self._library, f"edgespec_{function}")
         entry.restype = ctypes.c_bool
-        if not entry(_FORMATS.index(dtype), threads, *map(_to_c, arguments)):
+        if not entry(threads, *map(_to_c, arguments)):
             raise MemoryError
 
 

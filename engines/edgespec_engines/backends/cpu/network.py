@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from edgespec_engines.backends.cpu.kernel import Kernel, fields
+from edgespec_engines.backends.cpu.kernel import Format, Kernel, fields
 from edgespec_engines.backends.cpu.matrix import Arena, Matrix
 from edgespec_engines.kv.layout import HIDDEN
 from edgespec_engines.models.catalog import Dtype
@@ -15,6 +15,9 @@ from edgespec_engines.models.config import architecture, rope
 from edgespec_engines.models.config.architecture import Config
 from edgespec_engines.models.weights import Weights, as_bf16, as_floats
 from edgespec_engines.states.recurrence import Convolution, Recurrence, Scan
+
+_SENSITIVE = {"embed_tokens", "lm_head", "v_proj", "in_proj_a", "in_proj_b"}
+"""These have 8 bits in q4. The first three lose most for their size, and the others are tiny."""
 
 
 def _matrices(names: str) -> list[tuple[str, type]]:
@@ -91,10 +94,10 @@ class Network:
         if config.get("tie_word_embeddings", config["model_type"] == "smollm3"):
             ends = [name for name in ends if f"{name}.weight" in self._weights] or ends  # either
         self._embeddings = self._weights.read(f"{ends[0]}.weight", *vocabulary)
-        shapes = [*self._weights.shapes("model.layers."), vocabulary]
+        shapes = [*self._weights.shapes("model.layers.").items(), (ends[-1], vocabulary)]
         if self._is_qwen3_5:  # each gate is split from its queries, and padded by itself
-            shapes += [(1, self._width)] * num_layers
-        self._arena = Arena(kernel, dtype, shapes)
+            shapes += [("q_proj", (1, self._width))] * num_layers
+        self._arena = Arena(kernel, [(self._format_of(name), shape) for name, shape in shapes])
         layers = [self._layer(n, has_states) for n in range(num_layers)]
         settings = rope.read_rope(config)
         rotary_size = int(self._head_size * (settings["partial_rotary_factor"] or 1))
@@ -191,9 +194,16 @@ class Network:
         weights = self._weights.read(f"{name}.weight", *shape)[rows]
         has_bias = architecture.has_bias(self._config, name)
         return self._arena.pack(
+            self._format_of(name),
             as_floats(weights) if self._dtype == "f32" else as_bf16(weights),
             self._floats(f"{name}.bias", shape[0])[rows] if has_bias else None,
         )
+
+    def _format_of(self, matrix: str) -> Format:
+        if self._dtype == "bf16":
+            return "quick bf16"
+        is_sensitive = not _SENSITIVE.isdisjoint(matrix.split("."))
+        return "q8" if self._dtype == "q4" and is_sensitive else self._dtype
 
     def _norm(self, name: str, size: int) -> int:
         """Qwen3.5 stores how far each weight is from 1."""

@@ -45,6 +45,7 @@ struct Layout {
     const Segment* segments;
     const int64_t *positions, *node_positions, *output_rows;
     int64_t num_segments, num_rows, max_nodes, num_outputs;
+    Panels logit_panels;  // of the unembedding. The other logits are left as they are
 };
 
 // The layers whose outputs a draft head reads. -1 is the embedding, and the last layer's is normalised.
@@ -80,9 +81,9 @@ inline std::vector<QueryRun> split_queries(const Network& network, const Layout&
     return runs;
 }
 
-template <class Format>
+template <class CacheFormat>
 class Pass {
-    using CachedHead = Head<std::conditional_t<std::is_same_v<Format, F32>, F32, WidenedBf16>>;
+    using CachedHead = Head<CacheFormat>;
     const Network& network;
     const Layout& layout;
     const Threads& threads;
@@ -96,8 +97,8 @@ class Pass {
     Rows convolved{num_rows, channels.size + 2 * delta.num_heads}, scanned{num_rows, num_delta_values};
     Rows gates{num_rows, network.layers[0].gate.num_outputs}, ups{num_rows, gates.size};
     Rows turns{num_rows, network.rotary_size};  // RoPE's cosines, and then its sines
-    Rows weights{threads.count, QUERIES_AT_ONCE * largest_room()};
-    Staged<Format> staged;
+    Rows scratch{threads.count, QUERIES_AT_ONCE * CachedHead::scratch_size(largest_room(), network.head_size)};
+    Inputs inputs{threads};
     const int64_t group = network.num_heads / network.num_kv_heads;
     const std::vector<QueryRun> query_runs = split_queries(network, layout, threads.count);
     std::vector<const Segment*> segment_of;  // [row]
@@ -107,7 +108,7 @@ public:
         for (int64_t i = 0; i < layout.num_segments; i++) segment_of.insert(segment_of.end(), layout.segments[i].num_rows, layout.segments + i);
     }
 
-    void run(const float* embeddings, float* logits, const Taps& taps = {}) {
+    void run(const float* embeddings, float* logits, const Taps& taps) {
         const int64_t half = network.rotary_size / 2;
         threads.for_each(num_rows, [&](int64_t row, int) {
             std::copy_n(embeddings + row * hidden.size, hidden.size, hidden[row]);
@@ -120,7 +121,7 @@ public:
         for (int64_t number = 0; number <= last; number++) {
             const Layer& layer = network.layers[number];
             tap(taps, number - 1, nullptr);
-            stage_normalised(layer.mixer_norm);
+            take_normalised(layer.mixer_norm);
             Rows& mixed = layer.has_state ? recur(layer.delta_net, layer.index) : attend(layer.attention, layer.index);
             if (number == last && !taps.has(last)) keep_output_rows({&hidden, &mixed});
             add_product(layer.output, mixed);
@@ -128,8 +129,8 @@ public:
         }
         tap(taps, last, network.norm);
         if (taps.has(last)) keep_output_rows({&hidden});
-        stage_normalised(network.norm);
-        multiply(network.unembedding, staged, logits, threads);
+        take_normalised(network.norm);
+        inputs.multiply_by(network.unembedding, logits, layout.logit_panels);
     }
 
 private:
@@ -140,17 +141,17 @@ private:
     }
 
     Rows& attend(const Attention& layer, int64_t number) {
-        multiply(layer.query, staged, queries[0], threads);
-        multiply(layer.key, staged, keys[0], threads);
-        multiply(layer.value, staged, values[0], threads);
+        inputs.multiply_by(layer.query, queries[0]);
+        inputs.multiply_by(layer.key, keys[0]);
+        inputs.multiply_by(layer.value, values[0]);
         threads.for_each(network.num_kv_heads * num_rows, [&](int64_t index, int) {
             write_to_cache(layer, number, index / num_rows, index % num_rows);
         });
         threads.for_each(query_runs.size(), [&](int64_t index, int thread) {
-            attend_with(layer, number, query_runs[index], weights[thread]);
+            attend_with(layer, number, query_runs[index], scratch[thread]);
         });
         if (layer.gate.num_outputs) {
-            multiply(layer.gate, staged, queries[0], threads);  // which have served
+            inputs.multiply_by(layer.gate, queries[0]);  // which have served
             combine(attended, queries, [](Floats value, Floats gate) { return value * sigmoid(gate); });
         }
         return attended;
@@ -167,7 +168,7 @@ private:
         cached_head(layer, number, kv_head, segment).write(segment.slot_of(row), keys[row] + column, values[row] + column);
     }
 
-    void attend_with(const Attention& layer, int64_t number, const QueryRun& run, float* scratch) {
+    void attend_with(const Attention& layer, int64_t number, const QueryRun& run, float* own_scratch) {
         const Segment& segment = *run.segment;
         const int64_t size = network.head_size;
         Query some[QUERIES_AT_ONCE];
@@ -179,7 +180,7 @@ private:
                        layout.node_positions + row * layout.max_nodes};
         }
         const CachedHead cache = cached_head(layer, number, run.kv_head, segment);
-        with_constant<QUERIES_AT_ONCE>(run.count, [&](auto known) { cache.template attend<known>(some, scratch); });
+        with_constant<QUERIES_AT_ONCE>(run.count, [&](auto known) { cache.template attend<known>(some, own_scratch); });
     }
 
     void rotate(float* numbers, const float* norm, const float* turn, float scale) const {
@@ -194,9 +195,9 @@ private:
     }
 
     Rows& recur(const DeltaNet& layer, int64_t number) {
-        multiply(layer.channels, staged, channels[0], threads);
-        multiply(layer.decay, staged, decays[0], threads);
-        multiply(layer.rate, staged, rates[0], threads);
+        inputs.multiply_by(layer.channels, channels[0]);
+        inputs.multiply_by(layer.decay, decays[0]);
+        inputs.multiply_by(layer.rate, rates[0]);
         Recurrence(layout.routes, CONVOLUTION, number, channels, convolved, threads).convolve(layer.convolution, delta.convolution_length);
         threads.for_each(num_rows, [&](int64_t row, int) { prepare_scan(layer, row); });
         Recurrence(layout.routes, SCAN, number, convolved, scanned, threads).scan(delta.num_key_heads, delta.key_size, delta.num_heads, delta.value_size);
@@ -204,7 +205,7 @@ private:
             for (float* head = scanned[row]; head < scanned[row] + scanned.size; head += delta.value_size) normalise(head, layer.norm, delta.value_size, head);
         });
         Rows gate{num_rows, scanned.size};
-        multiply(layer.gate, staged, gate[0], threads);
+        inputs.multiply_by(layer.gate, gate[0]);
         combine(scanned, gate, [](Floats value, Floats gate) { return value * silu(gate); });
         return scanned;
     }
@@ -243,9 +244,9 @@ private:
     }
 
     void feed_forward(const Layer& layer) {
-        stage_normalised(layer.mlp_norm);
-        multiply(layer.gate, staged, gates[0], threads);
-        multiply(layer.up, staged, ups[0], threads);
+        take_normalised(layer.mlp_norm);
+        inputs.multiply_by(layer.gate, gates[0]);
+        inputs.multiply_by(layer.up, ups[0]);
         combine(gates, ups, [](Floats gate, Floats up) { return silu(gate) * up; });
         add_product(layer.down, gates);
     }
@@ -257,15 +258,15 @@ private:
         });
     }
 
-    void add_product(const Matrix& matrix, Rows& inputs) {
-        staged.fill(inputs[0], num_rows, inputs.width, inputs.size, threads);
-        multiply(matrix, staged, spare[0], threads);
+    void add_product(const Matrix& matrix, Rows& rows) {
+        inputs.take(rows[0], num_rows, rows.width);
+        inputs.multiply_by(matrix, spare[0]);
         for (int64_t i = 0; i < num_rows * hidden.width; i++) hidden.numbers[i] += spare.numbers[i];
     }
 
-    void stage_normalised(const float* norm) {
+    void take_normalised(const float* norm) {
         threads.for_each(num_rows, [&](int64_t row, int) { normalise(hidden[row], norm, hidden.size, spare[row]); });
-        staged.fill(spare[0], num_rows, spare.width, spare.size, threads);
+        inputs.take(spare[0], num_rows, spare.width);
     }
 
     void normalise(const float* numbers, const float* norm, int64_t count, float* target) const {
@@ -273,3 +274,11 @@ private:
         for (int64_t i = 0; i < count; i++) target[i] = numbers[i] * scale * norm[i];
     }
 };
+
+// Keys and values are cached in bf16, unless the weights are float32.
+inline void run_pass(const Network& network, const Layout& layout, const float* embeddings, float* logits, const Taps& taps, const Threads& threads) {
+    if (network.unembedding.format == FORMAT_F32)
+        Pass<F32>(network, layout, threads).run(embeddings, logits, taps);
+    else
+        Pass<WidenedBf16>(network, layout, threads).run(embeddings, logits, taps);
+}

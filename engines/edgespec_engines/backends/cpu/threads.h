@@ -5,6 +5,8 @@
 // spin between the jobs of one call, and sleep as soon as the call returns.
 #pragma once
 
+#include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -44,6 +46,7 @@ public:
             while (int(workers.size()) + 1 < count) workers.emplace_back(&Pool::serve, this, int(workers.size()) + 1);
         } catch (const std::system_error&) {  // the threads that there are take over the others' shares
         }
+        keep_workers_off_our_core();
         announce([&] { num_awake = count; });
     }
 
@@ -91,6 +94,18 @@ private:
 
     alignas(128) std::atomic<uint64_t> open_job{NO_JOB};
     alignas(128) std::atomic<int> num_working{0};
+
+    // In a virtual machine, Linux often wakes a thread on the waker's core though another is idle, and
+    // takes longer than a small model's pass to move it.
+    void keep_workers_off_our_core() {
+#if defined(__linux__)
+        cpu_set_t others;
+        const int core = sched_getcpu();
+        if (core < 0 || sched_getaffinity(0, sizeof others, &others)) return;
+        CPU_CLR(core, &others);
+        for (auto& worker : workers) pthread_setaffinity_np(worker.native_handle(), sizeof others, &others);  // fails if there is no other
+#endif
+    }
 
     template <class Change>
     void announce(Change change) {

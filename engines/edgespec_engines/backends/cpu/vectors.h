@@ -18,7 +18,7 @@
 #if defined(__AVX512BW__)
 constexpr int LANES = 16, TILE_ROWS = 12;
 #elif defined(__AVX2__)
-constexpr int LANES = 8, TILE_ROWS = 5;  // widening bf16 takes more, and a sixth row would spill
+constexpr int LANES = 8, TILE_ROWS = 6;
 #elif defined(__aarch64__)
 constexpr int LANES = 4, TILE_ROWS = 12;
 #else
@@ -50,6 +50,18 @@ void store(void* target, Value value) {
 
 inline Words splat(Word value) { return value - Words{}; }
 inline Floats splat(float value) { return (Floats)splat(load<Word>(&value)); }
+
+// With only 16 registers, a compiler must not load this any sooner than it is told to.
+template <class Lane>
+Words load_splat(const Lane& word) {
+#if defined(__AVX2__) && !defined(__AVX512BW__)
+    Words words;
+    asm volatile("vpbroadcastd %1, %0" : "=x"(words) : "m"(word));
+    return words;
+#else
+    return splat(load<Word>(&word));
+#endif
+}
 
 constexpr int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
@@ -89,6 +101,15 @@ inline float sum_of_squares(const float* numbers, int64_t count) {
     for (; i < count; i++) total += numbers[i] * numbers[i];
     for (int lane = 0; lane < LANES; lane++) total += squares[lane];
     return total;
+}
+
+#define INLINE __attribute__((always_inline))
+
+// A loop whose index is a constant in each turn, so that an array which it indexes can live in registers.
+template <int COUNT, class Action>
+INLINE inline void unrolled(Action action) {
+    if constexpr (COUNT > 1) unrolled<COUNT - 1>(action);
+    action(std::integral_constant<int, COUNT - 1>{});
 }
 
 // Calls `action` with `count` as a constant, so that so many sums can live in registers.

@@ -21,9 +21,10 @@ class PackedLinear(torch.nn.Module):
     def __init__(self, kernel: Kernel, weight: Tensor, bias: Tensor | None, dtype: Dtype) -> None:
         super().__init__()
         assert weight.dtype == torch.bfloat16
-        self._kernel, self._dtype = kernel, dtype
-        self._arena = Arena(kernel, dtype, [weight.shape])
+        self._kernel = kernel
+        self._arena = Arena(kernel, [(dtype, weight.shape)])
         self._matrix = self._arena.pack(
+            dtype,
             weight.detach().contiguous().view(torch.uint16).numpy(),
             None if bias is None else bias.detach().float().numpy(),
         )
@@ -33,16 +34,8 @@ class PackedLinear(torch.nn.Module):
         assert (inputs.dtype, inputs.shape[-1]) == (torch.float32, matrix.num_inputs)
         outputs = inputs.new_empty(*inputs.shape[:-1], matrix.width)
         rows = inputs.detach().contiguous().numpy().reshape(-1, matrix.num_inputs)
-        self._kernel.call(
-            "multiply",
-            self._dtype,
-            threads,
-            matrix,
-            rows,
-            len(rows),
-            outputs.numpy(),
-            _torch_team(),
-        )
+        arguments = matrix, rows, len(rows), outputs.numpy(), _torch_team()
+        self._kernel.call("multiply", threads, *arguments)
         return outputs[..., : matrix.num_outputs]
 
 

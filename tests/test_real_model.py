@@ -1,8 +1,12 @@
 """SmolLM2-135M-Instruct from the hub, against transformers."""
 
+from dataclasses import replace
+from unittest.mock import Mock
+
 import pytest
 
-from edgespec import Client
+from edgespec import Client, ModelError
+from edgespec._runtime.embedded_verifier import EmbeddedVerifier
 from edgespec_engines.loading import prepare
 from edgespec_engines.models.catalog import DEFAULT_DRAFT
 from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
@@ -97,6 +101,28 @@ def test_the_cpu_engine_verifies_drafts_that_are_partly_wrong(
         sampler = Sampler(Options(seed=0, **options), prompt_ids)
         rows = logits[len(prompt_ids) - 1 :].numpy()
         assert truth == [sampler.pick(row, truth[:at]) for at, row in enumerate(rows)]
+
+
+def test_by_default_the_embedded_verifier_is_offered_the_draft_model(monkeypatch):
+    spy = Mock(side_effect=ModelError("far enough"))
+    monkeypatch.setattr(EmbeddedVerifier, "__init__", spy)
+    for arguments in ({}, {"draft_threads": 1}, {"draft": DEFAULT_DRAFT}, {"threads": 1}):
+        with pytest.raises(ModelError, match="far enough"):
+            Client(model=DEFAULT_DRAFT, engine="cpu", **arguments)
+    drafts = [call.args[0].draft for call in spy.call_args_list]
+    assert [draft and draft.dtype for draft in drafts] == ["q4", None, None, None]
+
+
+def test_a_client_whose_verifier_has_the_draft_model_loads_none(monkeypatch):
+    wait = EmbeddedVerifier.wait  # what it really chooses is a matter of timing
+    monkeypatch.setattr(
+        EmbeddedVerifier, "wait", lambda own: replace(wait(own), has_draft_model=True)
+    )
+    monkeypatch.setattr("edgespec._runtime.device.DraftModel", None)
+    with Client(model=DEFAULT_DRAFT, engine="cpu", dtype="q8") as client:
+        stats = client.chat("Why is the sky blue?", temperature=0, max_tokens=16).stats
+    assert (stats.state, stats.draft_problem, stats.draft_s) == ("drafting", None, 0)
+    assert stats.reply_tokens == 16
 
 
 def test_distilgpt2_drafts_for_smollm2_through_text(open_engine):

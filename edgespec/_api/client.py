@@ -71,7 +71,8 @@ class _BaseClient:
             model: The embedded verifier's model.
             engine: What runs it, as for `draft_engine`.
             dtype: Its precision: "f32", "bf16", "q8" or "q4".
-            threads: Its threads. By default, the cores that the draft model leaves.
+            threads: Its threads. By default, it shares all cores with the draft model in the way
+                that is fastest here.
             progress: Called with a label, bytes done and bytes in all, as models are fetched.
             confirm: Asked, with its name, whether a model that `server` recommends may be
                 downloaded. By default, none is.

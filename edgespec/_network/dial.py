@@ -39,6 +39,8 @@ class Address:
     """The authority to trust instead of the system's."""
     core_speedup: float | None = None
     """Of an embedded verifier: how much faster it would be with the draft model's cores too."""
+    has_draft_model: bool = False
+    """Whether an embedded verifier runs the draft model in the client's place."""
 
     @property
     def is_loopback(self) -> bool:

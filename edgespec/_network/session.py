@@ -103,6 +103,8 @@ class Session:
         codec.to_payload(request.to_message(0, self.target))  # refused now, link or no link
         stats = request.reply.stats
         stats.is_reconnecting, stats.draft_problem = self.connection is None, self.draft_problem
+        if self._address.has_draft_model:
+            stats.state, stats.reason = "drafting", None
         if controller := self._controller:
             controller.report(stats)
         with self._lock:  # so that whatever gets in is ahead of the loop's closing

@@ -59,6 +59,12 @@ class ClientSettings:
         if not 0.01 <= self.draft_duty <= 1:
             raise RequestError(f"draft_duty is {self.draft_duty}, but must be between 0.01 and 1.")
 
+    @property
+    def has_default_drafting(self) -> bool:
+        """Whether the user has said nothing of the draft model, which may then run anywhere."""
+        choices = self.draft, self.draft_engine, self.draft_threads, self.draft_duty
+        return choices == (AUTO, None, None, 1)
+
 
 class Device:
     """Owns all that a client starts, and closes it in the reverse order."""
@@ -66,14 +72,15 @@ class Device:
     def __init__(self, settings: ClientSettings) -> None:
         """Load the models and connect. On an error, nothing is left running."""
         self._draft_problem: str | None = None
+        self._is_model_inside = False
         self._settings = settings
         self._draft_threads = settings.draft_threads or default_draft_threads()
         with ExitStack() as resources:
-            find_address = cache(self._start_verifier(resources))  # it loads while the drafter does
+            find_address = self._start_verifier(resources)
             self._loop = BackgroundLoop()
             resources.callback(self._loop.close)
             controller = None
-            if settings.draft is not None:
+            if settings.draft is not None and not self._is_model_inside:
                 thread = resources.enter_context(ThreadPoolExecutor(1, "drafter"))
                 model = self._load_model(settings.draft, find_address, thread)
                 if model:
@@ -101,9 +108,14 @@ class Device:
         if (url := given.server) is not None:
             return lambda: Address(url, given.api_key, ca_file=given.ca_file)
         taken = 0 if given.draft in (None, RETRIEVAL) else self._draft_threads
-        embedded = EmbeddedVerifier(given.embedded, taken, given.progress)
+        target = given.embedded.prepare(given.progress, may_draft=given.has_default_drafting)
+        embedded = EmbeddedVerifier(target, given.embedded.threads, taken)
         resources.callback(embedded.close)
-        return embedded.wait
+        if target.draft is None:
+            return cache(embedded.wait)  # it loads while the drafter does
+        address = embedded.wait()
+        self._is_model_inside = address.has_draft_model
+        return lambda: address
 
     def _load_model(
         self, name: str, find_address: Callable[[], Address], thread: Executor

@@ -8,14 +8,24 @@ import subprocess
 import sys
 import threading
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import NamedTuple
 
 from edgespec._network.dial import Address
+from edgespec._runtime.pairing import runnable_form
 from edgespec_engines.loading import prepare, prepare_target
 from edgespec_engines.machine.cores import spare_cores
-from edgespec_engines.models.catalog import AUTO, DEFAULT_TARGET, Dtype, EngineName
-from edgespec_engines.models.files import Progress
+from edgespec_engines.models.catalog import (
+    AUTO,
+    DEFAULT_DRAFT,
+    DEFAULT_TARGET,
+    Dtype,
+    EngineName,
+    recommend_draft,
+)
+from edgespec_engines.models.engine_choice import rank_engines
+from edgespec_engines.models.files import Model, Progress
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
 from edgespec_protocols.errors import ModelError, RequestError, VerifierError
 
 logger = logging.getLogger("edgespec")
@@ -38,19 +48,38 @@ class EmbeddedSettings(NamedTuple):
                 "a server has its own. Leave them out, or the server."
             )
 
+    def prepare(self, progress: Progress, *, may_draft: bool) -> Model:
+        """Fetch the target, and if so allowed a draft model for it. Raises `ModelError`."""
+        name = DEFAULT_TARGET if self.model is None else self.model
+        target = prepare_target(name, AUTO, self.dtype, progress, self.engine)
+        if (self.model, self.dtype, target.engine) == (None, None, "cpu"):
+            # Nearly twice as fast, for next to no loss: see docs/performance.md.
+            target = prepare(DEFAULT_TARGET, "q8", progress, engine="cpu")
+        return self._with_draft(target, progress) if may_draft else target
+
+    def _with_draft(self, target: Model, progress: Progress) -> Model:
+        """Return the target with its recommended draft model, if that may be faster inside it.
+
+        It may where both run on the cpu engine, and we may share the cores out as we like.
+        """
+        engines = {target.engine, rank_engines(None, is_draft=True)[0]}
+        if engines != {"cpu"} or target.head or self.threads:
+            return target
+        with suppress(Exception):  # the client then tries for itself, and tells of the fault
+            advice = DEFAULT_DRAFT
+            if self.model is not None:
+                advice = recommend_draft(FolderTokenizer(target.path).pieces) or ""
+            if (name := advice and runnable_form(advice)) and ":" not in name:
+                # Each step waits for it there, so fewer bytes make up for a few more misses.
+                return replace(target, draft=prepare(name, "q4", progress, engine="cpu"))
+        return target
+
 
 class EmbeddedVerifier:
     """The daemon as a child process, on loopback with a random key."""
 
-    def __init__(self, settings: EmbeddedSettings, draft_threads: int, progress: Progress) -> None:
-        """Fetch the model, and return while it loads. It gets the cores that the drafter leaves."""
-        model, engine, dtype, threads = settings
-        target = prepare_target(
-            DEFAULT_TARGET if model is None else model, AUTO, dtype, progress, engine
-        )
-        if (model, dtype, target.engine) == (None, None, "cpu"):
-            # Nearly twice as fast, for next to no loss: see docs/performance.md.
-            target = prepare(DEFAULT_TARGET, "q8", progress, engine="cpu")
+    def __init__(self, target: Model, threads: int | None, draft_threads: int) -> None:
+        """Return while it loads. Without `threads`, it gets the cores that a drafter leaves."""
         self._api_key = secrets.token_urlsafe()  # other users of this machine can reach loopback
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "edgespec_server"],
@@ -62,12 +91,12 @@ class EmbeddedVerifier:
         self._last_line = ""
         self._logging = threading.Thread(target=self._relay_log, name="verifier log", daemon=True)
         self._logging.start()
-        line = {
-            "model": asdict(target),
-            "threads": threads or spare_cores(draft_threads),
-            "plain_threads": threads or spare_cores(0),  # what it would have without a drafter
-            "api_key": self._api_key,
+        cores = {
+            "total": threads or spare_cores(0),
+            "verifier": threads or spare_cores(draft_threads),
+            "draft": draft_threads,
         }
+        line = {"model": asdict(target), "cores": cores, "api_key": self._api_key}
         assert self._process.stdin is not None
         with suppress(BrokenPipeError):  # `wait` reports it
             self._process.stdin.write(json.dumps(line, default=str).encode() + b"\n")
@@ -82,8 +111,8 @@ class EmbeddedVerifier:
         answer = json.loads(line)
         if "error" in answer:
             raise ModelError(answer["error"])
-        url, core_speedup = f"ws://127.0.0.1:{answer['port']}", answer["core_speedup"]
-        return Address(url, self._api_key, self._check, core_speedup=core_speedup)
+        url = f"ws://127.0.0.1:{answer['port']}"
+        return Address(url, self._api_key, self._check, **answer["facts"])
 
     def close(self) -> None:
         self._process.kill()

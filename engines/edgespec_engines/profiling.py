@@ -9,7 +9,8 @@ import math
 import os
 import platform
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from typing import Annotated
 
@@ -25,8 +26,8 @@ from edgespec_protocols.sampling.sampler import Sampler
 from edgespec_protocols.wire.messages import Placement
 
 _FORMAT_VERSION = 1
-_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 15, 16, 20, 24, 32, 48, 64, 96, 128)
-"""Those that fill a kernel's tiles are the cheapest per row. Tiles have 5, 12 or 16 rows."""
+_SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 16, 18, 24, 32, 48, 64, 96, 128)
+"""Those that fill a kernel's tiles are the cheapest per row. Tiles have 6, 12 or 16 rows."""
 _NUM_SWEEPS = 3
 _NUM_THREAD_ROUNDS = 2
 _STEEP_SLOWDOWN = 3  # by then compute dominates, and the curve goes on as a line
@@ -57,6 +58,19 @@ def profile(
     return {size: min(best_s[larger] for larger in best_s if larger >= size) for size in best_s}
 
 
+@contextmanager
+def using_threads(engine: Engine, threads: int) -> Iterator[None]:
+    """Run some passes with so many threads. With 0, or an engine that has none, nothing changes."""
+    if not (threads and isinstance(engine, Threaded)):
+        yield
+        return
+    own, engine.threads = engine.threads, threads
+    try:
+        yield
+    finally:
+        engine.threads = own
+
+
 def speedup_with_threads(engine: Engine, threads: int) -> float:
     """Return how much faster a plain pass would be with more threads. The engine must be empty."""
     is_on_cpu = engine.placement.device == Placement.CPU
@@ -65,8 +79,8 @@ def speedup_with_threads(engine: Engine, threads: int) -> float:
     own = engine.threads
     best_s = dict.fromkeys([threads, own], math.inf)
     for count in [threads, own] * _NUM_THREAD_ROUNDS:
-        engine.threads = count
-        best_s[count] = min(best_s[count], time_pass(engine, 1))
+        with using_threads(engine, count):
+            best_s[count] = min(best_s[count], time_pass(engine, 1))
     return min(max(best_s[own] / best_s[threads], 1), threads / own)
 
 

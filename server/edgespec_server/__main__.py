@@ -11,12 +11,13 @@ import sys
 import threading
 from pathlib import Path
 
+import msgspec
+
 from edgespec_engines.models.files import Model
-from edgespec_engines.profiling import speedup_with_threads
 from edgespec_protocols.errors import EdgespecError
 from edgespec_server.daemon.access import Access, Keys
 from edgespec_server.daemon.listener import listen
-from edgespec_server.verify.settings import VerifierSettings
+from edgespec_server.embedded import Cores, load_embedded
 from edgespec_server.verify.verifier import Verifier
 
 
@@ -24,9 +25,8 @@ def main() -> None:
     settings = json.loads(sys.stdin.readline() or sys.exit())
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        model = Model(**settings["model"] | {"path": Path(settings["model"]["path"])})
-        verifier = Verifier.load(model, settings["threads"], VerifierSettings())
-        core_speedup = speedup_with_threads(verifier.engine, settings["plain_threads"])
+        model = msgspec.convert(settings["model"], Model, dec_hook=lambda _, path: Path(path))
+        verifier, core_speedup = load_embedded(model, Cores(**settings["cores"]))
         asyncio.run(_serve(verifier, settings["api_key"], core_speedup))
     except EdgespecError as error:
         print(json.dumps({"error": str(error)}), flush=True)
@@ -35,7 +35,8 @@ def main() -> None:
 
 async def _serve(verifier: Verifier, api_key: str, core_speedup: float) -> None:
     async with listen(verifier, "127.0.0.1", 0, Access(Keys([api_key]))) as daemon:
-        print(json.dumps({"port": daemon.port, "core_speedup": core_speedup}), flush=True)
+        facts = {"core_speedup": core_speedup, "has_draft_model": bool(verifier.sources.model)}
+        print(json.dumps({"port": daemon.port, "facts": facts}), flush=True)
         await asyncio.Future()
 
 

@@ -92,6 +92,9 @@ class LocalDraftTuning:
     """Judged. The rate of tokens covers about the last ten passes."""
     PROBE_SHARE = 0.02
     """Judged. It is less than the device's, since here a probe delays every reply."""
+    PASS_WEIGHT = 0.4
+    """Judged. Of a pass, against a source's credit. A draft model on a CPU costs far more tokens a
+    pass than one on the device, and must outlast a dull stretch too."""
     MAX_IDLE_PASSES = 200
     """Judged. A network then runs even if it seems too slow, since only a pass can correct that."""
     MAX_LAG = 32
@@ -101,3 +104,12 @@ class LocalDraftTuning:
     NUM_TIMES, MAX_STALL = 5, 3
     """Judged. Work counts for at most three times its median in the last five passes that had any,
     so that a first run which warms kernels up starts no rest."""
+
+
+class EmbeddedTuning:
+    """The step by which an embedded verifier judges where the draft model runs (embedded.py)."""
+
+    PASS_SIZE, NUM_DRAFT_PASSES = 4, 3
+    """Measured. About what a step of the default pair has on two cores."""
+    NUM_ROUNDS = 3
+    """Judged. The best counts. Each adds to the wait for the first reply."""

@@ -76,7 +76,7 @@ class LocalDrafter:
                 source, share = finder_of(node)
                 gains[type(source)] += share * max(survival - node_cost, 0)
         # More replies are surer evidence, as their number's root, and so use up credit sooner.
-        scale = 1 / math.sqrt(len(admitted))
+        scale = Tuning.PASS_WEIGHT / math.sqrt(len(admitted))
         for kind, account in self._accounts.items():
             account.judge(scale * gains[kind], scale * self._tokens_in(1), seconds)
 

@@ -24,6 +24,8 @@ class VerifierSettings:
     """Requests in one pass."""
     token_latency_s: float | None = None
     """A time per token that no user's reply is pushed beyond for the sake of others."""
+    prefill_threads: int = 0
+    """For passes with prefill, if they may have more than the others."""
     recommended_draft: str | None = AUTO
     """The draft model that clients are told of. By default, one with the target's vocabulary."""
     chat_template: str | None = None

@@ -19,7 +19,7 @@ from edgespec_engines.interface import Capacity, Engine, SequenceInput, Tokenize
 from edgespec_engines.loading import load
 from edgespec_engines.models.catalog import AUTO, recommend_draft
 from edgespec_engines.models.files import Model
-from edgespec_engines.profiling import profile
+from edgespec_engines.profiling import profile, using_threads
 from edgespec_engines.tokenizer.infill import InfillFormat
 from edgespec_protocols.draft.pass_cost import PassCost
 from edgespec_protocols.draft.tree import Node
@@ -89,9 +89,18 @@ class Verifier:
         """Load a prepared model and profile it, or raise `ModelError`."""
         # First, since the target's cache may take what memory is left.
         draft = DraftModel.load(model.draft, threads, VERIFIER_CAPACITY) if model.draft else None
-        num_sequences = settings.max_running + _NUM_SPARE_SEQUENCES
-        sizes = settings.context_length, settings.cache_tokens, num_sequences, MAX_NODES, MAX_BATCH
-        engine = load(model, Capacity(*sizes, goes_by_memory=True), threads)
+        return cls.profiled(load_target(model, threads, settings), model, threads, settings, draft)
+
+    @classmethod
+    def profiled(
+        cls,
+        engine: Engine,
+        model: Model,
+        threads: int,
+        settings: VerifierSettings,
+        draft: DraftModel | None = None,
+    ) -> Self:
+        """Return one for a model that is loaded already, and runs on so many threads."""
         seconds = profile(engine, model, threads, max_size=MAX_NODES, budget_s=_PROFILE_BUDGET_S)
         cost = PassCost(seconds, MAX_BATCH)
         return cls(engine, cost, settings, model.fingerprint, draft_model=draft)
@@ -142,9 +151,10 @@ class Verifier:
         except Exception:
             self._fail(self._find_culprit(requests))
             return True
-        started = self._clock()
+        started, has_prefill = self._clock(), any(len(one.tokens) != 1 for one in inputs)
         try:
-            outputs = self.engine.forward(inputs)  # score
+            with using_threads(self.engine, self.settings.prefill_threads if has_prefill else 0):
+                outputs = self.engine.forward(inputs)  # score
         except Exception:
             self._recover(requests)
             return True
@@ -163,7 +173,7 @@ class Verifier:
                     self._pace.count(request, len(tokens), slowdown)
             except Exception:
                 self._fail(request)
-        if all(len(one.tokens) == 1 for one in inputs):  # prefill rows skip the output layer
+        if not has_prefill:  # prefill rows skip the output layer
             self.cost.observe(sum(one.size for one in inputs), self._clock() - started)
         for lesson in lessons:  # last, so that no commit waits for it
             self._drafter.update(*lesson)
@@ -299,6 +309,13 @@ class Verifier:
         self.batch.remove(request)
         message = f"The verifier failed on this request{cause}. See its log, under {request.label}."
         request.finish(VerifierError(message))
+
+
+def load_target(model: Model, threads: int, settings: VerifierSettings) -> Engine:
+    """Load a prepared model with room for a verifier's requests, or raise `ModelError`."""
+    num_sequences = settings.max_running + _NUM_SPARE_SEQUENCES
+    sizes = settings.context_length, settings.cache_tokens, num_sequences, MAX_NODES, MAX_BATCH
+    return load(model, Capacity(*sizes, goes_by_memory=True), threads)
 
 
 def _find_capabilities(tokenizer: Tokenizer) -> tuple[str, ...]:

@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import textwrap
 from argparse import Namespace
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.metadata import version
 from platform import python_version
@@ -39,13 +40,20 @@ from edgespec_tui.output.terminal import write_reply
 _NUM_PROMPTS = 5  # one of each kind
 _MAX_TOKENS = 24
 _OPTIONS = Options(seed=0, temperature=0, max_tokens=_MAX_TOKENS)
+_CHARS_PER_TOKEN = 3  # or more, in those prompts
 _WORTH_DRAFTING = 1.05
 
 
 def main(args: Namespace) -> None:
     _check_install()
-    with show_progress("Checking") as progress, open_verifier(args, progress) as address:
+    with (
+        show_progress("Checking") as progress,
+        open_verifier(args, progress, may_draft=True) as address,
+    ):
         _check_verifier(address, is_embedded=not args.server)
+        if address.has_draft_model:
+            asyncio.run(_try_out_inside(address, progress))
+            return
         if args.draft in ("none", RETRIEVAL):
             write_reply("\nWith no draft model, there is no speed-up to predict.\n")
             return
@@ -102,23 +110,40 @@ async def _try_out(
     with ThreadPoolExecutor(1) as thread:
         controller = DraftController(lambda: Drafter(make_sources(model)), thread)
         async with await Session.open(address, controller) as session:
-            target, requests = session.target, list[Request]()
+            target = session.target
             _report("Pair", describe_pair(model, target) or "the vocabularies match")
-            count, room = counter(model.engine.tokenizer), target.context_length - _MAX_TOKENS
-            everything = read_prompts(BUILT_IN)
-            fitting = [prompt for prompt in everything if count(prompt.text) <= room]
-            prompts = draw(fitting or everything, _NUM_PROMPTS, count)
-            for prompt in prompts:
-                progress("Trying some replies", len(requests), len(prompts))
-                requests.append(await session.chat([ChatMessage("user", prompt.text)], _OPTIONS))
-                if problem := requests[-1].reply.stats.draft_problem:
-                    raise ModelError(problem)
+            requests = await _ask_some(session, counter(model.engine.tokenizer), progress)
             link = await measure_link(session)
     uplink = f"about {link.up:.0f} kbit/s" if link.up else "ample"
     _report("Link", f"RTT {link.rtt:.0f} ms, jitter {link.jitter:.0f} ms, uplink {uplink}")
     _report("Replies", _describe([request.reply.stats for request in requests]))
     shared = session.shared_machine
     return target, requests, link, shared.kept_share if shared else 1
+
+
+async def _try_out_inside(address: Address, progress: Progress) -> None:
+    """With no link and no drafter on the device, there is nothing to simulate."""
+    _report("Draft model", "inside the verifier on all cores, which is the faster way here")
+    async with await Session.open(address, None) as session:
+        requests = await _ask_some(session, lambda text: len(text) // _CHARS_PER_TOKEN, progress)
+    stats = [request.reply.stats for request in requests]
+    _report("Replies", _describe(stats))
+    speedup = sum(one.plain_s for one in stats) / (sum(one.verify_s for one in stats) or 1)
+    write_reply(f"\nExpect about {speedup:.1f}x the speed of plain streaming.\n")
+
+
+async def _ask_some(
+    session: Session, count: Callable[[str], int], progress: Progress
+) -> list[Request]:
+    everything, room = read_prompts(BUILT_IN), session.target.context_length - _MAX_TOKENS
+    fitting = [prompt for prompt in everything if count(prompt.text) <= room]
+    prompts, requests = draw(fitting or everything, _NUM_PROMPTS, count), list[Request]()
+    for prompt in prompts:
+        progress("Trying some replies", len(requests), len(prompts))
+        requests.append(await session.chat([ChatMessage("user", prompt.text)], _OPTIONS))
+        if problem := requests[-1].reply.stats.draft_problem:
+            raise ModelError(problem)
+    return requests
 
 
 def _describe(stats: list[Stats]) -> str:

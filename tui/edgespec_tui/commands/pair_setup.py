@@ -17,13 +17,18 @@ from edgespec_tui.output.progress import Display
 
 
 @contextmanager
-def open_verifier(args: Namespace, progress: Display) -> Iterator[Address]:
+def open_verifier(
+    args: Namespace, progress: Display, *, may_draft: bool = False
+) -> Iterator[Address]:
+    """`may_draft` lets an embedded one take the draft model in, as it would for a client."""
     settings = EmbeddedSettings(args.model, args.engine, args.dtype, args.threads)
     if args.server:
         settings.check_unused()
         yield Address(args.server, args.api_key, ca_file=args.ca_file)
     else:
-        with closing(EmbeddedVerifier(settings, _draft_threads(args), progress)) as embedded:
+        is_default = (args.draft, args.draft_engine, args.draft_threads) == (AUTO, None, None)
+        target = settings.prepare(progress, may_draft=may_draft and is_default)
+        with closing(EmbeddedVerifier(target, args.threads, _draft_threads(args))) as embedded:
             yield embedded.wait()
 
 

@@ -1,6 +1,6 @@
 """A coding agent's job on the reference set-up at 50 ms, against AR and llama-server.
 
-python -m benchmarks.agent LLAMA_SERVER [--job tune] [--rounds N] [--modes MODE ...]
+python -m benchmarks.agent LLAMA_CPP [--job tune] [--rounds N] [--modes MODE ...]
 
 agent_jobs.toml fixes what the user says and what the tools return. The model writes the calls, and
 each mode goes on from its own replies. Every run has a new server and a new client. A mode that is
@@ -12,7 +12,6 @@ import asyncio
 import http.client
 import json
 import re
-import tempfile
 import time
 import tomllib
 from collections import defaultdict
@@ -21,7 +20,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from benchmarks.daemon import serve
-from benchmarks.peers import llama_server
+from benchmarks.llama import llama_server
 from edgespec import AsyncClient, Reply, ToolCall
 from edgespec._api.arguments import parse_chat, parse_options
 from edgespec_engines.loading import prepare
@@ -75,11 +74,10 @@ async def ours(mode):
 
 
 @asynccontextmanager
-async def llama(program, flags):
+async def llama(llama_cpp, flags):
     """It gets our prompt's very tokens, since it cannot show tools to this model by itself."""
     tokenizer = FolderTokenizer(Path(prepare(DEFAULT_TARGET, "bf16", engine="cpu").path))
-    log = Path(tempfile.gettempdir(), "edgespec-agent-llama.log")
-    with llama_server(program, "bf16", 1, f"--cache-prompt {flags}", log) as url:
+    with llama_server(llama_cpp, DEFAULT_TARGET, "BF16", f"--threads 1 {flags}") as url:
         async with relay(urlsplit(url).port, LINK) as port:
 
             def ask(chat, options):
@@ -171,7 +169,7 @@ def report(runs):
 
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("llama_server")
+    parser.add_argument("llama_cpp")
     parser.add_argument("--job", choices=SCRIPT["jobs"], default="report")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--modes", nargs="+", default=DEFAULT_MODES)
@@ -179,7 +177,7 @@ def main():
     for number in range(given.rounds):
         for mode in given.modes[:: -1 if number % 2 else 1]:
             flags = mode.removeprefix("llama") or BEST_LLAMA
-            server = ours(mode) if mode in OURS else llama(given.llama_server, flags)
+            server = ours(mode) if mode in OURS else llama(given.llama_cpp, flags)
             runs[mode].append(asyncio.run(run(server, SCRIPT["jobs"][given.job])))
             show_run(mode, runs[mode][-1])
     report(runs)

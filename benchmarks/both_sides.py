@@ -2,10 +2,9 @@
 
 python -m benchmarks.both_sides prompts.jsonl LOGITS_FOLDER THREADS PART...
 
-A PART is links, shares, sampled or crowd, or else a file that benchmarks.release has written.
+A PART is links, shares, sampled or crowd.
 """
 
-import json
 import sys
 from dataclasses import replace
 from pathlib import Path
@@ -97,14 +96,6 @@ def crowd(memos):
         print(f"{name:30}", *(f"{speed:6.1f}" for speed in speeds), flush=True)
 
 
-def against_clock(memos, path):
-    measured = json.loads(Path(path).read_text())
-    for link, speed in measured["tokens_per_s"].items():
-        setup = Setup(measured["verify_seconds"], measured["draft_seconds"], parse_shape(link))
-        ratio = speed * setup.verify_seconds[0]
-        show(f"link {link}, {ratio:.2f} tokens a plain pass on the clock", memos, setup)
-
-
 def main(prompts, folder, threads, *parts):
     target, draft = (prepare(name, "q8", engine="cpu") for name in (DEFAULT_TARGET, DEFAULT_DRAFT))
     known = {part.__name__: part for part in (links, shares, sampled, crowd)}
@@ -115,7 +106,7 @@ def main(prompts, folder, threads, *parts):
         drawn = draw(read_prompts(Path(prompts)), NUM_PROMPTS, counter(draft_memo.engine.tokenizer))
         memos = Memos(target_memo, draft_memo, [one.text for one in drawn], MAX_TOKENS, 0)
         for part in parts:
-            known[part](memos) if part in known else against_clock(memos, part)
+            known[part](memos)
 
 
 if __name__ == "__main__":

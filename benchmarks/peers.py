@@ -1,88 +1,156 @@
-"""The figures against llama-server, which is started here with the settings below.
+"""edgespec beside llama-server at its best settings, and beside an earlier release.
 
-python -m benchmarks.peers LLAMA_SERVER question.jsonl FOLDER [SUITE ...]
+python -m benchmarks.peers LLAMA_CPP EARLIER_CHECKOUT question.jsonl FOLDER [SUITE ...]
 
-The results and plots go into FOLDER, and an interrupted run resumes from there.
+Every reply's figures go into FOLDER, and an interrupted run resumes from there.
 """
 
-import http.client
-import socket
-import subprocess
+import json
 import sys
-import time
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
+from benchmarks import contenders
 from benchmarks.spec_bench import select
-from edgespec_engines.loading import prepare
+from edgespec_engines.loading import locate
+from edgespec_engines.machine.cores import num_cores
 from edgespec_engines.models.catalog import DEFAULT_DRAFT, DEFAULT_TARGET
-from edgespec_tui.cli import main as edgespec
+from edgespec_engines.models.files import no_progress
+from edgespec_engines.tokenizer.folder_tokenizer import FolderTokenizer
+from edgespec_lab.bench.summary import interval
+from edgespec_lab.prompts import counter, draw, read_prompts
 
-# One user, and no prompt kept for the next: our own first runs start cold too.
-COMMON = "--parallel 1 --ctx-size 2048 --no-cache-prompt --cache-ram 0 --flash-attn on"
+SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
+NUM_PROMPTS, NUM_SWEEP_PROMPTS = 24, 4
+MAX_SWEEP_CHARS = 400  # or the sweep's time would go on prefill
+LINK, NO_LINK = "50", "0"
+
+ATTENTION = ["--flash-attn on", "--flash-attn off"]
 DRAFT = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {}"
-NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
-
-# Our flags, and each peer's precision, threads and flags.
-SUITES = {
-    "bf16": (
-        "--num-prompts 24 --link 50 200 500 --temperature 0 0.8 --modes edgespec",
-        {"llama": ("bf16", 1, ""), "llama-draft": ("bf16", 1, DRAFT.format(6, 0.45))},
-    ),
-    "q8": (
-        "--num-prompts 12 --dtype q8 --modes edgespec",
-        {"llama": ("q8", 1, ""), "llama-draft": ("q8", 1, DRAFT.format(3, 0.45))},
-    ),
-    "others": (
-        "--num-prompts 6 --modes edgespec transformers",
-        {
-            "llama-ngram": ("bf16", 1, NGRAM),
-            "llama-2-cores": ("bf16", 2, ""),
-            "llama-q4": ("q4", 1, ""),
-        },
-    ),
-}
+NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
+NGRAMS = ["", NGRAM.format(2, 3), NGRAM.format(3, 7)]
+DRAFTS = [DRAFT.format(*one) for one in ((1, 0), (3, 0), (3, 0.45), (7, 0.45), (7, 0.7))]
 
 
-@contextmanager
-def llama_server(program, dtype, threads, flags, log):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = [program, "--model", prepare(DEFAULT_TARGET, dtype, engine="llama").path]
-    if "draft-simple" in flags:
-        command += ["--model-draft", prepare(DEFAULT_DRAFT, "q8", engine="llama").path]
-    command += f"--host 127.0.0.1 --port {port} --threads {threads} {COMMON} {flags}".split()
-    with log.open("wb") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
-        try:
-            while not is_ready(port):
-                if process.poll() is not None:
-                    sys.exit(f"llama-server did not start. See {log}.")
-                time.sleep(0.2)
-            yield f"http://127.0.0.1:{port}/v1"
-        finally:
-            process.kill()
+class Suites:
+    """Each returns its contenders by name, with ours first."""
+
+    def __init__(self, llama_cpp, earlier, sweep_prompts, folder):
+        self._llama_cpp, self._earlier = llama_cpp, earlier
+        self._sweep_prompts, self._folder = sweep_prompts, folder
+
+    def reference(self):
+        bf16 = DEFAULT_TARGET, "BF16", LINK
+        return {
+            "edgespec": contenders.remote(DEFAULT_TARGET, "", LINK, draft_threads=1),
+            "llama-server on one core": self._best_llama(*bf16, 1, ATTENTION),
+            "llama-server on all": self._best_llama(*bf16, num_cores(), NGRAMS + DRAFTS, ATTENTION),
+        }
+
+    def q4(self):
+        q4 = DEFAULT_TARGET, "Q4_0", NO_LINK, num_cores()
+        return {
+            "edgespec": contenders.client(dtype="q4"),
+            "llama-server": self._best_llama(*q4, NGRAMS + DRAFTS, ATTENTION),
+        }
+
+    def smollm3(self):
+        """llama-server takes no draft model with another vocabulary."""
+        q4 = SMOLLM3, "Q4_0", NO_LINK, num_cores()
+        return {
+            "edgespec": contenders.client(model=SMOLLM3, dtype="q4"),
+            "llama-server": self._best_llama(*q4, NGRAMS, ATTENTION),
+        }
+
+    def chat(self):
+        plain = f"--dtype=q8 --local-draft=none --threads={num_cores()}"
+        return {
+            "edgespec": contenders.client(),
+            "the earlier release": contenders.client(self._earlier),
+            "AR": contenders.remote(DEFAULT_TARGET, plain, NO_LINK, draft=None),
+        }
+
+    def _best_llama(self, model, kind, link, threads, *choices):
+        """Settle one list of flags after the other, each beside the best of those before."""
+
+        def start(flags):
+            return contenders.llama(self._llama_cpp, model, kind, flags, link)
+
+        best = f"--threads {threads}"
+        for number, options in enumerate(choices):
+            name = f"sweep-{Path(model).name}-{kind}-{threads}-{number}"
+            tries = {flags: start(flags) for flags in (f"{best} {one}".strip() for one in options)}
+            runs = race(tries, self._sweep_prompts, self._folder / f"{name}.json")
+            print(name, *(f"  {speed(runs[one]):6.2f} {one}" for one in runs), sep="\n", flush=True)
+            best = max(runs, key=lambda flags: speed(runs[flags]))
+        return start(best)
 
 
-def is_ready(port):
-    with suppress(OSError), closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
-        connection.request("GET", "/health")
-        return connection.getresponse().status == 200
-    return False
+def race(entrants, prompts, path):
+    """All answer one prompt before the next, and take turns going first."""
+    runs = json.loads(path.read_text()) if path.exists() else {name: [] for name in entrants}
+    if (num_done := len(runs[next(iter(entrants))])) < len(prompts):
+        with ExitStack() as stack:
+            asks = {name: stack.enter_context(one) for name, one in entrants.items()}
+            for ask in asks.values():
+                ask("Say hello.")  # which pages the weights in
+            for number, prompt in enumerate(prompts[num_done:], num_done):
+                for name in list(asks)[:: -1 if number % 2 else 1]:
+                    runs[name].append(asks[name](prompt.text) | {"group": prompt.group})
+                path.write_text(json.dumps(runs))
+    return runs
 
 
-def main(program, questions, folder, *suites):
+def total(runs, field):
+    return sum(run[field] for run in runs)
+
+
+def speed(runs):
+    return (total(runs, "reply_tokens") - len(runs)) / total(runs, "decode_s")
+
+
+def first_token_s(runs):
+    return total(runs, "ttft_s") / len(runs)
+
+
+def compare(figure, pairs):
+    def ratio(some):
+        ours, theirs = zip(*some, strict=True)
+        return figure(ours) / figure(theirs)
+
+    return "{:.2f}x ({:.2f}-{:.2f})".format(ratio(pairs), *interval(pairs, ratio))
+
+
+def report(runs):
+    ours = next(iter(runs.values()))
+    for name, own in runs.items():
+        print(f"{name}: {speed(own):.2f} tokens/s, first token after {first_token_s(own):.2f} s")
+        if own is ours:
+            per_pass = (
+                speed(own) * total(own, "decode_s") / (total(own, "verify_passes") - len(own))
+            )
+            gain = total(own, "plain_s") / total(own, "verify_s")
+            print(f"  {per_pass:.2f} tokens a pass, and it estimates its gain at {gain:.2f}x")
+            continue
+        pairs = list(zip(ours, own, strict=True))
+        num_same = sum(one["text"] == other["text"] for one, other in pairs)
+        print(f"  ours is {compare(speed, pairs)} as fast, with the same text {num_same} times")
+        print(f"  our first token takes {compare(first_token_s, pairs)} as long")
+        for group in dict.fromkeys(run["group"] for run in ours):
+            print(f"    {group}: {compare(speed, [p for p in pairs if p[0]['group'] == group])}")
+
+
+def main(llama_cpp, earlier, questions, folder, *names):
     (folder := Path(folder)).mkdir(parents=True, exist_ok=True)
-    (prompts := folder / "prompts.jsonl").write_text(select(questions, "report"), encoding="utf-8")
-    for suite in suites or SUITES:
-        flags, peers = SUITES[suite]
-        command = ["bench", *flags.split(), "--threads=1", "--draft-threads=1"]
-        command += [f"--prompts={prompts}", f"--output={folder / suite}.json"]
-        with ExitStack() as servers:
-            for name, settings in peers.items():
-                server = llama_server(program, *settings, folder / f"{suite}-{name}.log")
-                command.append(f"--peer={name}={servers.enter_context(server)}")
-            if status := edgespec(command):
-                sys.exit(status)
+    prompts, count = {}, counter(FolderTokenizer(locate(DEFAULT_DRAFT, no_progress)))
+    for name in ("tuning", "report"):
+        (path := folder / f"{name}.jsonl").write_text(select(questions, name), encoding="utf-8")
+        prompts[name] = read_prompts(path)
+    short = [one for one in prompts["tuning"] if len(one.text) < MAX_SWEEP_CHARS]
+    suites = Suites(llama_cpp, earlier, draw(short, NUM_SWEEP_PROMPTS, count), folder)
+    drawn = draw(prompts["report"], NUM_PROMPTS, count)
+    for name in names or ("reference", "q4", "smollm3", "chat"):
+        report(race(getattr(suites, name)(), drawn, folder / f"{name}.json"))
 
 
 if __name__ == "__main__":

@@ -99,8 +99,9 @@ class LocalDraftTuning:
     """Judged. A network then runs even if it seems too slow, since only a pass can correct that."""
     MAX_LAG = 32
     """Judged. A source that is more tokens behind is reading a prompt."""
-    PAYBACK_PASSES = 50
-    """Judged. The time for that is charged over about so many passes, as a short reply has."""
+    PAYBACK_PASSES = 300
+    """Measured. The time for that is charged over about so many passes, as a long reply has. With
+    50, one long prompt put a draft model on a CPU to rest for the next several replies."""
     NUM_TIMES, MAX_STALL = 5, 3
     """Judged. Work counts for at most three times its median in the last five passes that had any,
     so that a first run which warms kernels up starts no rest."""

@@ -8,6 +8,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from edgespec_engines.backends.cpu.kernel import FORMATS
 from edgespec_engines.backends.torch.engine import TorchEngine
 from edgespec_engines.backends.torch.head_arrays import make_host
 from edgespec_engines.backends.torch.matmul import PackedLinear

@@ -4,6 +4,7 @@ LLAMA_CPP is a checkout of it, with llama-server and llama-quantize built in bui
 """
 
 import http.client
+import os
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from edgespec_engines.models.files import no_progress
 
 # One user, who keeps the last prompt, as ours does: that saves both the template's system prompt.
 COMMON = "--host 127.0.0.1 --parallel 1 --ctx-size 4096 --cache-ram 0"
+HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}  # which our weights have too
 
 
 def gguf_of(llama_cpp, model, kind):
@@ -47,7 +49,7 @@ def llama_server(llama_cpp, model, kind, flags):
     command += f"--port {port} {COMMON} {flags}".split()
     with (
         tempfile.TemporaryFile("w+", errors="replace") as log,
-        subprocess.Popen(command, stdout=log, stderr=log) as process,
+        subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | HUGE_PAGES) as process,
     ):
         try:
             while not is_ready(port):

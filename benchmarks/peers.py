@@ -21,15 +21,17 @@ from edgespec_lab.bench.summary import interval
 from edgespec_lab.prompts import counter, draw, read_prompts
 
 SMOLLM3 = "HuggingFaceTB/SmolLM3-3B"
-NUM_PROMPTS, NUM_SWEEP_PROMPTS = 24, 4
-MAX_SWEEP_CHARS = 400  # or the sweep's time would go on prefill
+NUM_PROMPTS, NUM_SWEEP_PROMPTS = 24, 3  # the third is long, which decides on attention
 LINK, NO_LINK = "50", "0"
 
 ATTENTION = ["--flash-attn on", "--flash-attn off"]
-DRAFT = "--spec-type draft-simple --spec-draft-n-max {} --spec-draft-p-min {}"
-NGRAM = "--spec-type ngram-simple --spec-ngram-simple-size-n {} --spec-ngram-simple-size-m {}"
-NGRAMS = ["", NGRAM.format(2, 3), NGRAM.format(3, 7)]
-DRAFTS = [DRAFT.format(*one) for one in ((1, 0), (3, 0), (3, 0.45), (7, 0.45), (7, 0.7))]
+DRAFT = "--spec-draft-n-max {} --spec-draft-p-min {}"
+NGRAM = "--spec-ngram-simple-size-n 3 --spec-ngram-simple-size-m 4"
+NGRAMS = ["", f"--spec-type ngram-simple {NGRAM}"]
+DRAFTS = [
+    *(f"--spec-type draft-simple {DRAFT.format(*one)}" for one in ((3, 0), (3, 0.45), (7, 0.45))),
+    f"--spec-type ngram-simple,draft-simple {NGRAM} {DRAFT.format(4, 0.3)}",
+]
 
 
 class Suites:
@@ -44,14 +46,14 @@ class Suites:
         return {
             "edgespec": contenders.remote(DEFAULT_TARGET, "", LINK, draft_threads=1),
             "llama-server on one core": self._best_llama(*bf16, 1, ATTENTION),
-            "llama-server on all": self._best_llama(*bf16, num_cores(), NGRAMS + DRAFTS, ATTENTION),
+            "llama-server on all": self._best_llama(*bf16, num_cores(), ATTENTION, NGRAMS + DRAFTS),
         }
 
     def q4(self):
         q4 = DEFAULT_TARGET, "Q4_0", NO_LINK, num_cores()
         return {
             "edgespec": contenders.client(dtype="q4"),
-            "llama-server": self._best_llama(*q4, NGRAMS + DRAFTS, ATTENTION),
+            "llama-server": self._best_llama(*q4, ATTENTION, NGRAMS + DRAFTS),
         }
 
     def smollm3(self):
@@ -59,7 +61,7 @@ class Suites:
         q4 = SMOLLM3, "Q4_0", NO_LINK, num_cores()
         return {
             "edgespec": contenders.client(model=SMOLLM3, dtype="q4"),
-            "llama-server": self._best_llama(*q4, NGRAMS, ATTENTION),
+            "llama-server": self._best_llama(*q4, ATTENTION, NGRAMS),
         }
 
     def chat(self):
@@ -83,7 +85,7 @@ class Suites:
             runs = race(tries, self._sweep_prompts, self._folder / f"{name}.json")
             print(name, *(f"  {speed(runs[one]):6.2f} {one}" for one in runs), sep="\n", flush=True)
             best = max(runs, key=lambda flags: speed(runs[flags]))
-        return start(best)
+        return start(f"{best} --load-mode none")  # for huge pages; a sweep has no room for copies
 
 
 def race(entrants, prompts, path):
@@ -146,8 +148,7 @@ def main(llama_cpp, earlier, questions, folder, *names):
     for name in ("tuning", "report"):
         (path := folder / f"{name}.jsonl").write_text(select(questions, name), encoding="utf-8")
         prompts[name] = read_prompts(path)
-    short = [one for one in prompts["tuning"] if len(one.text) < MAX_SWEEP_CHARS]
-    suites = Suites(llama_cpp, earlier, draw(short, NUM_SWEEP_PROMPTS, count), folder)
+    suites = Suites(llama_cpp, earlier, draw(prompts["tuning"], NUM_SWEEP_PROMPTS, count), folder)
     drawn = draw(prompts["report"], NUM_PROMPTS, count)
     for name in names or ("reference", "q4", "smollm3", "chat"):
         report(race(getattr(suites, name)(), drawn, folder / f"{name}.json"))

@@ -45,15 +45,16 @@ class Suites:
         bf16 = DEFAULT_TARGET, "BF16", LINK
         return {
             "edgespec": contenders.remote(DEFAULT_TARGET, "", LINK, draft_threads=1),
-            "llama-server on one core": self._best_llama(*bf16, 1, ATTENTION),
-            "llama-server on all": self._best_llama(*bf16, num_cores(), ATTENTION, NGRAMS + DRAFTS),
+            **self._best_llamas(*bf16, 1, [ATTENTION]),
+            **self._best_llamas(*bf16, num_cores(), [ATTENTION, NGRAMS + DRAFTS]),
         }
 
     def q4(self):
+        """Speculation gains llama-server little here, so its best two settings both run."""
         q4 = DEFAULT_TARGET, "Q4_0", NO_LINK, num_cores()
         return {
             "edgespec": contenders.client(dtype="q4"),
-            "llama-server": self._best_llama(*q4, ATTENTION, NGRAMS + DRAFTS),
+            **self._best_llamas(*q4, [ATTENTION, NGRAMS + DRAFTS], count=2),
         }
 
     def smollm3(self):
@@ -61,7 +62,7 @@ class Suites:
         q4 = SMOLLM3, "Q4_0", NO_LINK, num_cores()
         return {
             "edgespec": contenders.client(model=SMOLLM3, dtype="q4"),
-            "llama-server": self._best_llama(*q4, ATTENTION, NGRAMS),
+            **self._best_llamas(*q4, [ATTENTION, NGRAMS]),
         }
 
     def chat(self):
@@ -72,20 +73,25 @@ class Suites:
             "AR": contenders.remote(DEFAULT_TARGET, plain, NO_LINK, draft=None),
         }
 
-    def _best_llama(self, model, kind, link, threads, *choices):
+    def _best_llamas(self, model, kind, link, threads, choices, count=1):
         """Settle one list of flags after the other, each beside the best of those before."""
 
         def start(flags):
             return contenders.llama(self._llama_cpp, model, kind, flags, link)
 
-        best = f"--threads {threads}"
+        ranked = [f"--threads {threads}"]
         for number, options in enumerate(choices):
             name = f"sweep-{Path(model).name}-{kind}-{threads}-{number}"
-            tries = {flags: start(flags) for flags in (f"{best} {one}".strip() for one in options)}
-            runs = race(tries, self._sweep_prompts, self._folder / f"{name}.json")
+            tries = [f"{ranked[0]} {one}".strip() for one in options]
+            runs = race(
+                {one: start(one) for one in tries},
+                self._sweep_prompts,
+                self._folder / f"{name}.json",
+            )
             print(name, *(f"  {speed(runs[one]):6.2f} {one}" for one in runs), sep="\n", flush=True)
-            best = max(runs, key=lambda flags: speed(runs[flags]))
-        return start(f"{best} --load-mode none")  # for huge pages; a sweep has no room for copies
+            ranked = sorted(runs, key=lambda flags: -speed(runs[flags]))
+        # A mapped file gets no huge pages, but a sweep has no room for so many copies.
+        return {f"llama-server {one}": start(f"{one} --load-mode none") for one in ranked[:count]}
 
 
 def race(entrants, prompts, path):
